@@ -1,0 +1,1 @@
+"""The implementation of the public API. Import its names from `edgefuse`."""

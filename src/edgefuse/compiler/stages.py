@@ -1,0 +1,228 @@
+"""Traces a model and cuts its graph wherever the host must step in.
+
+Stages pass tensors to one another through numbered slots. Most models are one stage.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from edgefuse import expr as E
+from edgefuse.dtypes import Array, DType
+from edgefuse.errors import ModelError
+from edgefuse.expr import Expr, Symbols
+from edgefuse.graph import Graph, Node, Trace, Value, ancestors, detach, tracing
+from edgefuse.graph import primitives as P
+from edgefuse.importers import ModelFile
+from edgefuse.program import Program
+from edgefuse.reference import fold
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What follows once some keys have values: symbols get theirs, and guards must hold."""
+
+    symbols: tuple[tuple[Expr, str], ...] = ()
+    guards: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Work for one device: a graph, and once compiled for a device with kernels, a program."""
+
+    work: Graph | Program
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    device: int = 0
+    """A position in the model's list of devices."""
+
+
+@dataclass(frozen=True)
+class HostCall:
+    name: str
+    function: Callable[..., Sequence[Array]]
+    nodes: tuple[str, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    keys: tuple[tuple[str | None, ...], ...]
+    then: Checkpoint
+
+
+@dataclass(frozen=True)
+class Read:
+    """Gives the elements of a tensor to `keys`."""
+
+    slot: int
+    keys: tuple[str, ...]
+    then: Checkpoint
+
+
+Stage = Compute | HostCall | Read
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    dtype: DType
+    shape: tuple[Expr, ...]
+    data: Array | None = None
+    """A constant's data, or a variable's first."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A model, traced for the inputs that satisfy its guards."""
+
+    feeds: tuple[str, ...]
+    """The names of the inputs, which are the first slots."""
+    ranks: tuple[int, ...]
+    entry: Checkpoint
+    stages: tuple[Stage, ...]
+    slots: tuple[Slot, ...]
+    outputs: tuple[int, ...]
+    variables: tuple[tuple[int, int], ...]
+    """For each variable, the slots of its value before and after a run."""
+    status: int | None
+    messages: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What a trace is made from."""
+
+    types: Mapping[str, tuple[DType, tuple[int, ...]]]
+    data: Mapping[str, Array] | None = None
+    state: Mapping[str, Array] = field(default_factory=dict)
+    seen: Mapping[str, int] = field(default_factory=dict)
+
+
+def extent_key(position: int, axis: int) -> str:
+    return f"feed{position}.{axis}"
+
+
+def trace_model(file: ModelFile, sample: Sample, symbols: Symbols) -> Schedule:
+    """The uncompiled schedule. Its guards are added by `with_guards`, once all are known."""
+    trace = Trace(symbols, state=sample.state, seen=sample.seen)
+    feeds = {
+        name: Value(
+            [symbols.observe(extent_key(n, a), size) for a, size in enumerate(shape)], dtype, name
+        )
+        for n, (name, (dtype, shape)) in enumerate(sample.types.items())
+    }
+    if sample.data is not None:
+        trace.examples = {value: sample.data[name] for name, value in feeds.items()}
+    with tracing(trace):
+        outputs = list(file.trace(feeds))
+        return _cut(trace, feeds, outputs)
+
+
+def _cut(trace: Trace, feeds: Mapping[str, Value], outputs: Sequence[Value]) -> Schedule:
+    variables = list(trace.variables.values())
+    for kept in variables:
+        if (kept.value.dtype, kept.value.shape) != (kept.entry.dtype, kept.entry.shape):
+            raise ModelError(f'variable "{kept.name}" changes from {kept.entry} to {kept.value}')
+    given = [*feeds.values(), *(kept.entry for kept in variables)]
+    wanted = [
+        *outputs,
+        *(kept.value for kept in variables),
+        *[trace.status] * (trace.status is not None),
+    ]
+    results = [value for value in wanted if value is not None]
+    nodes = ancestors(results, trace.effects)
+    cutter = _Cutter(given, results, nodes)
+    for node in nodes:
+        if isinstance(node.op, P.Host | P.Bind):
+            cutter.compute(node.inputs)
+            cutter.host(node)
+    cutter.compute(results)
+    slot, first = cutter.slot, {kept.entry: kept.initial for kept in variables}
+    ends = tuple(map(slot, outputs))
+    pairs = tuple((slot(kept.entry), slot(kept.value)) for kept in variables)
+    status = None if trace.status is None else slot(trace.status)
+    slots = tuple(
+        Slot(x.name, x.dtype, E.exprs(x.shape), fold(x) if x.is_constant else first.get(x))
+        for x in cutter.slots
+    )
+    ranks = tuple(x.ndim for x in feeds.values())
+    stages = tuple(cutter.stages)
+    return Schedule(
+        tuple(feeds), ranks, Checkpoint(), stages, slots, ends, pairs, status, tuple(trace.messages)
+    )
+
+
+class _Cutter:
+    def __init__(
+        self, given: Sequence[Value], results: Sequence[Value], nodes: Sequence[Node]
+    ) -> None:
+        self.slots = {value: n for n, value in enumerate(given)}
+        self.stages: list[Stage] = []
+        self._results = set(results)
+        self._readers: dict[Value, list[Node]] = {}
+        for node in nodes:
+            for value in node.inputs:
+                self._readers.setdefault(value, []).append(node)
+
+    def slot(self, value: Value) -> int:
+        return self.slots.setdefault(value, len(self.slots))
+
+    def compute(self, wanted: Sequence[Value]) -> None:
+        """Adds a stage for whatever `wanted` still needs. Constants are not passed on but redone."""
+        ready = {value for value in self.slots if not value.is_constant}
+        nodes = ancestors([x for x in wanted if not x.is_constant], stop=ready)
+        inside = set(nodes)
+        inputs = [x for x in dict.fromkeys(x for n in nodes for x in n.inputs) if x in ready]
+        outputs = [
+            y
+            for node in nodes
+            for y in node.outputs
+            if not y.is_constant
+            and (y in self._results or any(n not in inside for n in self._readers.get(y, ())))
+        ]
+        if outputs:
+            graph = detach(Graph(tuple(inputs), tuple(outputs)))
+            self.stages.append(
+                Compute(graph, tuple(map(self.slot, inputs)), tuple(map(self.slot, outputs)))
+            )
+
+    def host(self, node: Node) -> None:
+        op, inputs = node.op, tuple(map(self.slot, node.inputs))
+        if isinstance(op, P.Bind):
+            self.stages.append(Read(inputs[0], op.keys, Checkpoint()))
+        else:
+            assert isinstance(op, P.Host)
+            outputs = tuple(map(self.slot, node.outputs))
+            call = HostCall(
+                op.name, op.function, node.origin, inputs, outputs, op.keys, Checkpoint()
+            )
+            self.stages.append(call)
+
+
+def with_guards(schedule: Schedule, symbols: Symbols) -> Schedule:
+    """Puts each guard at the first checkpoint that can test it."""
+    position: dict[str, int] = {}
+    for n, stage in enumerate(schedule.stages):
+        if isinstance(stage, Read):
+            position.update(dict.fromkeys(stage.keys, n))
+        elif isinstance(stage, HostCall):
+            position.update((key, n) for keys in stage.keys for key in keys if key)
+
+    def stage_of(variable: Expr) -> int:
+        return position.get(symbols.sources.get(variable, variable.attr[0]), -1)
+
+    bound: dict[int, list[tuple[Expr, str]]] = {}
+    tested: dict[int, list[Expr]] = {}
+    for variable, key in symbols.sources.items():
+        bound.setdefault(stage_of(variable), []).append((variable, key))
+    for guard in symbols.guards:
+        tested.setdefault(max(map(stage_of, E.variables(guard))), []).append(guard)
+
+    def checkpoint(n: int) -> Checkpoint:
+        return Checkpoint(tuple(bound.get(n, ())), tuple(tested.get(n, ())))
+
+    stages = tuple(
+        stage if isinstance(stage, Compute) else replace(stage, then=checkpoint(n))
+        for n, stage in enumerate(schedule.stages)
+    )
+    return replace(schedule, entry=checkpoint(-1), stages=stages)

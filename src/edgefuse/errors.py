@@ -1,0 +1,17 @@
+"""Every failure that edgefuse reports."""
+
+
+class Error(Exception):
+    """Base of all edgefuse errors."""
+
+
+class ModelError(Error):
+    """The model file is damaged, or uses something that edgefuse lacks."""
+
+
+class InputError(Error):
+    """The caller's arguments or input data are wrong."""
+
+
+class DeviceError(Error):
+    """A driver or device failed, is missing, or has too little memory."""

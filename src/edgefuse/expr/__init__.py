@@ -1,0 +1,28 @@
+"""Scalar expressions and symbolic sizes. Import as `from edgefuse import expr as E`."""
+
+# `node` comes first: it loads the modules that its operators call.
+from edgefuse.expr.node import (  # noqa: I001
+    FALSE, ONE, TRUE, ZERO, Expr, Operand, const, make, postorder, substitute, transform, var,
+    variables,
+)  # fmt: skip
+from edgefuse.expr.evaluate import evaluate, evaluate_size
+from edgefuse.expr.index import (
+    coordinate, flatten, from_terms, lane, lane_stride, linear, terms_of, unflatten,
+)  # fmt: skip
+from edgefuse.expr.scalar import (
+    TRANSCENDENTAL, as_expr, binary, bitcast, cast, clamp, compare, fma, identity, is_nan, maximum,
+    minimum, rescale, select, unary,
+)  # fmt: skip
+from edgefuse.expr.size import (
+    Dim, Shape, Size, Symbols, ceil_div, exprs, guards_hold, hint, hints, larger, smaller, symbol,
+    volume,
+)  # fmt: skip
+
+__all__ = [
+    "FALSE", "ONE", "TRANSCENDENTAL", "TRUE", "ZERO", "Dim", "Expr", "Operand", "Shape", "Size",
+    "Symbols", "as_expr", "binary", "bitcast", "cast", "ceil_div", "clamp", "compare", "const",
+    "coordinate", "evaluate", "evaluate_size", "exprs", "flatten", "fma", "from_terms",
+    "guards_hold", "hint", "hints", "identity", "is_nan", "lane", "lane_stride", "larger", "linear",
+    "make", "maximum", "minimum", "postorder", "rescale", "select", "smaller", "substitute",
+    "symbol", "terms_of", "transform", "unary", "unflatten", "var", "variables", "volume",
+]  # fmt: skip

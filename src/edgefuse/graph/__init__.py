@@ -1,0 +1,29 @@
+"""The graph: tensors, a dozen primitives, and the trace that builds them."""
+
+from edgefuse.graph.graph import Graph, ancestors, clone, detach, rewrite
+from edgefuse.graph.trace import (
+    NeedsDataError,
+    NotInLoopError,
+    Trace,
+    Variable,
+    current_trace,
+    model_node,
+    tracing,
+)
+from edgefuse.graph.value import (
+    Like,
+    Node,
+    Value,
+    add_node,
+    apply,
+    as_value,
+    broadcast_shapes,
+    constant,
+    emit,
+)
+
+__all__ = [
+    "Graph", "Like", "NeedsDataError", "Node", "NotInLoopError", "Trace", "Value", "Variable",
+    "add_node", "ancestors", "apply", "as_value", "broadcast_shapes", "clone", "constant",
+    "current_trace", "detach", "emit", "model_node", "rewrite", "tracing",
+]  # fmt: skip

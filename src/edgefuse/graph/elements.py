@@ -1,0 +1,60 @@
+"""The expression for one element of a tensor, in terms of its inputs' elements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from edgefuse import expr as E
+from edgefuse.expr import Expr
+from edgefuse.graph import primitives as P
+from edgefuse.graph.value import Node, Value
+
+Load = Callable[[Value, P.Index, Expr], Expr]
+"""Gives a tensor's element. Where the last argument is false, the index may be out of range."""
+
+INLINABLE = (P.Map, P.View, P.Concat, P.Gather)
+
+
+def bindings(
+    node: Node, first: int, index: P.Index, shape: E.Shape, valid: Expr, load: Load
+) -> dict[Expr, Expr]:
+    """What the axes, and the operands from `first` on, stand for at `index` of `shape`."""
+    result = {
+        axis: position
+        for axis, position in zip(P.axes_of(shape), index, strict=True)
+        if axis.op == "var"
+    }
+    for n, x in enumerate(node.inputs[first:], first):
+        result[P.operand(n, x.dtype)] = load(x, P.broadcast_index(index, x.shape), valid)
+    return result
+
+
+def element(node: Node, index: P.Index, valid: Expr, load: Load) -> Expr:
+    """The output of an `INLINABLE` node at `index`."""
+    op, shape = node.op, node.output.shape
+    if isinstance(op, P.Map):
+        return E.transform(op.expr, bindings(node, 0, index, shape, valid, load))
+    if isinstance(op, P.Gather):
+        known = bindings(node, 1, index, shape, valid, load)
+        return load(node.inputs[0], tuple(E.transform(x, known) for x in op.index), valid)
+    if isinstance(op, P.View):
+        source, inside = op.source(index, node.inputs[0].shape, shape)
+        if isinstance(op, P.Pad) and inside is E.FALSE:
+            return op.fill
+        result = load(node.inputs[0], source, valid & inside)
+        return E.select(inside, result, op.fill) if isinstance(op, P.Pad) else result
+    assert isinstance(op, P.Concat)
+    position, start = index[op.axis], E.ZERO
+    pieces = []
+    for n, x in enumerate(node.inputs):
+        end = start + x.shape[op.axis]
+        below = E.TRUE if n == len(node.inputs) - 1 else position < end
+        inside = below & (position >= start) if n else below
+        if inside is not E.FALSE:
+            source = (*index[: op.axis], position - start, *index[op.axis + 1 :])
+            pieces.append((below, load(x, source, valid & inside)))
+        start = end
+    result = pieces.pop()[1] if pieces else E.const(0, node.output.dtype)
+    for below, piece in reversed(pieces):
+        result = E.select(below, piece, result)
+    return result

@@ -1,0 +1,277 @@
+"""The primitives. Every operator of every format is built from these."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from edgefuse import expr as E
+from edgefuse.dtypes import Array, DType
+from edgefuse.expr import Dim, Expr, Shape
+
+if TYPE_CHECKING:
+    from edgefuse.graph.graph import Graph
+
+Index = tuple[Expr, ...]
+ReduceKind = Literal["add", "mul", "min", "max"]
+
+
+def operand(position: int, dtype: DType) -> Expr:
+    """Stands for the element of a node's input, in a `Map`, `Gather` or `Scatter`."""
+    return E.var(f"in{position}", dtype)
+
+
+def axes_of(shape: Shape) -> Index:
+    """Stands for the coordinates of the element being computed."""
+    return tuple(E.coordinate(f"axis{n}", size) for n, size in enumerate(E.exprs(shape)))
+
+
+class Primitive:
+    """What a node does, apart from the tensors that it does it to."""
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Primitive):
+    data: Array
+
+
+@dataclass(frozen=True)
+class Map(Primitive):
+    """An expression of `operand`s and `axes_of` the output. Inputs broadcast as in NumPy."""
+
+    expr: Expr
+
+
+class View(Primitive):
+    """Moves elements and computes nothing."""
+
+    def source(self, index: Index, before: Shape, after: Shape) -> tuple[Index, Expr]:
+        """Where the output's element `index` is in the input, and whether it is there at all."""
+        raise NotImplementedError
+
+
+class Rearrangement(View):
+    """A view that keeps every element exactly once."""
+
+    def destination(self, index: Index, before: Shape, after: Shape) -> Index:
+        """Where the input's element `index` goes."""
+        raise NotImplementedError
+
+
+def matching_axes(before: Shape, after: Shape) -> list[tuple[list[int], list[int]]]:
+    """Splits a reshape into independent ones: pairs of axis runs that hold equally many elements.
+
+    Axes of extent one belong to no run.
+    """
+    old, new = E.exprs(before), E.exprs(after)
+    left = [axis for axis, size in enumerate(old) if size is not E.ONE]
+    right = [axis for axis, size in enumerate(new) if size is not E.ONE]
+    runs: list[tuple[list[int], list[int]]] = []
+    while left and right:
+        ours, theirs = [left.pop(0)], [right.pop(0)]
+        while left or right:
+            a, b = E.volume(before[n] for n in ours), E.volume(after[n] for n in theirs)
+            if E.as_expr(a) is E.as_expr(b):
+                break
+            if left and (E.hint(a) <= E.hint(b) or not right):
+                ours.append(left.pop(0))
+            else:
+                theirs.append(right.pop(0))
+        runs.append((ours, theirs))
+    return runs + [(left, right)] * bool(left or right)
+
+
+@dataclass(frozen=True)
+class Reshape(Rearrangement):
+    def source(self, index: Index, before: Shape, after: Shape) -> tuple[Index, Expr]:
+        return self.destination(index, after, before), E.TRUE
+
+    def destination(self, index: Index, before: Shape, after: Shape) -> Index:
+        result = [E.ZERO] * len(after)
+        for ours, theirs in matching_axes(before, after):
+            position = E.flatten([index[n] for n in ours], E.exprs(before[n] for n in ours))
+            parts = E.unflatten(position, E.exprs(after[n] for n in theirs))
+            for axis, part in zip(theirs, parts, strict=True):
+                result[axis] = part
+        return tuple(result)
+
+
+@dataclass(frozen=True)
+class Transpose(Rearrangement):
+    perm: tuple[int, ...]
+
+    def source(self, index: Index, before: Shape, after: Shape) -> tuple[Index, Expr]:
+        return tuple(index[self.perm.index(axis)] for axis in range(len(index))), E.TRUE
+
+    def destination(self, index: Index, before: Shape, after: Shape) -> Index:
+        return tuple(index[axis] for axis in self.perm)
+
+
+@dataclass(frozen=True)
+class Slice(View):
+    starts: Shape
+    steps: tuple[int, ...]
+
+    def source(self, index: Index, before: Shape, after: Shape) -> tuple[Index, Expr]:
+        parts = zip(index, self.starts, self.steps, strict=True)
+        return tuple(position * step + start for position, start, step in parts), E.TRUE
+
+
+def broadcast_index(index: Index, shape: Shape) -> Index:
+    """The element of a tensor of `shape` that broadcasts to `index`."""
+    pairs = zip(index[len(index) - len(shape) :], shape, strict=True)
+    return tuple(E.ZERO if size == 1 else position for position, size in pairs)
+
+
+@dataclass(frozen=True)
+class Broadcast(View):
+    def source(self, index: Index, before: Shape, after: Shape) -> tuple[Index, Expr]:
+        return broadcast_index(index, before), E.TRUE
+
+
+@dataclass(frozen=True)
+class Pad(View):
+    """Puts `before` elements of the constant `fill` ahead of each axis, and the rest after it."""
+
+    before: Shape
+    fill: Expr
+
+    def source(self, index: Index, before: Shape, after: Shape) -> tuple[Index, Expr]:
+        inner = tuple(position - n for position, n in zip(index, self.before, strict=True))
+        valid = E.TRUE
+        for position, lead, old, new in zip(inner, self.before, before, after, strict=True):
+            if E.as_expr(lead) is not E.ZERO:
+                valid &= position >= 0
+            if E.as_expr(new - old - lead) is not E.ZERO:
+                valid &= position < old
+        return inner, valid
+
+
+@dataclass(frozen=True)
+class Concat(Primitive):
+    axis: int
+
+
+@dataclass(frozen=True)
+class Gather(Primitive):
+    """`out[i] = inputs[0][index]`, where `index` is built from `axes_of` the output and from
+    `operand`s 1 and up, which broadcast to the output. It is always in range."""
+
+    index: Index
+
+
+@dataclass(frozen=True)
+class Scatter(Primitive):
+    """A copy of `inputs[0]` into which each element of `inputs[1]` goes, in row-major order.
+
+    `index` is built from `axes_of` the updates and from `operand`s 2 and up, which broadcast to
+    the updates. It is always in range. `kind` combines the update with what is there.
+    """
+
+    index: Index
+    kind: ReduceKind | Literal["set"]
+    unique: bool = False
+    """No two updates go to one place, so their order is free."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """A sliding window over the spatial axes. The output's shape implies the padding after."""
+
+    size: tuple[int, ...] = ()
+    stride: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()
+    before: Shape = ()
+
+    def position(self, axis: int, output: Expr, tap: E.Operand) -> Expr:
+        """The input coordinate under `tap` of the window at `output`. It may be in the padding."""
+        return output * self.stride[axis] + E.as_expr(tap) * self.dilation[axis] - self.before[axis]
+
+    def span(self, axis: int) -> int:
+        return (self.size[axis] - 1) * self.dilation[axis] + 1
+
+    def after(self, axis: int, inputs: Dim, outputs: Dim) -> Dim:
+        """The padding that the last window reaches into; negative if it stops short."""
+        return (outputs - 1) * self.stride[axis] + self.span(axis) - self.before[axis] - inputs
+
+
+@dataclass(frozen=True)
+class Contract(Primitive):
+    """Matrix products and every convolution.
+
+    Takes `x (N, *spatial, G, C)` and `w (G, M, *window, C)` to `(N, *spatial', G, M)`: the sum
+    over the window and `C` of `(x - x_zero) * (w - w_zero)`. Padding adds nothing.
+    """
+
+    window: Window = Window()
+    x_zero: int = 0
+    w_zero: int = 0
+
+
+@dataclass(frozen=True)
+class Pool(Primitive):
+    """Reduces each window of `(N, *spatial, C)`. Padding takes no part."""
+
+    kind: ReduceKind
+    window: Window
+
+
+@dataclass(frozen=True)
+class Reduce(Primitive):
+    """Reduces `axes`, which stay with extent one."""
+
+    kind: ReduceKind
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Scan(Primitive):
+    """The running reduction along `axis`, each element included."""
+
+    kind: ReduceKind
+    axis: int
+
+
+@dataclass(frozen=True)
+class Sort(Primitive):
+    """The int32 positions of the first elements along the last axis, in sorted order.
+
+    The output's last extent says how many. Ties keep their order, and NaN is the greatest value.
+    """
+
+    descending: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Primitive):
+    """Runs `body` until `count` steps are done or, if `conditional`, carried value 0 is false.
+
+    Inputs: the first values of the `carried` tensors, then tensors that the body only reads.
+    The body takes the int32 step number and then all of those. It gives the next carried values,
+    then values to stack. Outputs: the last carried values, then the stacks, `count` long.
+    """
+
+    body: Graph
+    carried: int
+    count: Dim | None
+    conditional: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Host(Primitive):
+    """A NumPy function, run between two stages.
+
+    `keys[output][axis]` names the symbol that each data-dependent extent binds, else None.
+    """
+
+    name: str
+    function: Callable[..., Sequence[Array]]
+    keys: tuple[tuple[str | None, ...], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Bind(Primitive):
+    """Reads the elements of an integer tensor into the symbols `keys`. It has no output."""
+
+    keys: tuple[str, ...]

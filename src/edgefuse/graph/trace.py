@@ -1,0 +1,92 @@
+"""The state of the one trace that a thread is making."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from edgefuse.dtypes import Array
+from edgefuse.errors import Error, ModelError
+from edgefuse.expr import Symbols
+
+if TYPE_CHECKING:
+    from edgefuse.graph.value import Node, Value
+
+
+class NeedsDataError(Exception):
+    """The graph's shapes depend on input data, and the trace was given none."""
+
+
+class NotInLoopError(Exception):
+    """The body of a `Loop` needs the host, or its shapes change; it must be unrolled."""
+
+
+@dataclass(eq=False)
+class Variable:
+    """A tensor kept between runs. Read and assign `value`."""
+
+    name: str
+    initial: Array
+    entry: Value
+    value: Value
+
+
+@dataclass
+class Trace:
+    symbols: Symbols = field(default_factory=Symbols)
+    examples: dict[Value, Array] | None = None
+    """The data of this run's inputs, and of what has been computed from them."""
+    state: Mapping[str, Array] = field(default_factory=dict)
+    """The variables' present data, where it is no longer their first."""
+    seen: Mapping[str, int] = field(default_factory=dict)
+    """Data-dependent sizes that a device has already found for these inputs."""
+    effects: list[Node] = field(default_factory=list)
+    """The nodes that bind symbols, which run although no output needs them."""
+    variables: dict[str, Variable] = field(default_factory=dict)
+    status: Value | None = None
+    """An int32 scalar: zero, or one more than the position in `messages` of a failed check."""
+    messages: list[str] = field(default_factory=list)
+    origin: tuple[str, ...] = ()
+    loop_depth: int = 0
+    nodes: int = 0
+    readings: int = 0
+    """How many times sizes were read from data; it numbers their keys."""
+
+
+_current: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+def current_trace() -> Trace:
+    """The active trace. Outside one, a fresh trace that nothing keeps."""
+    return _current.get() or Trace()
+
+
+@contextmanager
+def tracing(trace: Trace) -> Iterator[Trace]:
+    token = _current.set(trace)
+    try:
+        yield trace
+    finally:
+        _current.reset(token)
+
+
+@contextmanager
+def model_node(name: str, operator: str) -> Iterator[None]:
+    """Marks what is built inside as coming from one of the model's nodes, errors included.
+
+    An importer indexes lists and unpacks tuples on the word of the file, so the exceptions that
+    those raise mean that the file is wrong.
+    """
+    trace = current_trace()
+    outer, trace.origin = trace.origin, (name,)
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f'node "{name}" ({operator}): {error}') from error
+    except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+        raise ModelError(f'node "{name}" ({operator}) is malformed: {error}') from error
+    finally:
+        trace.origin = outer

@@ -1,0 +1,220 @@
+"""Kernel IR: typed statements around scalar and vector expressions.
+
+Beyond the operations of `expr`, a kernel's expressions may be the loads, registers and lane
+operations built here. Printers only spell; `legalize` first rewrites what a target lacks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+from edgefuse import expr as E
+from edgefuse.dtypes import I32, DType
+from edgefuse.expr import Expr
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Memory that a kernel addresses. Each access has its own type, and indexes in units of it.
+
+    A `global` buffer is a parameter. On GPUs it starts on a multiple of 16 bytes.
+    """
+
+    name: str
+    dtype: DType
+    space: Literal["global", "local", "private"] = "global"
+    writable: bool = False
+    size: int = 0
+    """Elements, for `local` and `private` buffers."""
+    bounds: tuple[Any, Any] | None = None
+    """The least and greatest element, for integer constants."""
+
+
+def load(
+    buffer: Buffer, index: E.Operand, valid: Expr = E.TRUE, dtype: DType | None = None
+) -> Expr:
+    """`buffer[index]`, a vector if the index is one. Where not `valid`: zero, and no access."""
+    dtype = dtype or buffer.dtype
+    if valid is E.FALSE:
+        return E.const(0, dtype)
+    bounds = buffer.bounds if dtype is buffer.dtype and valid is E.TRUE else None
+    return E.make("load", dtype, (E.as_expr(index), valid), buffer, bounds=bounds)
+
+
+def splat(x: Expr, lanes: int) -> Expr:
+    """`x` in every lane. Operations do this themselves to a scalar that meets a vector."""
+    return (
+        x if x.lanes == lanes else E.make("splat", x.dtype, (x,), lanes=lanes, bounds=(x.lo, x.hi))
+    )
+
+
+def shuffle(x: Expr, picks: Sequence[int], y: Expr | None = None) -> Expr:
+    """Lanes `picks` of `x`, or of `x` followed by `y`. One pick gives a scalar."""
+    if y is None and x.lanes == 1:
+        return x
+    if y is None and list(picks) == list(range(x.lanes)):
+        return x
+    parts = (x,) if y is None else (x, y)
+    bounds = (min(p.lo for p in parts), max(p.hi for p in parts)) if x.dtype.is_integer else None
+    return E.make("shuffle", x.dtype, parts, tuple(picks), lanes=len(picks), bounds=bounds)
+
+
+def fold_lanes(kind: str, x: Expr) -> Expr:
+    """The `add`, `mul`, `min` or `max` of a vector's lanes, whose number is a power of two."""
+    while x.lanes > 1:
+        half = x.lanes // 2
+        x = E.binary(kind, shuffle(x, range(half)), shuffle(x, range(half, x.lanes)))
+    return x
+
+
+def dot(total: Expr, a: Expr, b: Expr, kind: Literal["s8s8", "u8s8", "s16s16"]) -> Expr:
+    """`total` plus the dot product of the bytes, or halves, packed in each int32 of `a` and `b`."""
+    return E.make("dot", I32, (total, a, b), kind)
+
+
+def group_id(axis: int, count: Expr) -> Expr:
+    """The work-group's place in the grid; on a CPU, the task's."""
+    return E.coordinate(f"group{axis}", count)
+
+
+def item_id(axis: int, count: int) -> Expr:
+    """The work-item's place in its group."""
+    return E.coordinate(f"item{axis}", E.const(count))
+
+
+def thread_id(threads: int) -> Expr:
+    """Which CPU thread runs the task, for finding its scratch."""
+    return E.coordinate("thread", E.const(threads))
+
+
+def changes(node: Expr) -> bool:
+    """Whether this node alone can give another value when a later statement evaluates it."""
+    return node.op == "register" or (node.op == "load" and node.attr.writable)
+
+
+@dataclass(frozen=True)
+class Let:
+    """Evaluates `value` here, once, as the variable `name`."""
+
+    name: Expr
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Declare:
+    register: Expr
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Assign:
+    register: Expr
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Store:
+    """`buffer[index] = value`. A scalar value fills every lane of a vector index."""
+
+    buffer: Buffer
+    index: Expr
+    value: Expr
+
+
+@dataclass(frozen=True)
+class For:
+    """`for name in range(start, stop, step)`, with a positive step."""
+
+    name: Expr
+    start: Expr
+    stop: Expr
+    step: int
+    body: Block
+    unroll: int = 0
+    """Iterations to unroll; 0 leaves it to the printer."""
+
+
+@dataclass(frozen=True)
+class While:
+    condition: Expr
+    body: Block
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Expr
+    body: Block
+    otherwise: Block = ()
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """What only some targets have, by `name`: `barrier`, `prefetch`, `mma` and the like.
+
+    It may assign the registers `results`, and touch any of `buffers`.
+    """
+
+    name: str
+    results: tuple[Expr, ...] = ()
+    args: tuple[Expr, ...] = ()
+    buffers: tuple[Buffer, ...] = ()
+
+
+Statement: TypeAlias = Let | Declare | Assign | Store | For | While | If | Instruction
+Block: TypeAlias = tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The body runs once for each work-item of each group of `grid`. On a CPU `block` is one item,
+    and the grid's one axis counts tasks."""
+
+    name: str
+    comment: str
+    """Shapes and tiles, for readers of the source. Never text from a model file."""
+    parameters: tuple[Buffer, ...]
+    symbols: tuple[Expr, ...]
+    """Index variables, passed after the buffers."""
+    arrays: tuple[Buffer, ...]
+    """The `local` and `private` buffers."""
+    grid: tuple[Expr, ...]
+    block: tuple[int, ...]
+    body: Block
+    wide: bool = False
+    """Whether index arithmetic needs 64 bits. On CPUs it always has them."""
+
+
+_EXPRESSIONS = ("value", "index", "start", "stop", "condition")
+_BLOCKS = ("body", "otherwise")
+
+
+def statements(block: Block) -> Iterator[Statement]:
+    """Every statement, nested ones included."""
+    for statement in block:
+        yield statement
+        for name in _BLOCKS:
+            yield from statements(getattr(statement, name, ()))
+
+
+def expressions(statement: Statement) -> list[Expr]:
+    """What the statement itself evaluates."""
+    if isinstance(statement, Instruction):
+        return list(statement.args)
+    return [getattr(statement, name) for name in _EXPRESSIONS if hasattr(statement, name)]
+
+
+def map_expressions(block: Block, function: Callable[[Expr], Expr]) -> Block:
+    result = []
+    for statement in block:
+        updates: dict[str, Any] = {}
+        for name, part in vars(statement).items():
+            if name in _EXPRESSIONS:
+                updates[name] = function(part)
+            elif name in _BLOCKS:
+                updates[name] = map_expressions(part, function)
+            elif name == "args":
+                updates[name] = tuple(map(function, part))
+        result.append(replace(statement, **updates))
+    return tuple(result)

@@ -1,0 +1,1 @@
+"""Where tensors live in the arena."""

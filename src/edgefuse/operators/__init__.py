@@ -1,0 +1,98 @@
+"""The internal operator library: plain functions that build primitives.
+
+Import as `from edgefuse import operators as ops`. Each checks its shapes and raises ModelError.
+"""
+
+from edgefuse.operators.control import check, cond, loop, variable
+from edgefuse.operators.convolution import (
+    average_pool,
+    channels_first,
+    channels_last,
+    conv,
+    conv_transpose,
+    matmul,
+    pool,
+    sliding_window,
+    window_counts,
+)
+from edgefuse.operators.elementwise import (
+    binary,
+    bitcast,
+    cast,
+    clip,
+    elu,
+    equal,
+    full,
+    gelu,
+    generate,
+    hard_sigmoid,
+    hard_swish,
+    iota,
+    leaky_relu,
+    maximum,
+    minimum,
+    relu,
+    sign,
+    softplus,
+    unary,
+    where,
+)
+from edgefuse.operators.indexing import (
+    checked_index,
+    gather,
+    gather_nd,
+    pad_from_border,
+    resample,
+    scatter,
+    scatter_along,
+    scatter_nd,
+    table,
+    take,
+    take_along,
+)
+from edgefuse.operators.movement import (
+    axes_in,
+    axis_of,
+    broadcast_to,
+    concat,
+    expand_dims,
+    flip,
+    move_axis,
+    pad,
+    reshape,
+    slice_axis,
+    split,
+    squeeze,
+    stack,
+    strided_slice,
+    tile,
+    transpose,
+    unstack,
+    with_axis,
+)
+from edgefuse.operators.quantization import dequantize, quantize, rescale, saturate
+from edgefuse.operators.reduction import (
+    arg_extreme,
+    argsort,
+    log_softmax,
+    mean,
+    normalize,
+    reduce,
+    scan,
+    softmax,
+)
+from edgefuse.operators.sizes import data_of, example, from_sizes, host, is_known, sizes_of
+
+__all__ = [
+    "arg_extreme", "argsort", "average_pool", "axes_in", "axis_of", "binary", "bitcast",
+    "broadcast_to", "cast", "channels_first", "channels_last", "check", "checked_index", "clip",
+    "concat", "cond", "conv", "conv_transpose", "data_of", "dequantize", "elu", "equal", "example",
+    "expand_dims", "flip", "from_sizes", "full", "gather", "gather_nd", "gelu", "generate",
+    "hard_sigmoid", "hard_swish", "host", "iota", "is_known", "leaky_relu", "log_softmax", "loop",
+    "matmul", "maximum", "mean", "minimum", "move_axis", "normalize", "pad", "pad_from_border",
+    "pool", "quantize", "reduce", "relu", "resample", "rescale", "reshape", "saturate", "scan",
+    "scatter", "scatter_along", "scatter_nd", "sign", "sizes_of", "slice_axis", "sliding_window",
+    "softmax", "softplus", "split", "squeeze", "stack", "strided_slice", "table", "take",
+    "take_along", "tile", "transpose", "unary", "unstack", "variable", "where", "window_counts",
+    "with_axis",
+]  # fmt: skip

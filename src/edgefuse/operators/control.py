@@ -1,0 +1,210 @@
+"""Loops, branches, variables and run-time checks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from edgefuse import limits
+from edgefuse.dtypes import BOOL, I32, Array, dtype_of
+from edgefuse.errors import InputError, ModelError
+from edgefuse.expr import Dim
+from edgefuse.graph import (
+    Graph,
+    NotInLoopError,
+    Value,
+    Variable,
+    add_node,
+    ancestors,
+    constant,
+    current_trace,
+    detach,
+)
+from edgefuse.graph import primitives as P
+from edgefuse.operators.elementwise import cast, full, maximum
+from edgefuse.operators.movement import reshape, stack
+from edgefuse.operators.reduction import reduce
+from edgefuse.operators.sizes import is_known, sizes_of
+from edgefuse.reference import fold
+
+Results = tuple[Sequence[Value], Sequence[Value]]
+Body = Callable[[Value, Sequence[Value]], Results]
+"""From the int32 step number and the carried values: the next ones, and values to stack."""
+
+
+def variable(name: str, initial: Array) -> Variable:
+    """The tensor called `name` that is kept between runs. The first call makes it."""
+    trace = current_trace()
+    if name not in trace.variables:
+        if trace.loop_depth:
+            raise NotInLoopError
+        entry = Value(initial.shape, dtype_of(initial.dtype), name)
+        trace.variables[name] = Variable(name, initial, entry, entry)
+        if trace.examples is not None:
+            trace.examples[entry] = trace.state.get(name, initial)
+    return trace.variables[name]
+
+
+def check(failed: Value, message: str) -> None:
+    """Makes the run raise InputError if any element of `failed` is true."""
+    trace = current_trace()
+    if failed.is_constant and not trace.loop_depth:
+        if fold(failed).any():
+            raise InputError(message)
+        return
+    trace.messages.append(f'node "{trace.origin[0]}": {message}' if trace.origin else message)
+    code = reduce("max", cast(failed, I32), keepdims=False) * len(trace.messages)
+    trace.status = code if trace.status is None else maximum(trace.status, code)
+
+
+def _hidden_state() -> list[Value]:
+    """What a body can change without returning it: the status, then each variable."""
+    trace = current_trace()
+    status = constant(0, I32) if trace.status is None else trace.status
+    return [status, *(kept.value for kept in trace.variables.values())]
+
+
+def _set_hidden_state(values: Sequence[Value]) -> None:
+    trace = current_trace()
+    trace.status = None if values[0].is_constant and not fold(values[0]) else values[0]
+    for kept, value in zip(trace.variables.values(), values[1:], strict=True):
+        kept.value = value
+
+
+def _trace_apart(body: Callable[[], Results], hidden: Sequence[Value]) -> Results:
+    """Traces code that may not run. The hidden state that it leaves follows its first results."""
+    trace, outside = current_trace(), _hidden_state()
+    _set_hidden_state(hidden)
+    trace.loop_depth += 1
+    try:
+        carried, rows = body()
+        return [*carried, *_hidden_state()], rows
+    finally:
+        trace.loop_depth -= 1
+        _set_hidden_state(outside)
+
+
+def _alike(a: Sequence[Value], b: Sequence[Value]) -> bool:
+    return [(x.dtype, x.shape) for x in a] == [(x.dtype, x.shape) for x in b]
+
+
+def loop(
+    body: Body, carried: Sequence[Value], *, count: Dim | None = None, conditional: bool = False
+) -> Results:
+    """Repeats `body` `count` times or, if `conditional`, while `carried[0]` is true, or both.
+
+    Returns the last carried values, and the stacked ones. A loop whose shapes change from step to
+    step, or that needs the host, is unrolled.
+    """
+    if conditional and (carried[0].dtype is not BOOL or carried[0].size != 1):
+        raise ModelError(f"a loop's condition must be one bool, not {carried[0]}")
+    if count is not None and count < 0:
+        count = 0
+    try:
+        return _device_loop(body, carried, count, conditional)
+    except NotInLoopError:
+        if current_trace().loop_depth:
+            raise
+    return _unrolled_loop(body, carried, count, conditional)
+
+
+def _device_loop(
+    body: Body, first: Sequence[Value], count: Dim | None, conditional: bool
+) -> Results:
+    initial, shown = [*first, *_hidden_state()], len(first)
+    moving = list(range(len(initial)))
+    while True:  # Values that the body hands back unchanged are traced again as themselves.
+        start = add_node(P.Primitive(), [], []).serial
+        step = Value((), I32)
+        current = [
+            Value(x.shape, x.dtype, x.name) if n in moving else x for n, x in enumerate(initial)
+        ]
+        following, rows = _trace_apart(
+            lambda step=step, current=current: body(step, current[:shown]),  # type: ignore[misc]
+            current[shown:],
+        )
+        if not _alike(following, initial) or (rows and (conditional or count is None)):
+            raise NotInLoopError
+        changed = [n for n in moving if following[n] is not current[n] or (conditional and n == 0)]
+        if changed == moving or all(n >= shown for n in set(moving) - set(changed)):
+            break
+        moving = changed
+    fixed = [n for n in moving if n not in changed]
+    own = [step, *(current[n] for n in changed), *(current[n] for n in fixed)]
+    results = [*(following[n] for n in changed), *rows]
+    captured = _captured(results, own, start)
+    graph = detach(Graph((*own, *captured), tuple(results)))
+    specs = [(initial[n].shape, initial[n].dtype) for n in changed]
+    specs += [((count or 0, *row.shape), row.dtype) for row in rows]
+    inputs = [*(initial[n] for n in changed + fixed), *captured]
+    outputs = add_node(P.Loop(graph, len(changed), count, conditional), inputs, specs).outputs
+    for n, value in zip(changed, outputs, strict=False):
+        initial[n] = value
+    _set_hidden_state(initial[shown:])
+    return initial[:shown], outputs[len(changed) :]
+
+
+def _captured(results: Sequence[Value], own: Sequence[Value], start: int) -> list[Value]:
+    """The tensors from outside that a body reads, constants apart."""
+
+    class Outside:
+        def __contains__(self, x: object) -> bool:
+            assert isinstance(x, Value)
+            return not x.is_constant and (x.node is None or x.node.serial < start)
+
+    read = [*results, *(x for node in ancestors(results, stop=Outside()) for x in node.inputs)]
+    inside = set(own)
+    return [x for x in dict.fromkeys(read) if x in Outside() and x not in inside]
+
+
+def _unrolled_loop(
+    body: Body, carried: Sequence[Value], count: Dim | None, conditional: bool
+) -> Results:
+    steps: list[Sequence[Value]] = []
+    while (count is None or len(steps) < count) and (not conditional or sizes_of(carried[0])[0]):
+        if len(steps) == limits.MAX_UNROLLED_STEPS:
+            raise ModelError(
+                "a loop whose shapes change or depend on data runs for over "
+                f"{limits.MAX_UNROLLED_STEPS} steps, which is the limit"
+            )
+        carried, rows = body(constant(len(steps), I32), carried)
+        steps.append(rows)
+    if steps:
+        return carried, [stack(column, 0) for column in zip(*steps, strict=True)]
+    outside = _hidden_state()
+    _, rows = body(constant(0, I32), carried)  # Only for the shapes of the empty stacks.
+    _set_hidden_state([*outside, *_hidden_state()[len(outside) :]])
+    return carried, [full((0, *row.shape), 0, row.dtype) for row in rows]
+
+
+def cond(
+    condition: Value, then: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]]
+) -> Sequence[Value]:
+    """The results of the branch that `condition` picks. The other branch does not run.
+
+    Branches that agree in shape stay on the device, each as a loop of at most one step. For all
+    others the condition is read between two stages.
+    """
+    if condition.size != 1:
+        raise ModelError(f"a branch needs one condition, not shape {condition.shape}")
+    taken = reshape(cast(condition, BOOL), ())
+    if not is_known(taken):
+        outside = _hidden_state()
+        try:
+            return _device_cond(taken, then, otherwise)
+        except (NotInLoopError, ModelError):  # The branch not taken may not even fit these shapes.
+            _set_hidden_state(outside)
+    return then() if sizes_of(taken)[0] else otherwise()
+
+
+def _device_cond(
+    taken: Value, then: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]]
+) -> Sequence[Value]:
+    _, shapes = _trace_apart(lambda: ([], then()), _hidden_state())
+    results: Sequence[Value] = [full(y.shape, 0, y.dtype) for y in shapes]
+    for runs, branch in ((taken, then), (~taken, otherwise)):
+
+        def once(*_: object, branch: Callable[[], Sequence[Value]] = branch) -> Results:
+            return [constant(False), *branch()], []
+
+        results = _device_loop(once, [runs, *results], 1, True)[0][1:]
+    return results

@@ -1,0 +1,275 @@
+"""Matrix products, convolutions and pooling. Images are channels-last, of any rank."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+from edgefuse import expr as E
+from edgefuse.dtypes import I32, DType
+from edgefuse.errors import ModelError
+from edgefuse.expr import Dim, Expr
+from edgefuse.graph import Value, broadcast_shapes, emit
+from edgefuse.graph import primitives as P
+from edgefuse.operators.elementwise import cast, full, generate
+from edgefuse.operators.movement import (
+    broadcast_to,
+    expand_dims,
+    flip,
+    move_axis,
+    pad,
+    reshape,
+    squeeze,
+    strided_slice,
+    transpose,
+    with_axis,
+)
+from edgefuse.operators.reduction import reduce
+
+Pads = Sequence[tuple[Dim, Dim]]
+Padding = Pads | Literal["valid", "same", "same_lower"]
+"""Amounts before and after each spatial axis. `same` puts an odd one after; `same_lower` before."""
+
+
+def sliding_window(
+    extents: E.Shape,
+    size: Sequence[Dim],
+    stride: Sequence[int] | None,
+    dilation: Sequence[int] | None,
+    padding: Padding,
+) -> tuple[P.Window, E.Shape]:
+    """A checked window over spatial `extents`, and the extents of the output."""
+    rank = len(extents)
+    parts = [tuple(map(int, [1] * rank if p is None else p)) for p in (size, stride, dilation)]
+    if any(len(part) != rank or min(part, default=1) < 1 for part in parts):
+        raise ModelError(
+            f"window {parts[0]}, stride {parts[1]} and dilation {parts[2]} must each be "
+            f"{rank} positive numbers"
+        )
+    window = P.Window(parts[0], parts[1], parts[2], (0,) * rank)
+    if isinstance(padding, str):
+        pads: list[tuple[Dim, Dim]] = []
+        for axis, extent in enumerate(extents):
+            needed = window.after(axis, extent, E.ceil_div(extent, window.stride[axis]))
+            total = 0 if padding == "valid" else int(E.larger(needed, 0))
+            lead = (total + (padding == "same_lower")) // 2
+            pads.append((lead, total - lead))
+        padding = pads
+    if len(padding) != rank or any(amount < 0 for pair in padding for amount in pair):
+        raise ModelError(f"padding {padding} does not fit {rank} spatial axes")
+    shape = []
+    for axis, (extent, (lead, trail)) in enumerate(zip(extents, padding, strict=True)):
+        room = lead + extent + trail - window.span(axis)
+        if room < -window.stride[axis]:
+            raise ModelError(f"a window of {window.size} does not fit an input of {extents}")
+        shape.append(room // window.stride[axis] + 1)
+    return P.Window(*parts, tuple(lead for lead, _ in padding)), tuple(shape)  # type: ignore[arg-type, call-arg]
+
+
+def _contract(x: Value, w: Value, op: P.Contract, spatial: E.Shape, dtype: DType | None) -> Value:
+    if x.dtype.is_float or w.dtype.is_float:
+        if x.dtype is not w.dtype:
+            raise ModelError(f"cannot multiply {x.dtype} by {w.dtype}")
+        dtype = dtype or x.dtype
+    elif not (x.dtype.is_integer and w.dtype.is_integer):
+        raise ModelError(f"cannot multiply {x.dtype} by {w.dtype}")
+    else:
+        for zero, value in ((op.x_zero, x), (op.w_zero, w)):
+            if not value.dtype.wide.lowest <= zero <= value.dtype.wide.highest:
+                raise ModelError(f"zero point {zero} is out of range for {value.dtype}")
+        dtype = dtype or max(I32, x.dtype, w.dtype, key=lambda t: (t.bits, t is not I32))
+    shape = (x.shape[0], *spatial, *w.shape[:2])
+    if x.size == 0 or w.size == 0 or E.volume(shape) == 0:
+        return full(shape, 0, dtype)
+    operands = [cast(value, value.dtype.wide) for value in (x, w)]
+    return cast(emit(op, operands, shape, x.dtype.wide if dtype.is_float else dtype), dtype)
+
+
+def matmul(
+    a: Value, b: Value, *, a_zero: int = 0, b_zero: int = 0, dtype: DType | None = None
+) -> Value:
+    """NumPy's `matmul` of `a - a_zero` and `b - b_zero`. Small integers sum in int32 by default."""
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(0, b.ndim - 2)]:
+        raise ModelError(f"cannot multiply matrices of shapes {a.shape} and {b.shape}")
+    dropped = [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)
+    a = expand_dims(a, [0]) if a.ndim == 1 else a
+    b = expand_dims(b, [1]) if b.ndim == 1 else b
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    (rows, depth), columns = a.shape[-2:], b.shape[-1]
+    op = P.Contract(x_zero=a_zero, w_zero=b_zero)
+    if all(size == 1 for size in b.shape[:-2]):
+        x = reshape(a, (E.volume(a.shape[:-1]), 1, depth))
+        w = transpose(reshape(b, (1, depth, columns)), (0, 2, 1))
+        product = _contract(x, w, op, (), dtype)
+    else:
+        groups = E.volume(batch)
+        x = reshape(broadcast_to(a, (*batch, rows, depth)), (groups, rows, depth))
+        w = reshape(broadcast_to(b, (*batch, depth, columns)), (groups, depth, columns))
+        product = _contract(transpose(x, (1, 0, 2)), transpose(w, (0, 2, 1)), op, (), dtype)
+        product = transpose(product, (1, 0, 2))
+    return squeeze(reshape(product, (*batch, rows, columns)), dropped)
+
+
+def _check_filter(x: Value, w: Value, groups: int) -> None:
+    if (
+        x.ndim < 3
+        or w.ndim != x.ndim
+        or groups < 1
+        or w.shape[0] % groups != 0
+        or w.shape[-1] * groups != x.shape[-1]
+    ):
+        raise ModelError(
+            f"filters of shape {w.shape} (outputs, window, inputs) in {groups} group(s) do not fit "
+            f"a channels-last input of shape {x.shape}"
+        )
+
+
+def conv(
+    x: Value,
+    w: Value,
+    *,
+    stride: Sequence[int] | None = None,
+    dilation: Sequence[int] | None = None,
+    padding: Padding = "valid",
+    groups: int = 1,
+    x_zero: int = 0,
+    w_zero: int = 0,
+    dtype: DType | None = None,
+) -> Value:
+    """`x (N, *spatial, C)` with `w (M, *window, C / groups)`. Padding stands for `x_zero`."""
+    _check_filter(x, w, groups)
+    window, spatial = sliding_window(x.shape[1:-1], w.shape[1:-1], stride, dilation, padding)
+    outputs, depth = w.shape[0], w.shape[-1]
+    x = reshape(x, (*x.shape[:-1], groups, depth))
+    if depth == 1 and 1 < groups < outputs:  # A depth multiplier: each output gets its own group.
+        x = reshape(
+            broadcast_to(x, (*x.shape[:-1], outputs // groups)), (*x.shape[:-2], outputs, 1)
+        )
+    w = reshape(w, (x.shape[-2], outputs // x.shape[-2], *w.shape[1:]))
+    result = _contract(x, w, P.Contract(window, x_zero, w_zero), spatial, dtype)
+    return reshape(result, (x.shape[0], *spatial, outputs))
+
+
+def conv_transpose(
+    x: Value,
+    w: Value,
+    *,
+    stride: Sequence[int],
+    before: Sequence[Dim],
+    extents: Sequence[Dim],
+    dilation: Sequence[int] | None = None,
+    groups: int = 1,
+    x_zero: int = 0,
+    w_zero: int = 0,
+    dtype: DType | None = None,
+) -> Value:
+    """Adds `x[i] * w[k]` at `i * stride + k * dilation - before` of an output of spatial `extents`.
+
+    `w` is `(M, *window, C / groups)`. It runs as one plain convolution that computes every phase
+    of the stride as more channels, so that no product is with an inserted zero.
+    """
+    _check_filter(x, w, groups)
+    rank = x.ndim - 2
+    window, _ = sliding_window((1 << 40,) * rank, w.shape[1:-1], stride, dilation, "valid")
+    if len(before) != rank or len(extents) != rank or any(size < 0 for size in extents):
+        raise ModelError(f"an output of {tuple(extents)} does not fit an input of {x.shape}")
+    outputs = w.shape[0]
+    for axis in reversed(range(1, rank + 1)):
+        w = _split_phases(w, axis, window.stride[axis - 1], window.dilation[axis - 1], w_zero)
+    # (M, taps, phase, taps, phase, ..., C) to (G * phases * M / G, taps, ..., C)
+    w = reshape(w, (groups, outputs // groups, *w.shape[1:]))
+    tap_axes, phase_axes = range(2, 2 + 2 * rank, 2), range(3, 3 + 2 * rank, 2)
+    w = transpose(flip(w, tap_axes), (0, *phase_axes, 1, *tap_axes, -1))
+    w = reshape(w, (E.volume(w.shape[: rank + 2]), *w.shape[rank + 2 :]))
+
+    pads, crops = [], []
+    for axis, step in enumerate(window.stride):
+        first, last = before[axis] // step, E.ceil_div(before[axis] + extents[axis], step)
+        pads.append((w.shape[1 + axis] - 1 - first, last - x.shape[1 + axis]))
+        crops.append(
+            slice(before[axis] - first * step, before[axis] - first * step + extents[axis])
+        )
+    x = pad(x, [(0, 0), *((min(a, 0), min(b, 0)) for a, b in pads), (0, 0)])
+    inner = [(max(a, 0), max(b, 0)) for a, b in pads]
+    y = conv(x, w, padding=inner, groups=groups, x_zero=x_zero, w_zero=w_zero, dtype=dtype)
+
+    coarse = y.shape[1:-1]
+    y = reshape(y, (*y.shape[:-1], groups, *window.stride, outputs // groups))
+    interleaved = [n for axis in range(rank) for n in (1 + axis, 2 + rank + axis)]
+    y = transpose(y, (0, *interleaved, 1 + rank, -1))
+    fine = [size * step for size, step in zip(coarse, window.stride, strict=True)]
+    return strided_slice(reshape(y, (y.shape[0], *fine, outputs)), [slice(None), *crops])
+
+
+def _split_phases(w: Value, axis: int, stride: int, dilation: int, zero: int) -> Value:
+    """One window axis as two: the tap, and the position within the stride."""
+
+    def grown(x: Value, at: int, amount: Dim) -> Value:
+        return pad(x, [(0, amount if n == at else 0) for n in range(x.ndim)], zero)
+
+    if dilation > 1:
+        spread = grown(expand_dims(w, [axis + 1]), axis + 1, dilation - 1)
+        w = grown(reshape(spread, with_axis(w.shape, axis, -1)), axis, 1 - dilation)
+    w = grown(w, axis, -w.shape[axis] % stride)
+    return reshape(w, (*w.shape[:axis], w.shape[axis] // stride, stride, *w.shape[axis + 1 :]))
+
+
+def pool(
+    kind: P.ReduceKind,
+    x: Value,
+    size: Sequence[int],
+    *,
+    stride: Sequence[int] | None = None,
+    dilation: Sequence[int] | None = None,
+    padding: Padding = "valid",
+) -> Value:
+    """The `max`, `min` or `add` of each window. Padding takes no part."""
+    if x.ndim < 3:
+        raise ModelError(f"cannot pool a tensor of shape {x.shape}")
+    window, spatial = sliding_window(x.shape[1:-1], size, stride, dilation, padding)
+    shape = (x.shape[0], *spatial, x.shape[-1])
+    if E.volume(shape) == 0 or x.size == 0:
+        return full(shape, 0, x.dtype)
+    whole = E.exprs(x.shape[1:-1]) == E.exprs(window.size) and set(window.dilation) == {1}
+    if whole and E.volume(spatial) == 1 and not any(window.before):
+        return reduce(kind, x, range(1, x.ndim - 1))
+    wide = x.dtype.wide
+    return cast(emit(P.Pool(kind, window), [cast(x, wide)], shape, wide), x.dtype)
+
+
+def window_counts(window: P.Window, extents: E.Shape, outputs: E.Shape, dtype: DType) -> Value:
+    """How many taps of each window fall inside spatial `extents`, as `(*outputs, 1)`."""
+
+    def count(*at: Expr) -> Expr:
+        total = E.ONE
+        for axis, extent in enumerate(extents):
+            start, step = window.position(axis, at[axis], 0), window.dilation[axis]
+            first = E.maximum((step - 1 - start) // step, 0)
+            last = E.minimum((extent - 1 - start) // step + 1, window.size[axis])
+            total *= E.maximum(last - first, 0)
+        return total.cast(dtype)
+
+    return generate((*outputs, 1), count)
+
+
+def average_pool(
+    x: Value,
+    size: Sequence[int],
+    *,
+    stride: Sequence[int] | None = None,
+    dilation: Sequence[int] | None = None,
+    padding: Padding = "valid",
+) -> Value:
+    """The mean of each window's elements that are not padding."""
+    wide = cast(x, x.dtype.wide)
+    total = pool("add", wide, size, stride=stride, dilation=dilation, padding=padding)
+    window, spatial = sliding_window(x.shape[1:-1], size, stride, dilation, padding)
+    return cast(total / window_counts(window, x.shape[1:-1], spatial, wide.dtype), x.dtype)
+
+
+def channels_last(x: Value) -> Value:
+    return move_axis(x, 1, -1)
+
+
+def channels_first(x: Value) -> Value:
+    return move_axis(x, -1, 1)

@@ -1,0 +1,108 @@
+"""Reductions, and the operators built around them.
+
+Softmax and the norms are plain compositions: fusion makes one kernel of any run of reductions over
+the same rows, so they fuse alike however a file spells them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from edgefuse import expr as E
+from edgefuse.dtypes import I32, I64, DType
+from edgefuse.errors import ModelError
+from edgefuse.expr import Dim
+from edgefuse.graph import Value, apply, emit
+from edgefuse.graph import primitives as P
+from edgefuse.operators.elementwise import cast, full, iota, unary
+from edgefuse.operators.movement import axes_in, axis_of, flip, move_axis, pad, slice_axis, squeeze
+
+Axes = Iterable[Dim] | None
+
+
+def _reduced(x: Value, axes: Axes) -> tuple[int, ...]:
+    return axes_in(range(x.ndim) if axes is None else axes, x.ndim)
+
+
+def reduce(kind: P.ReduceKind, x: Value, axes: Axes = None, *, keepdims: bool = True) -> Value:
+    """Over every axis by default. On bool, `max` is any and `min` is all."""
+    gone = _reduced(x, axes)
+    shape = [1 if axis in gone else size for axis, size in enumerate(x.shape)]
+    wide = x.dtype.wide
+    if x.size == 0:
+        x = full(shape, E.identity(kind, wide).value, x.dtype)
+    elif any(x.shape[axis] != 1 for axis in gone):
+        x = cast(emit(P.Reduce(kind, gone), [cast(x, wide)], shape, wide), x.dtype)
+    return x if keepdims else squeeze(x, gone)
+
+
+def mean(x: Value, axes: Axes = None, *, keepdims: bool = True) -> Value:
+    gone = _reduced(x, axes)
+    total = reduce("add", cast(x, x.dtype.wide), gone)
+    result = cast(total / E.volume(x.shape[axis] for axis in gone), x.dtype)
+    return result if keepdims else squeeze(result, gone)
+
+
+def arg_extreme(
+    kind: P.ReduceKind,
+    x: Value,
+    axis: int,
+    *,
+    last: bool = False,
+    keepdims: bool = True,
+    dtype: DType = I64,
+) -> Value:
+    """Where the `max` or `min` is: the first such place, or the `last`. A NaN wins."""
+    if x.shape[axis_of(axis, x.ndim)] == 0:
+        raise ModelError(f"an empty axis has no {kind}imum")
+    miss = -1 if last else int(I32.highest)
+    places = apply(
+        lambda a, best, n: E.select(a.eq(best) | E.is_nan(a), n, miss),
+        *(x, reduce(kind, x, [axis]), iota(x.shape, axis, I32)),
+    )
+    result = cast(reduce("max" if last else "min", places, [axis]), dtype)
+    return result if keepdims else squeeze(result, [axis])
+
+
+def softmax(x: Value, axis: int = -1) -> Value:
+    wide = cast(x, x.dtype.wide)
+    powers = unary("exp", wide - reduce("max", wide, [axis]))
+    return cast(powers * (1 / reduce("add", powers, [axis])), x.dtype)
+
+
+def log_softmax(x: Value, axis: int = -1) -> Value:
+    wide = cast(x, x.dtype.wide)
+    shifted = wide - reduce("max", wide, [axis])
+    return cast(shifted - unary("log", reduce("add", unary("exp", shifted), [axis])), x.dtype)
+
+
+def normalize(x: Value, axes: Axes, epsilon: float, *, center: bool = True) -> Value:
+    """Layer, instance and group norm without their scale and bias; RMS norm if not `center`."""
+    gone, wide = _reduced(x, axes), cast(x, x.dtype.wide)
+    if center:
+        wide = wide - mean(wide, gone)
+    return cast(wide * (1 / unary("sqrt", mean(wide * wide, gone) + epsilon)), x.dtype)
+
+
+def scan(
+    kind: P.ReduceKind, x: Value, axis: int, *, exclusive: bool = False, reverse: bool = False
+) -> Value:
+    """Cumulative sums and products."""
+    axis = axis_of(axis, x.ndim)
+    if x.size == 0:
+        return x
+    wide = cast(flip(x, [axis]) if reverse else x, x.dtype.wide)
+    if exclusive:
+        lead = [(int(n == axis), 0) for n in range(x.ndim)]
+        wide = slice_axis(pad(wide, lead, E.identity(kind, wide.dtype).value), axis, 0, -1)
+    result = cast(emit(P.Scan(kind, axis), [wide], x.shape, wide.dtype), x.dtype)
+    return flip(result, [axis]) if reverse else result
+
+
+def argsort(x: Value, axis: int, *, descending: bool, count: Dim | None = None) -> Value:
+    """The int32 positions of the first `count` elements in a stable sort."""
+    rows = move_axis(cast(x, x.dtype.wide), axis, -1)
+    count = rows.shape[-1] if count is None else count
+    if not 0 <= count <= rows.shape[-1]:
+        raise ModelError(f"cannot take {count} of {rows.shape[-1]} elements")
+    return move_axis(emit(P.Sort(descending), [rows], (*rows.shape[:-1], count), I32), -1, axis)

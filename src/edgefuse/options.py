@@ -1,0 +1,14 @@
+"""The choices of `ef.load` that change the generated code."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: Literal["fp32", "fp16"] = "fp32"
+    fast_math: bool = False
+    fuse: bool = True
+    threads: int = 1

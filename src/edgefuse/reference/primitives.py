@@ -1,0 +1,149 @@
+"""Each primitive in NumPy: the readable definition that generated kernels are tested against."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from edgefuse import expr as E
+from edgefuse.dtypes import Array
+from edgefuse.graph import Node
+from edgefuse.graph import primitives as P
+
+Sizes = Mapping[E.Expr, int]
+_UFUNCS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+}
+
+
+def compute(node: Node, inputs: Sequence[Array], sizes: Sizes) -> Array:
+    """The output of a node that has exactly one, and no sub-graph."""
+    shape, dtype = E.hints(node.output.shape), node.output.dtype.numpy
+    if 0 in shape:
+        return np.zeros(shape, dtype)
+    with np.errstate(all="ignore"):
+        result = np.asarray(_compute(node, inputs, shape, sizes)).astype(dtype, copy=False)
+    return result if result.shape == shape else np.broadcast_to(result, shape)
+
+
+def _compute(node: Node, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Sizes) -> Any:
+    match op := node.op:
+        case P.Constant():
+            return op.data
+        case P.Map():
+            return E.evaluate(op.expr, _scope(node, inputs, node.output.shape, sizes))
+        case P.Reshape():
+            return inputs[0].reshape(shape)
+        case P.Transpose():
+            return inputs[0].transpose(op.perm)
+        case P.Broadcast():
+            return inputs[0]
+        case P.Slice():
+            x = inputs[0][tuple(map(slice, E.hints(op.starts), [None] * len(shape), op.steps))]
+            return x[tuple(map(slice, shape))]
+        case P.Pad():
+            return _pad(inputs[0], E.hints(op.before), shape, op.fill.value)
+        case P.Concat():
+            return np.concatenate(inputs, op.axis)
+        case P.Gather():
+            scope = _scope(node, inputs, node.output.shape, sizes)
+            return inputs[0][tuple(E.evaluate(position, scope) for position in op.index)]
+        case P.Scatter():
+            return _scatter(op, inputs, _scope(node, inputs, node.inputs[1].shape, sizes))
+        case P.Contract():
+            return _contract(op, inputs[0], inputs[1], shape)
+        case P.Pool():
+            start = E.identity(op.kind, node.output.dtype).value
+            result = np.full(shape, start, inputs[0].dtype)
+            for _, taps in _windows(inputs[0], op.window, shape, start):
+                result = _UFUNCS[op.kind](result, taps)
+            return result
+        case P.Reduce():
+            start = E.identity(op.kind, node.output.dtype).value
+            x = inputs[0]
+            exact = np.float64 if x.dtype.kind == "f" and op.kind == "add" else x.dtype
+            return _UFUNCS[op.kind].reduce(x, op.axes, exact, keepdims=True, initial=start)
+        case P.Scan():
+            return _UFUNCS[op.kind].accumulate(inputs[0], op.axis, inputs[0].dtype)
+        case P.Sort():
+            return _sort(inputs[0], op.descending)[..., : shape[-1]]
+    raise NotImplementedError(type(op).__name__)
+
+
+def _scope(node: Node, inputs: Sequence[Array], shape: E.Shape, sizes: Sizes) -> dict[E.Expr, Any]:
+    """The value of everything that the expressions of `node` may name."""
+    scope: dict[E.Expr, Any] = dict(sizes)
+    for n, (value, data) in enumerate(zip(node.inputs, inputs, strict=True)):
+        scope[P.operand(n, value.dtype)] = data
+    scope.update(zip(P.axes_of(shape), np.indices(E.hints(shape), sparse=True), strict=True))
+    return scope
+
+
+def _pad(x: Array, before: Sequence[int], shape: Sequence[int], fill: Any) -> Array:
+    """`x` at offset `before` in an array of `shape`; what does not fit is cut off."""
+    result = np.full(shape, fill, x.dtype)
+    kept = [
+        max(0, min(n, total - lead)) for n, total, lead in zip(x.shape, shape, before, strict=True)
+    ]
+    place = tuple(slice(lead, lead + n) for lead, n in zip(before, kept, strict=True))
+    result[place] = x[tuple(map(slice, kept))]
+    return result
+
+
+def _scatter(op: P.Scatter, inputs: Sequence[Array], scope: dict[E.Expr, Any]) -> Array:
+    result, updates = inputs[0].copy(), inputs[1]
+    if not updates.size:
+        return result
+    index = tuple(np.broadcast_to(E.evaluate(x, scope), updates.shape).ravel() for x in op.index)
+    if op.kind == "set":
+        result[index] = updates.ravel()
+    else:
+        _UFUNCS[op.kind].at(result, index, updates.ravel())
+    return result
+
+
+def _windows(
+    x: Array, window: P.Window, shape: Sequence[int], fill: Any
+) -> Iterator[tuple[tuple[int, ...], Array]]:
+    """For each tap of the window, the input elements that it meets at every output position."""
+    rank = len(window.size)
+    if rank:
+        reach = [(shape[1 + n] - 1) * window.stride[n] + window.span(n) for n in range(rank)]
+        before = (0, *E.hints(window.before), *[0] * (x.ndim - rank - 1))
+        x = _pad(x, before, (x.shape[0], *reach, *x.shape[1 + rank :]), fill)
+    for tap in itertools.product(*map(range, window.size)):
+        starts = [k * d for k, d in zip(tap, window.dilation, strict=True)]
+        strided = x[(slice(None), *map(slice, starts, [None] * rank, window.stride))]
+        yield tap, strided[tuple(map(slice, shape[: 1 + rank]))]
+
+
+def _contract(op: P.Contract, x: Array, w: Array, shape: tuple[int, ...]) -> Array:
+    integer = x.dtype.kind != "f"
+    if integer:
+        # Sums of 16-bit products are exact in float64, for which NumPy has a fast matmul.
+        exact = np.float64 if max(x.itemsize, w.itemsize) <= 2 else np.int64
+        x, w = x.astype(exact) - op.x_zero, w.astype(exact) - op.w_zero
+    groups, depth = x.shape[-2:]
+    total = np.zeros((math.prod(shape[:-2]), *shape[-2:]), x.dtype)
+    for tap, taps in _windows(x, op.window, shape, 0):
+        rows = taps.reshape(len(total), groups, depth)
+        weights = w[(slice(None), slice(None), *tap)]
+        if depth == 1:
+            total += rows * weights[..., 0]
+        else:
+            left = np.ascontiguousarray(rows.transpose(1, 0, 2))
+            total += (left @ np.ascontiguousarray(weights).transpose(0, 2, 1)).transpose(1, 0, 2)
+    return (total.astype(np.int64) if integer else total).reshape(shape)
+
+
+def _sort(x: Array, descending: bool) -> Array:
+    if not descending:
+        return np.argsort(x, axis=-1, kind="stable")
+    return x.shape[-1] - 1 - np.argsort(x[..., ::-1], axis=-1, kind="stable")[..., ::-1]

@@ -1,0 +1,1 @@
+"""Devices, and the running of programs on them."""

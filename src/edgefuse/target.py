@@ -1,0 +1,49 @@
+"""What a device can do. The compiler sees this record and never the device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Dialect = Literal["numpy", "llvm", "opencl", "cuda"]
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    dialect: Dialect
+    version: str = ""
+    """The driver or code generator, for cache keys."""
+    vector_bytes: int = 16
+    has_float64: bool = True
+    max_allocation: int = 1 << 62
+    dot4: str = ""
+    """How the 8-bit dot product is spelled; empty where there is none."""
+
+    # Processors
+    triple: str = ""
+    cpu: str = ""
+    features: str = ""
+    vector_registers: int = 16
+    l2_bytes: int = 512 << 10
+
+    # GPUs
+    compute_units: int = 1
+    max_group_size: int = 256
+    max_group_shape: tuple[int, int, int] = (256, 256, 64)
+    local_memory_bytes: int = 16 << 10
+
+    @property
+    def has_work_groups(self) -> bool:
+        """Whether kernels run as a grid of work-items, and not as tasks on a few threads."""
+        return self.dialect in ("opencl", "cuda")
+
+    @property
+    def has_dot4(self) -> bool:
+        return bool(self.dot4)
+
+    def has_feature(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+
+REFERENCE = Target("NumPy", "numpy")

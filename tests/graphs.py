@@ -1,0 +1,50 @@
+"""Runs a function of the internal operator library as a model."""
+
+import numpy as np
+
+from edgefuse.api.model import Model
+from edgefuse.graph import Value
+from edgefuse.importers import ModelFile, TensorSpec
+from edgefuse.options import Options
+from edgefuse.runtime.discovery import drivers
+
+
+class FunctionFile(ModelFile):
+    format = "function"
+
+    def __init__(self, function, arrays):
+        self.function = function
+        self.inputs = tuple(TensorSpec(f"x{n}", x.dtype, None) for n, x in enumerate(arrays))
+        self.outputs = ()
+
+    def trace(self, feeds):
+        results = self.function(*feeds.values())
+        results = [results] if isinstance(results, Value) else list(results)
+        self.outputs = tuple(
+            TensorSpec(f"y{n}", y.dtype.numpy, None) for n, y in enumerate(results)
+        )
+        return results
+
+    def layers(self):
+        return []
+
+
+def load_function(function, arrays, backend, **options):
+    """A model that takes inputs with the types of `arrays`, in any shape."""
+    driver = None if backend == "reference" else drivers(backend)[0]
+    return Model(FunctionFile(function, arrays), driver, Options(**{"threads": 2, **options}))
+
+
+def run_function(function, arrays, backend, **options):
+    return list(load_function(function, arrays, backend, **options).run(arrays).values())
+
+
+def noise(*shape, dtype=np.float32, seed=0):
+    """Seeded data: normal floats, or integers over the type's range (at most 16 bits of it)."""
+    rng = np.random.default_rng([seed, *shape])
+    if np.dtype(dtype).kind in "iu":
+        info = np.iinfo(dtype)
+        return rng.integers(max(info.min, -(1 << 15)), min(info.max, 1 << 15) + 1, shape).astype(
+            dtype
+        )
+    return rng.standard_normal(shape).astype(dtype)
