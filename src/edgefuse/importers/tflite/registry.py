@@ -1,0 +1,82 @@
+"""The operators that the importer knows. Every module of `operators/` adds its own."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import Any, TypeVar
+
+from edgefuse.importers.flatbuffer import Layout, Table
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+ANY = ""
+FLOAT = "float32"
+QUANTIZED = "uint8 int8 int16"
+FLOAT_OR_QUANTIZED = f"{FLOAT} {QUANTIZED}"
+
+
+class Options(Layout):
+    """An operator's options. `tag` is the table's number in its union: the first, or the second."""
+
+    def __init__(self, name: str, tag: int, fields: str, *, second: bool = False) -> None:
+        super().__init__(name, fields)
+        self.tag, self.second = tag, second
+
+    def of(self, operation: Table) -> Table:
+        union = operation.builtin_options_2 if self.second else operation.builtin_options
+        table: Table = union.read(self, self.tag)
+        return table
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+    function: Callable[..., Any]
+    options: Options | None
+    types: tuple[str, ...]
+    """The types that input number `typed` may have. Empty means any."""
+    typed: int
+    subgraphs: tuple[str, ...]
+    """The options that hold the positions of sub-graphs."""
+    note: str
+    """For the list of operators in the docs."""
+
+
+_operators: dict[str, Operator] = {}
+
+
+def operator(
+    name: str,
+    options: Options | None = None,
+    *,
+    types: str = ANY,
+    typed: int = 0,
+    subgraphs: str = "",
+    note: str = "",
+) -> Callable[[_Function], _Function]:
+    """Registers the builtin or custom operator `name`.
+
+    The function takes a `Node` and then a Value for each input, or None for one that is left out.
+    It returns a Value, or a sequence with one for each output.
+    """
+
+    def register(function: _Function) -> _Function:
+        assert name not in _operators, f"{name} is defined twice"
+        _operators[name] = Operator(
+            name, function, options, tuple(types.split()), typed, tuple(subgraphs.split()), note
+        )
+        return function
+
+    return register
+
+
+@cache
+def known_operators() -> Mapping[str, Operator]:
+    package = import_module("edgefuse.importers.tflite.operators")
+    for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        import_module(module.name)
+    return _operators
