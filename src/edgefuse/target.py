@@ -32,6 +32,12 @@ class Target:
     max_group_size: int = 256
     max_group_shape: tuple[int, int, int] = (256, 256, 64)
     local_memory_bytes: int = 16 << 10
+    fast_local_memory: bool = False
+    """Whether local memory is on the chip, so that staging tiles through it pays."""
+    has_fma: bool = True
+    """Whether `fma` is an instruction. Where it is not, drivers emulate it slowly."""
+    ptx: int = 0
+    """The compute capability, 86 for 8.6, where kernels may hold inline PTX."""
 
     @property
     def has_work_groups(self) -> bool:
@@ -41,6 +47,16 @@ class Target:
     @property
     def has_dot4(self) -> bool:
         return bool(self.dot4)
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """Whether there are the `mma`, `load_matrix` and `copy_async` instructions."""
+        return self.ptx >= 80
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel starts while the one before it runs, and waits for it by itself."""
+        return self.dialect == "cuda" and self.ptx >= 90
 
     def has_feature(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")

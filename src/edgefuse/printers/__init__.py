@@ -1,0 +1,1 @@
+"""Spell Kernel IR in the language of each backend."""

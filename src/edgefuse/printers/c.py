@@ -1,0 +1,209 @@
+"""Prints a kernel as OpenCL C 1.2, or as CUDA C++ that needs no headers."""
+
+from __future__ import annotations
+
+from collections import ChainMap, Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from edgefuse import expr as E
+from edgefuse.dtypes import INDEX
+from edgefuse.expr import Expr
+from edgefuse.kernel import ir
+from edgefuse.printers.c_dialects import Cuda, OpenCL
+from edgefuse.printers.c_instructions import spell_instruction
+from edgefuse.printers.c_lanes import Splitter
+from edgefuse.printers.c_operations import PREFIX, SUM, Operations, Text, repeats_operands
+from edgefuse.program import Code
+from edgefuse.target import Target
+
+_LONGEST_EXPRESSION = 72
+"""Characters. A longer one is given a name, which also bounds how deep brackets nest."""
+
+
+def print_kernel(kernel: ir.Kernel, target: Target) -> Code:
+    printer = _Printer(kernel, target)
+    source = printer.source()
+    return Code(
+        kernel.name,
+        source,
+        tuple(printer.dialect.preamble),
+        len(kernel.parameters),
+        len(kernel.symbols),
+        kernel.block,
+        kernel.wide,
+    )
+
+
+class _Printer:
+    def __init__(self, kernel: ir.Kernel, target: Target) -> None:
+        self.kernel = kernel
+        self.dialect = (Cuda if target.dialect == "cuda" else OpenCL)(target, kernel.wide)
+        self.operations = Operations(self.dialect)
+        self.split = Splitter()
+        self.lines: list[str] = []
+        self.depth = 1
+        self.temporaries = 0
+        self.known: ChainMap[Expr, Text] = ChainMap()
+        """The text of each expression that is in scope and cannot change."""
+        self.readers: Counter[Expr] = Counter()
+
+    def source(self) -> str:
+        kernel, dialect = self.kernel, self.dialect
+        self._count_readers()
+        self._block(kernel.body)
+        prefix, parameters, opening = dialect.opening(kernel)
+        index = dialect.type(INDEX)
+        parameters += [f"const {index} {symbol.attr[0]}" for symbol in kernel.symbols]
+        used = {node.attr[0] for node in self.readers if node.op == "var"}
+        coordinates = [
+            f"const {index} {kind}{axis} = {dialect.coordinate(kind, axis)};"
+            for kind in ("group", "item")
+            for axis in range(3)
+            if f"{kind}{axis}" in used
+        ]
+        declarations = (*map(dialect.array, kernel.arrays), *opening, *coordinates)
+        lines = [
+            *(f"// {line}" for line in kernel.comment.splitlines()),
+            prefix,
+            f"void {kernel.name}(" + ",".join(f"\n    {text}" for text in parameters) + ") {",
+            *(f"  {line}" for line in declarations),
+            *self.lines,
+            "}\n",
+        ]
+        return "\n".join(lines)
+
+    def _count_readers(self) -> None:
+        roots: list[Expr] = []
+        for statement in ir.statements(self.kernel.body):
+            if isinstance(statement, ir.Let):
+                self.split.note_multiple(statement.name, statement.value)
+            elif isinstance(statement, ir.For):
+                self.split.note_multiple(statement.name, statement.start, statement.step)
+            if isinstance(statement, ir.Store):
+                roots += [x for a in self.split.stores(statement) for x in (a.index, *a.values)]
+            else:
+                roots += [lane for x in ir.expressions(statement) for lane in self.split(x)]
+        self.readers.update(roots)
+        for node in E.postorder(roots):
+            self.readers.update(node.args * (2 if repeats_operands(node) else 1))
+
+    def _line(self, text: str) -> None:
+        self.lines.append("  " * self.depth + text)
+
+    @contextmanager
+    def _scope(self, head: str) -> Iterator[None]:
+        self._line(f"{head} {{")
+        self.depth, self.known = self.depth + 1, self.known.new_child()
+        yield
+        self.depth, self.known = self.depth - 1, self.known.parents
+        self._line("}")
+
+    def _name(self, node: Expr, text: Text) -> Text:
+        self.temporaries += 1
+        name = f"v{self.temporaries}"
+        self._line(f"const {self.operations.type_of(node)} {name} = {text.code};")
+        return Text(name)
+
+    def _texts(self, roots: Sequence[Expr]) -> list[Text]:
+        """The scalars that one statement reads, after the lines that name their parts."""
+        passing: dict[Expr, Text] = {}
+        """What holds for this statement only."""
+        for node in E.postorder(roots, self.known):
+            args = [passing.get(arg) or self.known[arg] for arg in node.args]
+            text = self.operations.spell(node, args)
+            worth_naming = self.readers[node] > 1 or len(text.code) > _LONGEST_EXPRESSION
+            if node.op == "load" or (node.args and node.op != "word" and worth_naming):
+                text = self._name(node, text)
+            changes = ir.changes(node) or any(arg in passing for arg in node.args)
+            (passing if changes else self.known)[node] = text
+        return [passing.get(root) or self.known[root] for root in roots]
+
+    def _text(self, x: Expr) -> Text:
+        return self._texts(self.split(x))[0]
+
+    def _names(self, x: Expr) -> list[str]:
+        return [self.operations.spell(lane, ()).code for lane in self.split(x)]
+
+    def _block(self, block: ir.Block) -> None:
+        for statement in block:
+            match statement:
+                case ir.Let(name, value):
+                    self._declare("const ", name, value)
+                case ir.Declare(register, value):
+                    self._declare("", register, value)
+                case ir.Assign():
+                    self._assign(statement)
+                case ir.Store():
+                    self._store(statement)
+                case ir.For():
+                    self._loop(statement)
+                case ir.While(condition, body):
+                    with self._scope("while (true)"):
+                        self._line(f"if (!{self._text(condition).within(PREFIX)}) break;")
+                        self._block(body)
+                case ir.If():
+                    self._branch(statement)
+                case ir.Instruction():
+                    self._instruction(statement)
+
+    def _declare(self, qualifier: str, variable: Expr, value: Expr) -> None:
+        texts = self._texts(self.split(value, variable.lanes))
+        pairs = [f"{n} = {t.code}" for n, t in zip(self._names(variable), texts, strict=True)]
+        together = sum(map(len, pairs)) < _LONGEST_EXPRESSION
+        for text in [", ".join(pairs)] if together else pairs:
+            self._line(f"{qualifier}{self.dialect.type(variable.dtype)} {text};")
+
+    def _assign(self, statement: ir.Assign) -> None:
+        register = statement.register
+        lanes, values = self.split(register), self.split(statement.value, register.lanes)
+        texts = self._texts(values)
+        for n in range(1, len(lanes)):
+            # A lane that reads an earlier one must see it as it was.
+            if not set(lanes[:n]).isdisjoint(E.postorder([values[n]], self.known)):
+                texts[n] = self._name(values[n], texts[n])
+        for name, text in zip(self._names(register), texts, strict=True):
+            self._line(f"{name} = {text.code};")
+
+    def _store(self, statement: ir.Store) -> None:
+        accesses = list(self.split.stores(statement))
+        texts = iter(self._texts([x for a in accesses for x in (a.index, *a.values)]))
+        for access in accesses:
+            index, values = next(texts), [next(texts).code for _ in access.values]
+            name, value = self.dialect.stored_type(access.values[0].dtype), values[0]
+            if len(values) > 1:
+                name += str(len(values))
+                value = self.dialect.vector(name, values)
+            place = self.operations.element(statement.buffer, index, access.unit.itemsize, name)
+            self._line(f"{place.code} = {value};")
+
+    def _loop(self, loop: ir.For) -> None:
+        start, stop = self._texts([*self.split(loop.start), *self.split(loop.stop)])
+        if any(map(ir.changes, E.postorder([loop.stop]))):
+            stop = self._name(loop.stop, stop)
+        (name,) = self._names(loop.name)
+        if loop.unroll:
+            self._line(f"#pragma unroll {loop.unroll}")
+        first = f"{self.dialect.type(INDEX)} {name} = {start.code}"
+        step = f"{name}++" if loop.step == 1 else f"{name} += {loop.step}"
+        with self._scope(f"for ({first}; {name} < {stop.within(SUM)}; {step})"):
+            self._block(loop.body)
+
+    def _branch(self, branch: ir.If) -> None:
+        if branch.condition.is_const:
+            self._block(branch.body if branch.condition is E.TRUE else branch.otherwise)
+            return
+        with self._scope(f"if ({self._text(branch.condition).code})"):
+            self._block(branch.body)
+        if branch.otherwise:
+            self.lines.pop()
+            with self._scope("} else"):
+                self._block(branch.otherwise)
+
+    def _instruction(self, instruction: ir.Instruction) -> None:
+        if instruction.name == "prefetch":  # A GPU hides latency with its other work-items.
+            return
+        texts = self._texts([lane for arg in instruction.args for lane in self.split(arg)])
+        results = [name for register in instruction.results for name in self._names(register)]
+        args = [text.within(PREFIX) for text in texts]
+        self._line(spell_instruction(instruction, results, args, self.dialect))

@@ -1,0 +1,239 @@
+"""The words in which OpenCL C and CUDA C++ differ."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from edgefuse.dtypes import BOOL, F32, F64, INDEX, DType
+from edgefuse.kernel import ir
+from edgefuse.target import Target
+
+_TYPES = {
+    "bool": "bool", "float16": "ushort", "float32": "float", "float64": "double",
+    "int8": "char", "int16": "short", "int32": "int", "int64": "long",
+    "uint8": "uchar", "uint16": "ushort", "uint32": "uint", "uint64": "ulong",
+}  # fmt: skip
+
+
+class Dialect(ABC):
+    """Spells one kernel, and collects the declarations that it turns out to need.
+
+    A float16 value is held as its bits, so no driver needs to have a half type.
+    """
+
+    types: ClassVar[dict[str, str]] = _TYPES
+    long_suffix: str
+    function_prefix: str
+    barrier: str
+
+    def __init__(self, target: Target, wide: bool) -> None:
+        self.target, self.wide = target, wide
+        self.preamble: dict[str, None] = {}
+
+    def need(self, declaration: str) -> None:
+        self.preamble[declaration] = None
+
+    def define(self, result: str, name: str, parameters: str, *body: str) -> str:
+        """Declares a small function, and gives its name."""
+        lines = "".join(f"  {line}\n" for line in body)
+        self.need(f"{self.function_prefix} {result} {name}({parameters}) {{\n{lines}}}")
+        return name
+
+    def type(self, dtype: DType) -> str:
+        if dtype is INDEX:
+            return self.types["int64" if self.wide else "int32"]
+        return self.types[dtype.name]
+
+    def stored_type(self, dtype: DType) -> str:
+        return "uchar" if dtype is BOOL else self.type(dtype)
+
+    def widen_half(self) -> str:
+        """The function from a float16's bits to a float."""
+        body = ("float x;", 'asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));', "return x;")
+        if not self.target.ptx:
+            body = ("float x;", "x = vload_half(0, (const half *)&bits);", "return x;")
+        return self.define("float", "from_half", "ushort bits", *body)
+
+    def narrow_float(self) -> str:
+        """The function from a float to the bits of the nearest float16."""
+        convert = 'asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));'
+        if not self.target.ptx:
+            convert = "vstore_half_rte(x, 0, (half *)&bits);"
+        return self.define("ushort", "to_half", "float x", "ushort bits;", convert, "return bits;")
+
+    def dot(self, kind: str) -> str:
+        """The function `(total, a, b)` for `ir.dot`."""
+        body = _DOTS.get((self.target.dot4, kind))
+        if body is None:
+            first = {"s8s8": self.types["int8"], "u8s8": "uchar", "s16s16": "short"}[kind]
+            second, bits = ("short", 16) if kind == "s16s16" else (self.types["int8"], 8)
+            products = (f"({first})(a >> {n}) * ({second})(b >> {n})" for n in range(0, 32, bits))
+            body = ("return (uint)total + " + " + ".join(products) + ";",)
+        elif self.target.dot4 in _DOT_EXTENSIONS:
+            self.need(f"#pragma OPENCL EXTENSION {_DOT_EXTENSIONS[self.target.dot4]} : enable")
+        return self.define("int", f"dot_{kind}", "int total, int a, int b", *body)
+
+    @abstractmethod
+    def pointer(self, buffer: ir.Buffer, element: str) -> str:
+        """The type of a pointer into `buffer`."""
+
+    @abstractmethod
+    def vector(self, name: str, parts: Sequence[str]) -> str:
+        """A value of the vector type `name`."""
+
+    @abstractmethod
+    def function(self, name: str, dtype: DType) -> str:
+        """What C calls `name`, for this type."""
+
+    @abstractmethod
+    def reinterpret(self, before: DType, after: DType) -> str:
+        """The function between a float and the integer with the same bits."""
+
+    @abstractmethod
+    def coordinate(self, kind: str, axis: int) -> str:
+        """The place of the `group` or `item`."""
+
+    @abstractmethod
+    def array(self, buffer: ir.Buffer) -> str:
+        """The declaration of a local or private buffer."""
+
+    @abstractmethod
+    def local_address(self, pointer: str) -> str:
+        """A pointer into local memory, as PTX takes it."""
+
+    @abstractmethod
+    def opening(self, kernel: ir.Kernel) -> tuple[str, list[str], list[str]]:
+        """What precedes the kernel's name, its buffer parameters, and its first statements."""
+
+
+_DOT_EXTENSIONS = {"arm": "cl_arm_integer_dot_product_int8", "qcom": "cl_qcom_dot_product8"}
+_DP4A = 'asm("dp4a.{}.s32 %0, %1, %2, %0;" : "+r"(total) : "r"(a), "r"(b));'
+# Where an extension lacks a mix of signs, one operand is moved by 128 and the sum corrected.
+_DOTS: dict[tuple[str, str], tuple[str, ...]] = {
+    ("ptx", "s8s8"): (_DP4A.format("s32"), "return total;"),
+    ("ptx", "u8s8"): (_DP4A.format("u32"), "return total;"),
+    ("khr", "s8s8"): ("return (uint)total + dot_4x8packed_ss_int((uint)a, (uint)b);",),
+    ("khr", "u8s8"): ("return (uint)total + dot_4x8packed_us_int((uint)a, (uint)b);",),
+    ("arm", "s8s8"): ("return (uint)total + arm_dot(as_char4(a), as_char4(b));",),
+    ("arm", "u8s8"): (
+        "const int moved = arm_dot(as_char4(a ^ 0x80808080u), as_char4(b));",
+        "return (uint)total + moved - arm_dot((char4)(-128), as_char4(b));",
+    ),
+    ("qcom", "u8s8"): ("return (uint)total + qcom_dot8_acc((uint)b, (uint)a, 0);",),
+    ("qcom", "s8s8"): (
+        "const int moved = qcom_dot8_acc((uint)b, a ^ 0x80808080u, 0);",
+        "return (uint)total + moved - qcom_dot8_acc((uint)b, 0x80808080u, 0);",
+    ),
+}
+
+
+class OpenCL(Dialect):
+    long_suffix = "L"
+    function_prefix = "static inline"
+    barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
+
+    def __init__(self, target: Target, wide: bool) -> None:
+        super().__init__(target, wide)
+        self.need("#pragma OPENCL FP_CONTRACT OFF")
+
+    def type(self, dtype: DType) -> str:
+        if dtype is F64:
+            self.need("#pragma OPENCL EXTENSION cl_khr_fp64 : enable")
+        return super().type(dtype)
+
+    def pointer(self, buffer: ir.Buffer, element: str) -> str:
+        return f"__{buffer.space} {'' if buffer.writable else 'const '}{element} *"
+
+    def vector(self, name: str, parts: Sequence[str]) -> str:
+        return f"({name})({', '.join(parts)})"
+
+    def function(self, name: str, dtype: DType) -> str:
+        return "mad" if name == "fma" and not self.target.has_fma else name
+
+    def reinterpret(self, before: DType, after: DType) -> str:
+        return f"as_{self.type(after)}"
+
+    def coordinate(self, kind: str, axis: int) -> str:
+        return f"get_{'group' if kind == 'group' else 'local'}_id({axis})"
+
+    def array(self, buffer: ir.Buffer) -> str:
+        text = f"{self.stored_type(buffer.dtype)} {buffer.name}[{max(buffer.size, 1)}]"
+        return f"{'__local ' * (buffer.space == 'local')}{text} __attribute__((aligned(16)));"
+
+    def local_address(self, pointer: str) -> str:
+        return f"(uint)(size_t)({pointer})"
+
+    def opening(self, kernel: ir.Kernel) -> tuple[str, list[str], list[str]]:
+        block = ", ".join(str(n) for n in (*kernel.block, 1, 1)[:3])
+        parameters, statements = [], []
+        for buffer in kernel.parameters:
+            name, pointer = buffer.name, self.pointer(buffer, self.stored_type(buffer.dtype))
+            base = self.pointer(buffer, "uchar")
+            parameters.append(f"{base}restrict {name}_base, const ulong {name}_offset")
+            statements.append(f"{pointer}{name} = ({pointer})({name}_base + {name}_offset);")
+        prefix = f"__kernel __attribute__((reqd_work_group_size({block})))"
+        return prefix, parameters, statements
+
+
+class Cuda(Dialect):
+    types: ClassVar[dict[str, str]] = {
+        **_TYPES,
+        "int8": "signed char",
+        "int64": "long long",
+        "uint64": "unsigned long long",
+    }
+    long_suffix = "LL"
+    function_prefix = "static __device__ __forceinline__"
+    barrier = "__syncthreads();"
+
+    def __init__(self, target: Target, wide: bool) -> None:
+        super().__init__(target, wide)
+        for name in ("char", "short", "int"):
+            self.need(f"typedef unsigned {name} u{name};")
+
+    def pointer(self, buffer: ir.Buffer, element: str) -> str:
+        return f"{'' if buffer.writable else 'const '}{element} *"
+
+    def vector(self, name: str, parts: Sequence[str]) -> str:
+        return f"make_{name}({', '.join(parts)})"
+
+    def function(self, name: str, dtype: DType) -> str:
+        if name == "clz":
+            return "__clzll" if dtype.bits == 64 else "__clz"
+        return f"{name}f" if dtype is F32 else name
+
+    def reinterpret(self, before: DType, after: DType) -> str:
+        if before.bits == 32:
+            return f"__{self.type(before)}_as_{self.type(after)}"
+        if after.is_float:
+            return "__longlong_as_double"
+        return f"({self.type(after)})__double_as_longlong"
+
+    def coordinate(self, kind: str, axis: int) -> str:
+        return f"{'block' if kind == 'group' else 'thread'}Idx.{'xyz'[axis]}"
+
+    def array(self, buffer: ir.Buffer) -> str:
+        text = f"{self.stored_type(buffer.dtype)} {buffer.name}[{max(buffer.size, 1)}]"
+        return f"{'__shared__ ' * (buffer.space == 'local')}__align__(16) {text};"
+
+    def local_address(self, pointer: str) -> str:
+        return f"(uint)__cvta_generic_to_shared({pointer})"
+
+    def opening(self, kernel: ir.Kernel) -> tuple[str, list[str], list[str]]:
+        overlapped = self.target.overlaps_launches
+        # The compiler may move a read through a restricted pointer ahead of the wait below.
+        parameters = [
+            self.pointer(buffer, self.stored_type(buffer.dtype))
+            + ("" if overlapped and not buffer.writable else "__restrict__ ")
+            + buffer.name
+            for buffer in kernel.parameters
+        ]
+        statements = [
+            'asm volatile("griddepcontrol.wait;" ::: "memory");',
+            'asm volatile("griddepcontrol.launch_dependents;");',
+        ]
+        prefix = f'extern "C" __global__ __launch_bounds__({math.prod(kernel.block)})'
+        return prefix, parameters, statements if overlapped else []

@@ -1,0 +1,51 @@
+"""Spells the instructions of `kernel.warp` as inline PTX, which both dialects take."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from edgefuse.dtypes import F32
+from edgefuse.kernel import ir
+from edgefuse.printers.c_dialects import Dialect
+
+_MMA = {"mma.f16": "m16n8k16.row.col.f32.f16.f16.f32", "mma.s8": "m16n8k32.row.col.s32.s8.s8.s32"}
+
+
+def _operands(constraint: str, values: Iterable[str]) -> str:
+    return ", ".join(f'"{constraint}"({value})' for value in values)
+
+
+def _registers(first: int, count: int) -> str:
+    return "{" + ", ".join(f"%{n}" for n in range(first, first + count)) + "}"
+
+
+def spell_instruction(
+    instruction: ir.Instruction, results: Sequence[str], args: Sequence[str], dialect: Dialect
+) -> str:
+    """One statement. `results` and `args` have an entry for each lane."""
+    name, buffers = instruction.name, instruction.buffers
+    kind = "f" if instruction.results and instruction.results[0].dtype is F32 else "r"
+    if name == "barrier":
+        return dialect.barrier
+    if name in _MMA:
+        total = _registers(0, 4)
+        text = f"mma.sync.aligned.{_MMA[name]} {total}, {_registers(4, 4)}, {_registers(8, 2)}"
+        operands = f"{_operands('+' + kind, results)} : {_operands('r', args)}"
+        return f'asm volatile("{text}, {total};" : {operands});'
+    if name == "shuffle_xor":
+        text = "shfl.sync.bfly.b32 %0, %1, %2, 31, -1;"
+        operands = f'"={kind}"({results[0]}) : "{kind}"({args[0]}), "r"((int){args[1]})'
+        return f'asm volatile("{text}" : {operands});'
+    if name == "commit_copies":
+        return 'asm volatile("cp.async.commit_group;" ::: "memory");'
+    if name == "await_copies":
+        return f'asm volatile("cp.async.wait_group {instruction.args[0].value};" ::: "memory");'
+    address = dialect.local_address(f"{buffers[0].name} + {args[0]}")
+    if name == "copy_async":
+        text = "cp.async.cg.shared.global [%0], [%1], 16, %2;"
+        operands = f'"r"({address}), "l"({buffers[1].name} + {args[1]}), "r"({args[2]} ? 16 : 0)'
+        return f'asm volatile("{text}" :: {operands} : "memory");'
+    count, order = len(results), {"load_matrix": "", "load_matrix.transposed": ".trans"}[name]
+    text = f"ldmatrix.sync.aligned.m8n8.x{count}{order}.shared.b16 {_registers(0, count)}"
+    operands = f'{_operands("=r", results)} : "r"({address})'
+    return f'asm volatile("{text}, [%{count}];" : {operands} : "memory");'

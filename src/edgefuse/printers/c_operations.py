@@ -1,0 +1,215 @@
+"""Spells one scalar operation in C, given the text of its operands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from edgefuse.dtypes import BOOL, F16, F32, I32, INDEX, U32, U64, DType, unsigned
+from edgefuse.expr import Expr
+from edgefuse.kernel import ir
+from edgefuse.printers.c_dialects import Dialect
+
+# How tightly a piece of text binds. Bitwise and logical operators are always bracketed when mixed.
+ATOM, PREFIX, PRODUCT, SUM, COMPARISON, BITWISE, CHOICE = range(7)
+
+_ARITHMETIC = {"add": ("+", SUM), "sub": ("-", SUM), "mul": ("*", PRODUCT)}
+_ARITHMETIC |= {"div": ("/", PRODUCT), "rem": ("%", PRODUCT)}
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "=="}
+_BITWISE = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+_LOGICAL = {"and": "&&", "or": "||", "xor": "!="}
+_FLOAT_FUNCTIONS = {"abs": "fabs", "rem": "fmod"}
+
+
+@dataclass(frozen=True)
+class Text:
+    code: str
+    level: int = ATOM
+
+    def within(self, level: int) -> str:
+        """The text, bracketed if it binds less tightly than `level`."""
+        return self.code if self.level <= level else f"({self.code})"
+
+
+def repeats_operands(node: Expr) -> bool:
+    """Whether the spelling names an operand twice."""
+    return node.op in ("min", "max") or (node.op == "abs" and node.dtype.is_integer)
+
+
+def _infix(a: Text, symbol: str, b: Text, level: int) -> Text:
+    if level == BITWISE:
+        loosest = COMPARISON if symbol in ("&&", "||") else PREFIX
+        left = a.code if symbol == "&&" and a.level == level and "||" not in a.code else None
+        return Text(f"{left or a.within(loosest)} {symbol} {b.within(loosest)}", level)
+    left = a.within(level if level < COMPARISON else SUM)
+    return Text(f"{left} {symbol} {b.within(level - 1)}", level)
+
+
+def _choice(condition: Text, a: Text, b: Text) -> Text:
+    parts = [part.within(BITWISE) for part in (condition, a, b)]
+    return Text("{} ? {} : {}".format(*parts), CHOICE)
+
+
+def _call(name: str, args: Sequence[Text]) -> Text:
+    return Text(f"{name}({', '.join(arg.code for arg in args)})", PREFIX if "(" in name else ATOM)
+
+
+def _signed(code: str) -> Text:
+    return Text(code, PREFIX if code.startswith("-") else ATOM)
+
+
+class Operations:
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
+
+    def spell(self, node: Expr, args: Sequence[Text]) -> Text:
+        op = node.op
+        if op == "const":
+            return self.constant(node.value, node.dtype)
+        if op in ("var", "register"):
+            return Text(node.attr[0] if op == "var" else node.attr)
+        if op == "load":
+            return self._load(node, args)
+        if op == "word":
+            return Text(f"{args[0].code}.{'xyzw'[node.attr]}")
+        if op == "select":
+            return _choice(*args)
+        if op in _COMPARISONS:
+            return _infix(args[0], _COMPARISONS[op], args[1], COMPARISON)
+        if op in ("cast", "bitcast"):
+            convert = self._cast if op == "cast" else self._bitcast
+            return convert(args[0], node.args[0].dtype, node.dtype)
+        if op in ("min", "max"):
+            return _choice(_infix(args[0], "<" if op == "min" else ">", args[1], COMPARISON), *args)
+        if node.dtype is BOOL:
+            if op == "not":
+                return Text(f"!{args[0].within(PREFIX)}", PREFIX)
+            if op == "xor":
+                return _infix(args[0], "!=", args[1], COMPARISON)
+            return _infix(args[0], _LOGICAL[op], args[1], BITWISE)
+        if node.dtype is INDEX:
+            return self._index(node, args)
+        return self._float(node, args) if node.dtype.is_float else self._integer(node, args)
+
+    def constant(self, value: float, dtype: DType) -> Text:
+        if dtype is BOOL:
+            return Text("true" if value else "false")
+        if dtype.is_float:
+            number = dtype.numpy.type(value)
+            if dtype is F16 or not math.isfinite(value):
+                word = unsigned(dtype.itemsize)
+                bits = self.constant(int(np.asarray(number).view(word.numpy)), word)
+                return self._bitcast(bits, word, dtype)
+            self.dialect.type(dtype)
+            return _signed(f"{number!s}f" if dtype is F32 else repr(float(value)))
+        is_long = dtype.bits == 64 and (dtype is not INDEX or self.dialect.wide)
+        suffix = "u" * (dtype in (U32, U64)) + self.dialect.long_suffix * is_long
+        if value == -(1 << (63 if is_long else 31)):  # C has no literal for the least integer.
+            return Text(f"{value + 1}{suffix} - 1", SUM)
+        return _signed(f"{value}{suffix}")
+
+    def element(self, buffer: ir.Buffer, index: Text, unit: int, name: str) -> Text:
+        """The value of the C type `name` that starts `index` steps of `unit` bytes in."""
+        own = self.dialect.stored_type(buffer.dtype)
+        if name == own and unit == buffer.dtype.itemsize:
+            return Text(f"{buffer.name}[{index.code}]")
+        base = buffer.name
+        if unit != buffer.dtype.itemsize:
+            base = f"({self.dialect.pointer(buffer, self.dialect.type(unsigned(unit)))}){base}"
+        pointer = self.dialect.pointer(buffer, name)
+        return Text(f"*({pointer})({base} + {index.within(PRODUCT)})", PREFIX)
+
+    def type_of(self, node: Expr) -> str:
+        return self.dialect.type(node.dtype) + (str(node.lanes) if node.lanes > 1 else "")
+
+    def _load(self, node: Expr, args: Sequence[Text]) -> Text:
+        unit = node.args[2].value if len(args) > 2 else node.dtype.itemsize
+        name = "uchar" if node.dtype is BOOL else self.type_of(node)
+        value = self.element(node.attr, args[0], unit, name)
+        if node.args[1].is_const and node.args[1].value:
+            return value
+        zero = self.constant(0, node.dtype)
+        if node.lanes > 1:
+            zero = Text(self.dialect.vector(name, [zero.code] * node.lanes), PREFIX)
+        return _choice(args[1], value, zero)
+
+    def _as(self, dtype: DType, x: Text) -> Text:
+        return Text(f"({self.dialect.type(dtype)}){x.within(PREFIX)}", PREFIX)
+
+    def _cast(self, x: Text, before: DType, after: DType) -> Text:
+        if before is F16:
+            return _call(self.dialect.widen_half(), [x])
+        if after is F16:
+            return _call(self.dialect.narrow_float(), [x])
+        if before.is_float and after.bits < 32:
+            x = self._as(I32, x)
+        return x if self.dialect.type(before) == self.dialect.type(after) else self._as(after, x)
+
+    def _bitcast(self, x: Text, before: DType, after: DType) -> Text:
+        if before.bits >= 32 and (before.is_float or after.is_float):
+            return _call(self.dialect.reinterpret(before, after), [x])
+        return x if self.dialect.type(before) == self.dialect.type(after) else self._as(after, x)
+
+    def _float(self, node: Expr, args: Sequence[Text]) -> Text:
+        if node.op == "neg":
+            return Text(f"-{args[0].within(ATOM)}", PREFIX)
+        if node.op in _ARITHMETIC and node.op != "rem":
+            symbol, level = _ARITHMETIC[node.op]
+            return _infix(args[0], symbol, args[1], level)
+        name = _FLOAT_FUNCTIONS.get(node.op, node.op)
+        return _call(self.dialect.function(name, node.dtype), args)
+
+    def _integer(self, node: Expr, args: Sequence[Text]) -> Text:
+        op, dtype = node.op, node.dtype
+        word = U64 if dtype.bits == 64 else U32
+        if op == "dot":
+            return _call(self.dialect.dot(node.attr), args)
+        if op == "clz":
+            bits = self._as(word, self._as(unsigned(dtype.itemsize), args[0]))
+            count = self._as(dtype, _call(self.dialect.function("clz", word), [bits]))
+            return count if dtype.bits >= 32 else Text(f"{count.code} - {32 - dtype.bits}", SUM)
+        if op in ("neg", "abs"):
+            negated = self._as(dtype, _infix(Text("0"), "-", self._as(word, args[0]), SUM))
+            negative = _infix(args[0], "<", Text("0"), COMPARISON)
+            return negated if op == "neg" else _choice(negative, negated, args[0])
+        if op == "not":
+            return self._as(dtype, Text(f"~{args[0].within(PREFIX)}", PREFIX))
+        symbol, level = _ARITHMETIC.get(op) or (_BITWISE[op], BITWISE)
+        # Signed overflow is undefined, and so is shifting a negative number left.
+        fits = (node.lo, node.hi) != (dtype.lowest, dtype.highest) and op != "shl"
+        if op in ("add", "sub", "mul", "shl") and dtype is not word and not fits:
+            a, b = (self._as(word, arg) for arg in args)
+            return self._as(dtype, _infix(a, symbol, b, level))
+        result = _infix(args[0], symbol, args[1], level)
+        return self._as(dtype, result) if op == "div" and dtype.bits < 32 else result
+
+    def _index(self, node: Expr, args: Sequence[Text]) -> Text:
+        if node.op == "sum":
+            return self._sum(node, args)
+        if node.op == "product":
+            return Text(" * ".join(arg.within(PREFIX) for arg in args), PRODUCT)
+        symbol = {"floordiv": "/", "mod": "%"}[node.op]
+        if node.args[0].lo >= 0:
+            word = U64 if self.dialect.wide else U32
+            return self._as(INDEX, _infix(self._as(word, args[0]), symbol, args[1], PRODUCT))
+        index = self.dialect.type(INDEX)
+        body = "a / b - (a % b < 0)" if symbol == "/" else "a % b + (a % b < 0 ? b : 0)"
+        name = f"floor_{'divide' if symbol == '/' else 'modulo'}{64 if self.dialect.wide else 32}"
+        self.dialect.define(index, name, f"{index} a, {index} b", f"return {body};")
+        return _call(name, args)
+
+    def _sum(self, node: Expr, args: Sequence[Text]) -> Text:
+        coefficients, offset = node.attr
+        terms = sorted(zip(coefficients, args, strict=True), key=lambda term: -term[0])
+        code = ""
+        for k, arg in terms:
+            term = arg.within(PRODUCT)
+            if abs(k) != 1:
+                term += f" * {self.constant(abs(k), INDEX).code}"
+            code += f" {'-' if k < 0 else '+'} {term}"
+        if offset:
+            code += f" {'-' if offset < 0 else '+'} {self.constant(abs(offset), INDEX).code}"
+        return Text(code[3:] if code.startswith(" + ") else "0" + code, SUM)

@@ -1,0 +1,20 @@
+"""The `cuda` backend's runtime. Its modules need the `cuda` extra, so they load on demand."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from edgefuse.errors import DeviceError
+from edgefuse.runtime.driver import Driver
+
+
+@cache
+def drivers() -> list[Driver]:
+    try:
+        from edgefuse.runtime.cuda.driver import find_drivers
+    except ImportError as error:
+        raise DeviceError(
+            f"the cuda backend is not installed ({error}). Install it with "
+            "pip install 'edgefuse[cuda]'."
+        ) from None
+    return find_drivers()

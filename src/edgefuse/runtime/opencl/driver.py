@@ -1,0 +1,122 @@
+"""One OpenCL device."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from edgefuse.dtypes import Array
+from edgefuse.errors import DeviceError, InputError
+from edgefuse.program import Code, link
+from edgefuse.runtime.driver import Address, Call, Cycle, Memory, Port, Replay
+from edgefuse.runtime.opencl.capabilities import build_options, target_of
+from edgefuse.runtime.opencl.memory import OpenCLMemory, handle_of
+from edgefuse.runtime.opencl.native import check, library
+from edgefuse.runtime.opencl.replay import OpenCLReplay
+from edgefuse.runtime.queued import QueuedDriver
+
+
+@dataclass(frozen=True)
+class Module:
+    program: cl.Program | None
+    codes: tuple[Code, ...]
+
+
+class OpenCLDriver(QueuedDriver):
+    backend = "opencl"
+
+    def __init__(self, place: cl.Device | cl.CommandQueue) -> None:
+        """Works in the caller's queue, or in a context of its own that it makes at first use."""
+        super().__init__()
+        self._queue = place if isinstance(place, cl.CommandQueue) else None
+        self._opening = threading.Lock()
+        unordered = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+        if self._queue is not None and self._queue.properties & unordered:
+            raise InputError("the OpenCL queue must run its commands in order")
+        self.device = place.device if isinstance(place, cl.CommandQueue) else place
+        self.target = target_of(self.device)
+        self.name = self.target.name
+        self.kind = "cpu" if self.device.type & cl.device_type.CPU else "gpu"
+        self.shares_host_memory = bool(self.device.host_unified_memory)
+
+    @property
+    def queue(self) -> cl.CommandQueue:
+        if self._queue is None:
+            with self._opening, self.session():
+                self._queue = self._queue or cl.CommandQueue(cl.Context([self.device]))
+        return self._queue
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        self.refuse_after_fork()
+        try:
+            yield
+        except cl.Error as error:
+            raise DeviceError(f"{self.name}: {error}") from None
+
+    def allocate(self, nbytes: int) -> Memory:
+        if nbytes > self.target.max_allocation:
+            raise DeviceError(
+                f"{self.name} allocates at most {self.target.max_allocation:,} bytes at once, "
+                f"and a tensor needs {nbytes:,}"
+            )
+        with self.session():
+            buffer = cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
+        return OpenCLMemory(self, buffer, nbytes)
+
+    def staging(self, nbytes: int) -> Array | None:
+        if self.shares_host_memory or nbytes > self.target.max_allocation:
+            return None
+        buffer = cl.Buffer(self.queue.context, cl.mem_flags.ALLOC_HOST_PTR, nbytes)
+        flags: Any = cl.map_flags.READ | cl.map_flags.WRITE
+        mapped, _ = cl.enqueue_map_buffer(self.queue, buffer, flags, 0, (nbytes,), np.dtype("u1"))
+        return np.asarray(mapped)
+
+    def send(self, source: Array, destination: Address) -> None:
+        self._copy("clEnqueueWriteBuffer", destination, source)
+
+    def fetch(self, source: Address, destination: Array) -> None:
+        self._copy("clEnqueueReadBuffer", source, destination)
+
+    def _copy(self, call: str, place: Address, array: Array) -> None:
+        if array.nbytes:
+            where = (self.queue.int_ptr, handle_of(place), False, place.offset, array.nbytes)
+            check(getattr(library, call)(*where, array.ctypes.data, 0, None, None), call)
+
+    def finish(self) -> None:
+        self.queue.finish()
+
+    def compile(self, codes: tuple[Code, ...]) -> bytes:
+        if not codes:
+            return b""
+        with self.session():
+            program = self._build(cl.Program(self.queue.context, link(codes)))
+            return bytes(program.binaries[program.devices.index(self.device)])
+
+    def load(self, binary: bytes, codes: tuple[Code, ...]) -> Module:
+        if not codes:
+            return Module(None, codes)
+        with self.session():
+            program = cl.Program(self.queue.context, [self.device], [binary])
+            return Module(self._build(program), codes)
+
+    def _build(self, program: cl.Program) -> cl.Program:
+        # Some drivers log remarks on every build, and pyopencl makes a warning of any log.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            # False turns off pyopencl's own disk cache.
+            program.build(build_options(self.device), [self.device], cache_dir=False)  # type: ignore[arg-type]
+        return program
+
+    def record(
+        self, module: Module, calls: Sequence[Call | Cycle], ports: Sequence[Port], threads: int
+    ) -> Replay:
+        with self.session():
+            return OpenCLReplay(self, module, calls, ports)

@@ -1,0 +1,27 @@
+"""The few OpenCL calls that each run makes.
+
+pyopencl gives every command an event, which costs a fifth of a launch, and generates Python code
+for each kernel object. These go straight to the loader that pyopencl is linked with.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+import pyopencl as cl
+
+from edgefuse.errors import DeviceError
+
+library = ctypes.CDLL("OpenCL" if os.name == "nt" else cl._cl.__file__)
+library.clCreateKernel.restype = ctypes.c_void_p
+_pointer, _size, _uint = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint
+for _copy in (library.clEnqueueReadBuffer, library.clEnqueueWriteBuffer):
+    _copy.argtypes = [_pointer, _pointer, _uint, _size, _size, _pointer, _uint, _pointer, _pointer]
+library.clSetKernelArg.argtypes = [_pointer, _uint, _size, _pointer]
+
+
+def check(status: int, call: str) -> None:
+    if status:
+        names = [name for name, code in vars(cl.status_code).items() if code == status]
+        raise DeviceError(f"{call} failed: {names[0] if names else status}")

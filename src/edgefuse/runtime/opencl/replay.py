@@ -1,0 +1,92 @@
+"""Launches whose arguments are set beforehand: each call has a kernel object of its own."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pyopencl as cl
+
+from edgefuse.runtime.driver import Call, Cycle, Port
+from edgefuse.runtime.opencl.memory import handle_of
+from edgefuse.runtime.opencl.native import check, library
+from edgefuse.runtime.queued import QueuedDriver, QueuedReplay
+
+if TYPE_CHECKING:
+    from edgefuse.runtime.opencl.driver import Module, OpenCLDriver
+
+_Extents = ctypes.c_size_t * 3
+
+
+class OpenCLReplay(QueuedReplay):
+    def __init__(
+        self,
+        driver: OpenCLDriver,
+        module: Module,
+        steps: Sequence[Call | Cycle],
+        ports: Sequence[Port],
+    ) -> None:
+        super().__init__(driver, steps, ports)
+        self._queue, self._module = driver.queue, module
+        self._kernels: list[ctypes.c_void_p] = []
+        weakref.finalize(self, _release, driver, self._kernels).atexit = False
+        for number, call in enumerate(self.calls):
+            assert module.program is not None
+            program, status = ctypes.c_void_p(module.program.int_ptr), ctypes.c_int()
+            name = module.codes[call.code].name.encode()
+            kernel = library.clCreateKernel(program, name, ctypes.byref(status))
+            check(status.value, "clCreateKernel")
+            self._kernels.append(ctypes.c_void_p(kernel))
+            self.rebind(number)
+
+    def rebind(self, number: int) -> None:
+        call = self.calls[number]
+        values: list[Any] = []
+        for address in map(self.address, call.buffers):
+            values += [ctypes.c_void_p(handle_of(address)), ctypes.c_uint64(address.offset)]
+        values += map(
+            ctypes.c_int64 if self._module.codes[call.code].wide else ctypes.c_int32, call.symbols
+        )
+        for position, value in enumerate(values):
+            argument = (position, ctypes.sizeof(value), ctypes.byref(value))
+            check(library.clSetKernelArg(self._kernels[number], *argument), "clSetKernelArg")
+
+    def _launch(self, queue: cl.CommandQueue, number: int, event: Any = None) -> tuple[Any, ...]:
+        """The arguments of `clEnqueueNDRangeKernel`."""
+        call = self.calls[number]
+        block, grid = (*self._module.codes[call.code].block, 1, 1)[:3], (*call.grid, 1, 1)[:3]
+        items = _Extents(*[groups * size for groups, size in zip(grid, block, strict=True)])
+        handle = ctypes.c_void_p(queue.int_ptr)
+        return handle, self._kernels[number], 3, None, items, _Extents(*block), 0, None, event
+
+    def batch(self, numbers: Sequence[int]) -> Callable[[], None]:
+        launches = [self._launch(self._queue, number) for number in numbers]
+        enqueue = library.clEnqueueNDRangeKernel
+
+        def play() -> None:
+            for launch in launches:
+                if status := enqueue(*launch):
+                    check(status, "clEnqueueNDRangeKernel")
+
+        return play
+
+    def time(self, numbers: Sequence[int]) -> list[float]:
+        self._queue.finish()
+        timed = cl.command_queue_properties.PROFILING_ENABLE
+        queue = cl.CommandQueue(self._queue.context, self._queue.device, timed)
+        events = []
+        for number in numbers:
+            event = ctypes.c_void_p()
+            launch = self._launch(queue, number, ctypes.byref(event))
+            check(library.clEnqueueNDRangeKernel(*launch), "clEnqueueNDRangeKernel")
+            events.append(cl.Event.from_int_ptr(event.value or 0, retain=False))
+        queue.finish()
+        return [(event.profile.end - event.profile.start) * 1e-9 for event in events]
+
+
+def _release(driver: QueuedDriver, kernels: list[ctypes.c_void_p]) -> None:
+    if not driver.is_forked:
+        for kernel in kernels:
+            library.clReleaseKernel(kernel)

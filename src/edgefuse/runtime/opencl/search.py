@@ -1,0 +1,63 @@
+"""Finds OpenCL devices, or the reason why there are none."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+from pathlib import Path
+
+import pyopencl as cl
+
+from edgefuse.errors import DeviceError
+from edgefuse.runtime.driver import Driver
+from edgefuse.runtime.opencl.driver import OpenCLDriver
+
+_GPU_NODES = ("mali*", "kgsl-3d*", "kfd", "nvidia[0-9]*", "dri/renderD*")
+
+
+@cache
+def drivers() -> list[Driver]:
+    """GPUs before CPU drivers, and discrete GPUs before those that share the host's memory."""
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        platforms = []
+    found = [OpenCLDriver(device) for platform in platforms for device in _devices(platform)]
+    if not found:
+        cause = diagnose([platform.name for platform in platforms], Path("/dev"))
+        raise DeviceError(f"there is no OpenCL device: {cause}")
+    found.sort(key=lambda driver: (driver.kind != "gpu", driver.shares_host_memory))
+    return [*found]
+
+
+def _devices(platform: cl.Platform) -> list[cl.Device]:
+    try:
+        devices = platform.get_devices()
+    except cl.Error:  # One broken driver must not hide the others.
+        return []
+    return [device for device in devices if device.available and device.compiler_available]
+
+
+def diagnose(platforms: list[str], device_folder: Path) -> str:
+    """The likely cause, and its cure, when these platforms offer no device."""
+    for pattern in _GPU_NODES:
+        for node in sorted(device_folder.glob(pattern)):
+            if not os.access(node, os.R_OK | os.W_OK):
+                return (
+                    f"this user may not open {node}. Join the group that owns it, usually video "
+                    "or render, and log in again."
+                )
+    if "rusticl" in platforms and not os.environ.get("RUSTICL_ENABLE"):
+        return (
+            "Mesa's rusticl is installed, but not enabled for any GPU. Set RUSTICL_ENABLE to the "
+            "name of yours: panfrost, v3d, freedreno, radeonsi or iris."
+        )
+    if platforms:
+        return (
+            f"the installed drivers ({', '.join(platforms)}) found no hardware. Check that the "
+            "GPU's kernel driver is loaded and, in a container, that its device node is passed in."
+        )
+    return (
+        "no driver (ICD) is listed in /etc/OpenCL/vendors. Install your GPU vendor's, or Mesa's "
+        "(mesa-opencl-icd on Debian); OCL_ICD_VENDORS can name one that is elsewhere."
+    )

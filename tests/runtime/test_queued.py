@@ -1,0 +1,121 @@
+"""The OpenCL and CUDA runtimes, through the interface that every driver has."""
+
+import multiprocessing
+import os
+from dataclasses import replace
+
+import numpy as np
+import pyopencl as cl
+import pytest
+
+import edgefuse as ef
+from edgefuse import expr as E
+from edgefuse.dtypes import I32
+from edgefuse.kernel import ir
+from edgefuse.kernel.builder import Builder
+from edgefuse.printers.c import print_kernel
+from edgefuse.runtime.driver import Address, Call, Cycle, Port
+from edgefuse.runtime.opencl import OpenCLDriver
+from edgefuse.runtime.opencl.search import diagnose
+from tests.gpus import GPU_BACKENDS, driver_of, kernel_of, load_kernel
+
+
+@pytest.fixture(params=GPU_BACKENDS)
+def driver(request):
+    return driver_of(request.param)
+
+
+def adder():
+    """`y[0] = x[0] + amount`"""
+    builder, amount = Builder(), E.var("amount")
+    x, y = ir.Buffer("x", I32), ir.Buffer("y", I32, writable=True)
+    builder.store(y, 0, ir.load(x, 0) + amount.cast(I32))
+    return kernel_of(builder, (x, y), symbols=(amount,))
+
+
+def add(source, destination, amount):
+    return Call(0, (source, destination), (amount,), (1,))
+
+
+def number(value=0):
+    return np.array(value, np.int32)
+
+
+PORTS = (Port(0, 4, False), Port(1, 4, True))
+
+
+@pytest.mark.parametrize(
+    ("count", "conditional", "left"),
+    [(3, False, 6), (1500, False, -1491), (None, True, 0), (4, True, 5), (50, True, 0)],
+)
+def test_cycles(driver, count, conditional, left):
+    arena = driver.allocate(64)
+    a, b = Address(arena, 16), Address(arena, 32)
+    cycle = Cycle((add(a, b, 2), add(b, a, -3)), count, a if conditional else None)
+    calls = [add(PORTS[0], a, 0), cycle, add(a, PORTS[1], 0)]
+    replay, result = driver.record(load_kernel(driver, adder()), calls, PORTS, 1), number()
+    replay.run([number(9), result])
+    assert result == left
+    seconds = replay.profile([number(9), result := number()])
+    assert result == left
+    assert len(seconds) == 4
+    assert min(seconds) > 0
+
+
+def test_ports_move_between_host_and_device(driver):
+    replay = driver.record(load_kernel(driver, adder()), [add(*PORTS, 1)], PORTS, 1)
+    memory, result = driver.upload(np.arange(16, dtype=np.int32)), number()
+    for source, expected in [(number(40), 41), (Address(memory, 16), 5), (number(7), 8)]:
+        replay.run([source, result])
+        assert result == expected
+        replay.run([source, Address(memory, 48)])
+        memory.read(48, stored := number())
+        assert stored == expected
+
+
+def test_failures_are_device_errors(driver):
+    code = print_kernel(adder(), driver.target)
+    with pytest.raises(ef.DeviceError, match="no_such_name"):
+        driver.compile((replace(code, source=code.source.replace("x[0]", "no_such_name")),))
+    with pytest.raises(ef.DeviceError):
+        driver.allocate(1 << 50)
+    assert driver.allocate(16).nbytes == 16
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_is_told_to_spawn(driver):
+    def child():
+        try:
+            driver.allocate(16)
+        except ef.DeviceError as error:
+            os._exit(7 if "spawn" in str(error) else 1)
+
+    driver.allocate(16)
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(30)
+    assert process.exitcode == 7
+
+
+def test_the_callers_queue_is_used():
+    queue = cl.CommandQueue(cl.Context([driver_of("opencl").device]))
+    memory, result = OpenCLDriver(queue).upload(number(5)), number()
+    cl.enqueue_copy(queue, result, memory.buffer)
+    assert result == 5
+
+
+@pytest.mark.parametrize(
+    ("platforms", "node", "advice"),
+    [
+        ([], None, "/etc/OpenCL/vendors"),
+        (["rusticl"], None, "RUSTICL_ENABLE"),
+        (["ARM Platform"], None, "found no hardware"),
+        (["ARM Platform"], "mali0", "mali0. Join the group"),
+    ],
+)
+def test_why_there_is_no_opencl_device(tmp_path, monkeypatch, platforms, node, advice):
+    monkeypatch.delenv("RUSTICL_ENABLE", raising=False)
+    if node:
+        (tmp_path / node).touch()
+        monkeypatch.setattr(os, "access", lambda path, mode: False)
+    assert advice in diagnose(platforms, tmp_path)
