@@ -1,0 +1,77 @@
+"""Operators that make a tensor from attributes and sizes."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from edgefuse import expr as E
+from edgefuse import operators as ops
+from edgefuse.dtypes import F32, I64, Array, dtype_of
+from edgefuse.errors import ModelError
+from edgefuse.graph import Value, apply, constant
+from edgefuse.importers.onnx.registry import Floats, Ints, operator
+from edgefuse.importers.onnx.tensors import element_type
+
+
+@operator("Constant")
+def literal(
+    *,
+    value: Array | None = None,
+    sparse_value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: Floats | None = None,
+    value_int: int | None = None,
+    value_ints: Ints | None = None,
+) -> Value:
+    forms = [
+        *((data, None) for data in (value, sparse_value)),
+        *((data, F32) for data in (value_float, value_floats)),
+        *((data, I64) for data in (value_int, value_ints)),
+    ]
+    given = [constant(data, dtype) for data, dtype in forms if data is not None]
+    if len(given) != 1:
+        raise ModelError(f"it must have one value, not {len(given)}")
+    return given[0]
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
+    fill = np.float32(0) if value is None else value
+    return ops.full(ops.sizes_of(shape), fill.item(), dtype_of(fill.dtype))
+
+
+@operator("Shape")
+def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return ops.from_sizes(x.shape[start:end])
+
+
+@operator("Size")
+def size_of(x: Value) -> Value:
+    return ops.reshape(ops.from_sizes([x.size]), ())
+
+
+@operator("EyeLike")
+def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+    rows, columns = x.shape
+    wanted = x.dtype if dtype is None else element_type(dtype)
+    return ops.generate((rows, columns), lambda row, column: (column - row).eq(k).cast(wanted))
+
+
+@operator("Range")
+def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    dtype = start.dtype
+    start, limit, delta = (ops.reshape(ops.cast(x, dtype.wide), ()) for x in (start, limit, delta))
+    if dtype.is_float:
+        steps = apply(lambda a, b, step: E.unary("ceil", (b - a) / step), start, limit, delta)
+        if steps.is_constant and not math.isfinite(ops.data_of(steps)):
+            raise ModelError("the range has no end")
+        (count,) = ops.sizes_of(ops.cast(steps, I64))
+    else:
+        span, step = ops.sizes_of(ops.stack([limit - start, delta], 0))
+        if step == 0:
+            raise ModelError("the range has step 0")
+        count = E.ceil_div(span, step) if step > 0 else E.ceil_div(-span, -step)
+    count = count if count > 0 else 0
+    return ops.cast(ops.iota([count], 0, start.dtype) * delta + start, dtype)

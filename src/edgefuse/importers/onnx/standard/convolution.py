@@ -1,0 +1,119 @@
+"""Convolutions of any rank. ONNX puts channels first, and the library puts them last."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from edgefuse import operators as ops
+from edgefuse.errors import ModelError
+from edgefuse.expr import Dim
+from edgefuse.graph import Value
+from edgefuse.importers.onnx.registry import Ints, choose, one_of, operator
+from edgefuse.operators.convolution import Padding
+
+_AUTO_PADS: dict[str, Padding | None] = {
+    "NOTSET": None,
+    "": None,
+    "VALID": "valid",
+    "SAME_UPPER": "same",
+    "SAME_LOWER": "same_lower",
+}
+
+
+def padding_of(auto_pad: str, pads: Ints) -> Padding:
+    half = len(pads) // 2
+    explicit = list(zip(pads[:half], pads[half:], strict=True))
+    return choose("auto_pad", auto_pad, _AUTO_PADS) or explicit or "valid"
+
+
+def convolve(
+    x: Value,
+    w: Value,
+    x_zero: int = 0,
+    w_zero: int = 0,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    """The sums of a channels-first convolution, channels last, and not rounded to a narrow type."""
+    _check_kernel(w, kernel_shape)
+    return ops.conv(
+        ops.channels_last(x),
+        ops.channels_last(w),
+        stride=strides or None,
+        dilation=dilations or None,
+        padding=padding_of(auto_pad, pads),
+        groups=group,
+        x_zero=x_zero,
+        w_zero=w_zero,
+        dtype=x.dtype.wide if x.dtype.is_float else None,
+    )
+
+
+def _check_kernel(w: Value, kernel_shape: Ints) -> None:
+    if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
+        raise ModelError(f"kernel_shape {kernel_shape} does not fit filters of shape {w.shape}")
+
+
+def with_bias(sums: Value, bias: Value | None) -> Value:
+    """Adds one number to each of the last axis's channels."""
+    return sums if bias is None else sums + ops.reshape(ops.cast(bias, sums.dtype), sums.shape[-1:])
+
+
+@operator("Conv", attributes_of=convolve)
+def conv(x: Value, w: Value, bias: Value | None, **window: Any) -> Value:
+    return ops.channels_first(ops.cast(with_bias(convolve(x, w, **window), bias), x.dtype))
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    x: Value,
+    w: Value,
+    bias: Value | None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    one_of("auto_pad", auto_pad, *_AUTO_PADS)
+    _check_kernel(w, kernel_shape)
+    rank = x.ndim - 2
+    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    pads, extra = pads or [0] * 2 * rank, output_padding or [0] * rank
+    if len(pads) != 2 * rank or len(extra) != rank or len(output_shape) not in (0, rank, x.ndim):
+        raise ModelError(f"the pads or the output's shape do not fit {rank} spatial axes")
+    before: list[Dim] = []
+    extents: list[Dim] = []
+    for axis, size in enumerate(x.shape[2:]):
+        span = (w.shape[2 + axis] - 1) * dilations[axis] + 1
+        whole = (size - 1) * strides[axis] + span + extra[axis]
+        if output_shape or auto_pad.startswith("SAME"):
+            extents.append(output_shape[axis - rank] if output_shape else size * strides[axis])
+            total = max(whole - extents[-1], 0)
+            before.append(total // 2 if auto_pad == "SAME_UPPER" else total - total // 2)
+        else:
+            extents.append(whole - pads[axis] - pads[rank + axis])
+            before.append(pads[axis])
+    # (C, M / G, *window) to (M, *window, C / G)
+    filters = ops.move_axis(ops.reshape(w, (group, w.shape[0] // group, *w.shape[1:])), 1, -1)
+    filters = ops.reshape(filters, (group * w.shape[1], *filters.shape[2:]))
+    sums = ops.conv_transpose(
+        ops.channels_last(x),
+        filters,
+        stride=strides,
+        before=before,
+        extents=extents,
+        dilation=dilations,
+        groups=group,
+        dtype=x.dtype.wide,
+    )
+    return ops.channels_first(ops.cast(with_bias(sums, bias), x.dtype))

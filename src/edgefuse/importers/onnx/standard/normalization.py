@@ -1,0 +1,134 @@
+"""Normalization. Statistics are kept in float32 or wider."""
+
+from __future__ import annotations
+
+from edgefuse import expr as E
+from edgefuse import operators as ops
+from edgefuse.errors import ModelError
+from edgefuse.graph import Value, apply
+from edgefuse.importers.onnx.registry import Ints, one_of, operator
+from edgefuse.importers.onnx.tensors import element_type
+
+
+def widened(x: Value) -> Value:
+    return ops.cast(x, x.dtype.wide)
+
+
+def scaled(y: Value, scale: Value, bias: Value | None) -> Value:
+    """`y * scale + bias` in the type and shape of `y`."""
+    result = y * ops.cast(scale, y.dtype)
+    result = result if bias is None else result + ops.cast(bias, y.dtype)
+    if result.shape != y.shape:
+        raise ModelError(f"a scale or bias of {scale.shape} does not fit shape {y.shape}")
+    return result
+
+
+def _per_channel(x: Value, parameter: Value) -> Value:
+    wide = ops.cast(parameter, x.dtype.wide)
+    return ops.reshape(wide, (*wide.shape, *[1] * (x.ndim - 1 - wide.ndim)))
+
+
+@operator("BatchNormalization")
+def batch_normalization(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> Value:
+    if training_mode:
+        raise ModelError("training mode is not supported")
+    scale, bias, mean, variance = (_per_channel(x, p) for p in (scale, bias, mean, variance))
+    factor = scale / ops.unary("sqrt", variance + epsilon)
+    return ops.cast(scaled(widened(x), factor, bias - mean * factor), x.dtype)
+
+
+@operator("InstanceNormalization")
+def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    y = ops.normalize(widened(x), range(2, x.ndim), epsilon)
+    return ops.cast(scaled(y, _per_channel(x, scale), _per_channel(x, bias)), x.dtype)
+
+
+@operator("GroupNormalization")
+def group_normalization(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    opset: int,
+) -> Value:
+    groups = (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:])
+    y = ops.normalize(ops.reshape(widened(x), groups), range(2, x.ndim + 1), epsilon)
+    y = ops.reshape(y, x.shape) if opset >= 21 else y  # Before that, a scale is for a whole group.
+    y = scaled(y, _per_channel(y, scale), _per_channel(y, bias))
+    return ops.cast(ops.reshape(y, x.shape), x.dtype)
+
+
+def _inverse_deviation(centered: Value, axes: range, epsilon: float) -> Value:
+    return 1 / ops.unary("sqrt", ops.mean(centered * centered, axes) + epsilon)
+
+
+@operator("LayerNormalization")
+def layer_normalization(
+    x: Value,
+    scale: Value,
+    bias: Value | None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> tuple[Value, Value, Value]:
+    axes, stash = range(ops.axis_of(axis, x.ndim), x.ndim), element_type(stash_type)
+    wide = widened(x)
+    mean = ops.mean(wide, axes)
+    centered = wide - mean
+    inverse = _inverse_deviation(centered, axes, epsilon)
+    y = ops.cast(scaled(centered * inverse, scale, bias), x.dtype)
+    return y, ops.cast(mean, stash), ops.cast(inverse, stash)
+
+
+@operator("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_normalization(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> tuple[Value, Value]:
+    wide = widened(x)
+    inverse = _inverse_deviation(wide, range(ops.axis_of(axis, x.ndim), x.ndim), epsilon)
+    y = ops.cast(scaled(wide * inverse, scale, None), scale.dtype)
+    return y, ops.cast(inverse, element_type(stash_type))
+
+
+@operator("MeanVarianceNormalization")
+def mean_variance_normalization(
+    x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9
+) -> Value:
+    centered = widened(x) - ops.mean(widened(x), axes or None)
+    deviation = ops.unary("sqrt", ops.mean(centered * centered, axes or None))
+    return ops.cast(centered / (deviation + epsilon), x.dtype)
+
+
+@operator("LpNormalization")
+def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    one_of("p", p, 1, 2)
+    wide = widened(x)
+    norm = ops.reduce("add", abs(wide) if p == 1 else wide * wide, [axis])
+    norm = norm if p == 1 else ops.unary("sqrt", norm)
+    return ops.cast(apply(lambda a, n: E.select(n.eq(0), 0, a / n), wide, norm), x.dtype)
+
+
+@operator("LRN")
+def local_response_normalization(
+    x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    image = ops.channels_last(widened(x))
+    squares = ops.reshape(image * image, (E.volume(image.shape[:-1]), image.shape[-1], 1))
+    sums = ops.pool("add", squares, [size], padding=[((size - 1) // 2, size // 2)])
+    factor = ops.binary("pow", ops.reshape(sums, image.shape) * (alpha / size) + bias, -beta)
+    return ops.channels_first(ops.cast(image * factor, x.dtype))

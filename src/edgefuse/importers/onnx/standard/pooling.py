@@ -1,0 +1,169 @@
+"""Pooling of any rank."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any
+
+from edgefuse import expr as E
+from edgefuse import operators as ops
+from edgefuse.dtypes import I64
+from edgefuse.errors import ModelError
+from edgefuse.expr import Dim, Expr, Shape
+from edgefuse.graph import Value, apply
+from edgefuse.graph import primitives as P
+from edgefuse.importers.onnx.registry import Ints, operator
+from edgefuse.importers.onnx.standard.convolution import padding_of
+
+_MOST_TAPS_WITH_INDICES = 1024
+
+
+@dataclass(frozen=True)
+class _Windows:
+    window: P.Window
+    outputs: Shape
+    pads: list[tuple[Dim, Dim]]
+    """As the file states them."""
+    reach: list[tuple[Dim, Dim]]
+    """With what `ceil_mode` adds."""
+
+    def pool(self, kind: P.ReduceKind, x: Value) -> Value:
+        size, stride, dilation = self.window.size, self.window.stride, self.window.dilation
+        image = ops.channels_last(x)
+        return ops.pool(kind, image, size, stride=stride, dilation=dilation, padding=self.reach)
+
+
+def _windows(
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> _Windows:
+    extents, padding = x.shape[2:], padding_of(auto_pad, pads)
+    window, outputs = ops.sliding_window(
+        extents, kernel_shape, strides or None, dilations or None, padding
+    )
+    if isinstance(padding, str):
+        after = [0 if padding == "valid" else int(E.larger(window.after(axis, *sizes), 0))
+                 for axis, sizes in enumerate(zip(extents, outputs, strict=True))]  # fmt: skip
+        ceil_mode, padding = (
+            padding == "valid" and ceil_mode,
+            list(zip(window.before, after, strict=True)),
+        )
+    reach = list(padding)
+    if ceil_mode:
+        for axis, (lead, trail) in enumerate(padding):
+            # Rounding up is more padding, but no window may start past the input's last element.
+            reach[axis] = lead, min(trail + window.stride[axis], window.span(axis)) - 1
+        _, outputs = ops.sliding_window(
+            extents, kernel_shape, window.stride, window.dilation, reach
+        )
+    return _Windows(window, outputs, list(padding), reach)
+
+
+@operator("AveragePool", attributes_of=_windows)
+def average_pool(x: Value, *, count_include_pad: int = 0, **attributes: Any) -> Value:
+    windows, wide = _windows(x, **attributes), x.dtype.wide
+    window, extents = windows.window, x.shape[2:]
+    if count_include_pad:
+        window = replace(window, before=(0,) * len(extents))
+        extents = tuple(a + size + b for size, (a, b) in zip(extents, windows.pads, strict=True))
+    counts = ops.window_counts(window, extents, windows.outputs, wide)
+    return ops.channels_first(ops.cast(windows.pool("add", ops.cast(x, wide)) / counts, x.dtype))
+
+
+@operator("MaxPool", attributes_of=_windows)
+def max_pool(
+    x: Value, *, storage_order: int = 0, outputs: int, **attributes: Any
+) -> tuple[Value, ...]:
+    windows = _windows(x, **attributes)
+    peaks = ops.channels_first(windows.pool("max", x))
+    return (peaks,) if outputs == 1 else (peaks, _places(x, peaks, windows.window, storage_order))
+
+
+def _places(x: Value, peaks: Value, window: P.Window, column_major: int) -> Value:
+    """The flat position in `x` of the first element of each window that equals its peak."""
+    if E.volume(window.size) > _MOST_TAPS_WITH_INDICES:
+        raise ModelError(f"indices need a window of at most {_MOST_TAPS_WITH_INDICES} elements")
+    order = slice(None, None, -1 if column_major else 1)
+    result = ops.full(peaks.shape, -1, I64)
+    for tap in reversed(list(itertools.product(*map(range, window.size)))):
+
+        def source(at: P.Index, _: object = None, tap: tuple[int, ...] = tap) -> list[Expr]:
+            return [*at[:2], *(window.position(n, at[2 + n], k) for n, k in enumerate(tap))]
+
+        def flat(*at: Expr) -> Expr:
+            batch, channel, *spatial = source(at)
+            inside = E.TRUE
+            for position, extent in zip(spatial, x.shape[2:], strict=True):
+                inside &= (position >= 0) & (position < extent)
+            extents = E.exprs((*x.shape[:2], *x.shape[2:][order]))
+            return E.select(inside, E.flatten([batch, channel, *spatial[order]], extents), -1).cast(
+                I64
+            )
+
+        result = apply(
+            lambda a, peak, place, later: E.select(
+                (a.eq(peak) | E.is_nan(a)) & (place >= 0), place, later
+            ),
+            *(
+                ops.gather(x, peaks.shape, [], source),
+                peaks,
+                ops.generate(peaks.shape, flat),
+                result,
+            ),
+        )
+    return result
+
+
+@operator("MaxUnpool")
+def max_unpool(
+    x: Value,
+    places: Value,
+    output_shape: Value | None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    rank = x.ndim - 2
+    pads = pads or [0] * 2 * rank
+    parts = zip(
+        x.shape[2:], kernel_shape, strides or [1] * rank, pads[:rank], pads[rank:], strict=True
+    )
+    shape = [*x.shape[:2], *((size - 1) * step + k - a - b for size, k, step, a, b in parts)]
+    shape = shape if output_shape is None else ops.sizes_of(output_shape)
+    zeros = ops.full([E.volume(shape)], 0, x.dtype)
+    flat = [ops.reshape(value, [x.size]) for value in (places, x)]
+    return ops.reshape(ops.scatter_along(zeros, flat[0], flat[1], 0), shape)
+
+
+def _powers(x: Value, p: int) -> Value:
+    return ops.binary("pow", abs(ops.cast(x, x.dtype.wide)), p)
+
+
+@operator("LpPool", attributes_of=_windows)
+def lp_pool(x: Value, *, p: int = 2, **attributes: Any) -> Value:
+    total = _windows(x, **attributes).pool("add", _powers(x, p))
+    return ops.channels_first(ops.cast(ops.binary("pow", total, 1 / p), x.dtype))
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(x: Value, *, p: int = 2) -> Value:
+    total = ops.reduce("add", _powers(x, p), range(2, x.ndim))
+    return ops.cast(ops.binary("pow", total, 1 / p), x.dtype)
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(x: Value) -> Value:
+    return ops.channels_first(ops.mean(ops.channels_last(x), range(1, x.ndim - 1)))
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Value) -> Value:
+    return ops.channels_first(ops.reduce("max", ops.channels_last(x), range(1, x.ndim - 1)))

@@ -1,0 +1,293 @@
+"""Resize, one axis at a time.
+
+Source coordinates are ratios of integers. So a tie is exactly a tie, and an image's size stays
+symbolic.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from edgefuse import expr as E
+from edgefuse import operators as ops
+from edgefuse.dtypes import BOOL, F32, I32, I64, DType
+from edgefuse.errors import ModelError
+from edgefuse.expr import Dim, Expr
+from edgefuse.graph import Value, apply, as_value
+from edgefuse.importers.onnx.registry import Floats, Ints, choose, one_of, operator
+from edgefuse.importers.onnx.standard.movement import distinct_axes
+
+_LARGEST_DENOMINATOR = 1 << 16
+_MOST_UNROLLED_TAPS = 4
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """An axis that goes from `before` to `after` elements, at a scale of `up / down`."""
+
+    before: Dim
+    after: Dim
+    up: Dim
+    down: Dim
+
+
+@dataclass(frozen=True)
+class _Line:
+    """Output element `n` lies at input coordinate `(n * slope + offset) / denominator`."""
+
+    slope: Dim
+    offset: Dim
+    denominator: Dim
+
+    def numerator(self, n: Expr) -> Expr:
+        return n * self.slope + self.offset
+
+
+def _half_pixel(axis: _Axis, shift: Dim = 0) -> _Line:
+    return _Line(2 * axis.down, axis.down - axis.up + shift, 2 * axis.up)
+
+
+def _align_corners(axis: _Axis) -> _Line:
+    return _Line(axis.before - 1, 0, axis.after - 1) if axis.after > 1 else _Line(0, 0, 1)
+
+
+def _crop(axis: _Axis, start: Fraction, end: Fraction) -> _Line:
+    unit, last = math.lcm(start.denominator, end.denominator), axis.before - 1
+    first, final = int(start * unit) * last, int(end * unit) * last
+    if axis.after <= 1:
+        return _Line(0, first + final, 2 * unit)
+    return _Line(final - first, first * (axis.after - 1), unit * (axis.after - 1))
+
+
+_TRANSFORMS: dict[str, Callable[[_Axis], _Line]] = {
+    "half_pixel": _half_pixel,
+    "half_pixel_symmetric": lambda a: _half_pixel(a, a.before * a.up - a.after * a.down),
+    "pytorch_half_pixel": lambda a: _half_pixel(a) if a.after > 1 else _Line(0, 0, 1),
+    "tf_half_pixel_for_nn": lambda a: _half_pixel(a, a.up),
+    "asymmetric": lambda a: _Line(a.down, 0, a.up),
+    "align_corners": _align_corners,
+}
+_ROUNDINGS: dict[str, Callable[[Expr, Dim], Expr]] = {
+    "floor": lambda n, d: n // d,
+    "ceil": lambda n, d: (n + d - 1) // d,
+    "round_prefer_ceil": lambda n, d: (2 * n + d) // (2 * d),
+    "round_prefer_floor": lambda n, d: (2 * n + d - 1) // (2 * d),
+}
+
+
+def _fraction(number: float) -> Fraction:
+    """The ratio that a float32 stands for: a third for 0.33333334."""
+    if not abs(number) < _LARGEST_DENOMINATOR:
+        raise ModelError(f"{number} is out of range for a scale or a region")
+    exact = Fraction(float(number))
+    simple = exact.limit_denominator(1 << 10)
+    if np.float32(float(simple)) == np.float32(number):
+        return simple
+    return exact.limit_denominator(_LARGEST_DENOMINATOR)
+
+
+def _scaled_axis(before: Dim, scale: float) -> _Axis:
+    ratio = _fraction(scale)
+    if ratio <= 0:
+        raise ModelError(f"a scale must be positive, not {scale}")
+    if ratio == float(scale):
+        after = before * ratio.numerator // ratio.denominator
+    else:  # The product is rounded to float32 before its fraction is dropped.
+        product = apply(lambda size: (size * float(scale)).cast(I64), as_value(before, F32))
+        (after,) = ops.sizes_of(product)
+    return _Axis(before, after, ratio.numerator, ratio.denominator)
+
+
+def _sized_axis(before: Dim, after: Dim) -> _Axis:
+    if after < 0 or (before == 0 and after != 0):
+        raise ModelError(f"cannot resize an axis of {before} to {after}")
+    if after == 0:
+        return _Axis(before, 0, 1, 1)
+    ratio = Fraction(E.hint(after), E.hint(before))
+    up, down = ratio.numerator, ratio.denominator
+    # A ratio that holds for every size, as when `after` was computed from `before`, is a constant.
+    if E.as_expr(after * down) is E.as_expr(before * up):
+        return _Axis(before, after, up, down)
+    return _Axis(before, after, after, before)
+
+
+def _proportional_axes(before: Sequence[Dim], sizes: Sequence[Dim], smallest: bool) -> list[_Axis]:
+    best, *others = (_sized_axis(*pair) for pair in zip(before, sizes, strict=True))
+    for other in others:
+        if (other.up * best.down < best.up * other.down) == smallest:
+            best = other
+    up, down = best.up, best.down
+    return [_Axis(size, (2 * size * up + down) // (2 * down), up, down) for size in before]
+
+
+def _nearest(x: Value, lines: dict[int, _Line], shape: Sequence[Dim], rounding: str) -> Value:
+    pick = choose("nearest_mode", rounding, _ROUNDINGS)
+
+    def source(at: Sequence[Expr], _: object) -> list[Expr]:
+        return [
+            pick(lines[axis].numerator(n), lines[axis].denominator) if axis in lines else n
+            for axis, n in enumerate(at)
+        ]
+
+    return ops.gather(x, shape, [], source)
+
+
+def linear_weight(distance: Expr) -> Expr:
+    return E.maximum(1 - abs(distance), 0)
+
+
+def cubic_weight(distance: Expr, a: float) -> Expr:
+    """Keys' kernel."""
+    t = abs(distance)
+    near = ((a + 2) * t - (a + 3)) * t * t + 1
+    far = ((a * t - 5 * a) * t + 8 * a) * t - 4 * a
+    return E.select(t <= 1, near, E.select(t < 2, far, 0))
+
+
+@dataclass(frozen=True)
+class _Filter:
+    weight: Callable[[Expr], Expr]
+    radius: int
+    antialias: bool
+    exclude_outside: bool
+
+    def resample(self, x: Value, position: int, axis: _Axis, line: _Line) -> Value:
+        stretched = self.antialias and axis.up < axis.down
+        radius = int(E.ceil_div(self.radius * axis.down, axis.up)) if stretched else self.radius
+        dtype, shape = x.dtype, (axis.after, 2 * radius)
+
+        def place(n: Expr, tap: Expr) -> Expr:
+            return line.numerator(n) // line.denominator + tap + 1 - radius
+
+        def weigh(n: Expr, tap: Expr) -> Expr:
+            past = (line.numerator(n) % line.denominator).cast(dtype) / line.denominator
+            distance = (tap + 1 - radius).cast(dtype) - past
+            result = self.weight(distance * axis.up / axis.down if stretched else distance)
+            inside = (place(n, tap) >= 0) & (place(n, tap) < axis.before)
+            return E.select(inside, result, 0) if self.exclude_outside else result
+
+        places = ops.generate(shape, lambda n, tap: place(n, tap).cast(I32))
+        weights = ops.generate(shape, weigh)
+        if stretched or self.exclude_outside:
+            total = ops.reduce("add", weights, [1])
+            weights = weights / ops.where(ops.equal(total, 0), 1, total)
+        if 2 * radius <= _MOST_UNROLLED_TAPS:
+            return ops.resample(x, position, ops.unstack(places, 1), ops.unstack(weights, 1))
+        taps = ops.take(x, places, position, negative="clamp")
+        weights = ops.reshape(weights, (*shape, *[1] * (x.ndim - 1 - position)))
+        return ops.reduce("add", taps * weights, [position + 1], keepdims=False)
+
+
+def _interpolate(x: Value, axes: dict[int, _Axis], lines: dict[int, _Line], by: _Filter) -> Value:
+    real: DType = x.dtype.wide if x.dtype.is_float else F32
+    y = ops.cast(x, real)
+    for position in sorted(lines, reverse=True):
+        y = by.resample(y, position, axes[position], lines[position])
+    if x.dtype.is_float:
+        return ops.cast(y, x.dtype)
+    return ops.saturate(ops.unary("rint", y), x.dtype)
+
+
+def _inside(shape: Sequence[Dim], axes: dict[int, _Axis], lines: dict[int, _Line]) -> Value:
+    def test(*at: Expr) -> Expr:
+        result = E.const(True, BOOL)
+        for position, line in lines.items():
+            n, last = line.numerator(at[position]), axes[position].before - 1
+            result &= (n >= 0) & (n <= last * line.denominator)
+        return result
+
+    return ops.generate(shape, test)
+
+
+def _is_identity(axis: _Axis, line: _Line) -> bool:
+    pairs = (axis.before, axis.after), (line.slope, line.denominator), (line.offset, 0)
+    same = all(E.as_expr(a) is E.as_expr(b) for a, b in pairs)
+    return same or (axis.before == 1 and axis.after == 1)
+
+
+@operator("Resize", since=11)
+def resize(
+    x: Value,
+    roi: Value | None,
+    scales: Value | None,
+    sizes: Value | None,
+    *,
+    antialias: int = 0,
+    axes: Ints | None = None,
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> Value:
+    transform, crops = coordinate_transformation_mode, "tf_crop_and_resize"
+    one_of("coordinate_transformation_mode", transform, *_TRANSFORMS, crops)
+    one_of("mode", mode, "nearest", "linear", "cubic")
+    chosen = distinct_axes(axes, x.ndim)
+    planned = _plan([x.shape[n] for n in chosen], scales, sizes, keep_aspect_ratio_policy)
+    by_axis = dict(zip(chosen, planned, strict=True))
+    shape = [by_axis[n].after if n in by_axis else size for n, size in enumerate(x.shape)]
+    if transform != crops:
+        every = [_TRANSFORMS[transform](axis) for axis in planned]
+    elif roi is None or roi.size != 2 * len(chosen):
+        raise ModelError(f"{crops} needs a start and an end for each of {len(chosen)} axes")
+    else:
+        starts, ends = ([_fraction(n) for n in side] for side in ops.data_of(roi).reshape(2, -1))
+        every = [_crop(*parts) for parts in zip(planned, starts, ends, strict=True)]
+    lines = {
+        n: line for n, line in zip(chosen, every, strict=True) if not _is_identity(by_axis[n], line)
+    }
+    if not lines or E.volume(shape) == 0:
+        return ops.full(shape, 0, x.dtype) if lines else x
+    if mode == "nearest":
+        y = _nearest(x, lines, shape, nearest_mode)
+    else:
+        weight = linear_weight if mode == "linear" else lambda t: cubic_weight(t, cubic_coeff_a)
+        by = _Filter(weight, 1 if mode == "linear" else 2, bool(antialias), bool(exclude_outside))
+        y = _interpolate(x, by_axis, lines, by)
+    if transform == crops:
+        fill = ops.cast(as_value(float(extrapolation_value)), x.dtype)
+        y = ops.where(_inside(shape, by_axis, lines), y, fill)
+    return y
+
+
+def _plan(before: list[Dim], scales: Value | None, sizes: Value | None, policy: str) -> list[_Axis]:
+    one_of("keep_aspect_ratio_policy", policy, "stretch", "not_larger", "not_smaller")
+    given = [x for x in (scales, sizes) if x is not None and x.size != 0]
+    if len(given) != 1 or given[0].shape != (len(before),):
+        raise ModelError(f"it needs either scales or sizes, for {len(before)} axes")
+    if given[0] is scales:
+        return [_scaled_axis(*pair) for pair in zip(before, ops.data_of(given[0]), strict=True)]
+    after = ops.sizes_of(given[0])
+    if policy != "stretch":
+        return _proportional_axes(before, after, policy == "not_larger")
+    return [_sized_axis(*pair) for pair in zip(before, after, strict=True)]
+
+
+@operator("Resize")
+@operator("Upsample", since=9)
+def upsample(x: Value, scales: Value, *, mode: str = "nearest") -> Value:
+    mode = "linear" if mode == "bilinear" else mode
+    factors = ops.data_of(scales)
+    # These versions round down on the axes that grow, and up on those that shrink.
+    steps = {"floor": np.maximum(factors, 1), "ceil": np.minimum(factors, 1)}
+    for rounding, part in steps.items():
+        x = resize(
+            *(x, None, as_value(part), None),
+            coordinate_transformation_mode="asymmetric",
+            mode=mode,
+            nearest_mode=rounding,
+        )
+    return x
+
+
+@operator("Upsample")
+def upsample_by_attribute(x: Value, *, scales: Floats, mode: str = "nearest") -> Value:
+    return upsample(x, as_value(np.array(scales, np.float32)), mode=mode)
