@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 from edgefuse import expr as E
 from edgefuse import operators as ops
-from edgefuse.dtypes import F32, I32, I64, Array
+from edgefuse.dtypes import I32, I64, Array
 from edgefuse.errors import ModelError
 from edgefuse.expr import Expr
 from edgefuse.graph import Value, apply
@@ -61,6 +61,11 @@ class Multiplier:
         exponent = np.select([tiny, huge], [0, 30], exponent)
         return Multiplier(mantissa.astype(np.int32), exponent.astype(np.int32))
 
+    @property
+    def short_mantissa(self) -> Array:
+        """The mantissa rounded to 15 bits."""
+        return np.asarray(np.minimum((self.mantissa.astype(np.int64) + (1 << 15)) >> 16, 0x7FFF))
+
     def times(self, x: Expr, *, double: bool = True) -> Expr:
         """The product with an int32, for a single multiplier."""
         return E.rescale(x, self.mantissa.item(), 31 - self.exponent.item(), double=double)
@@ -74,7 +79,7 @@ def rescale(x: Value, real: npt.ArrayLike, *, double: bool = True) -> Value:
     multiplier = Multiplier.of(real)
     if x.dtype is not I64:
         return ops.rescale(x, multiplier.mantissa, 31 - multiplier.exponent, double=double)
-    short = np.minimum((multiplier.mantissa.astype(np.int64) + (1 << 15)) >> 16, 0x7FFF)
+    short = multiplier.short_mantissa
     shift = np.maximum(15 - multiplier.exponent, 1).astype(np.int64)
     return apply(lambda a, m, s: (((a * m >> (s - 1)) + 1) >> 1).cast(I32), x, short, shift)
 
@@ -84,12 +89,17 @@ def centered(x: Value, tensor: Tensor) -> Value:
     return apply(lambda a: a.cast(I32) - tensor.zero_point, x)
 
 
+def parameters(tensor: Tensor, rank: int) -> tuple[Array, Array]:
+    """The scales and zero points, shaped to broadcast against the tensor."""
+    if tensor.scales.size <= 1:
+        return np.asarray(tensor.scale), np.asarray(tensor.zero_point, np.int32)
+    line = (-1, *[1] * (rank - 1 - tensor.axis))
+    return tensor.scales.reshape(line), tensor.zero_points.astype(np.int32).reshape(line)
+
+
 def real_value(x: Value, tensor: Tensor) -> Value:
     """The float32 that `x` stands for, by one scale or by one for each channel."""
-    if tensor.scales.size <= 1:
-        return ops.cast(centered(x, tensor), F32) * tensor.scale
-    line = (-1, *[1] * (x.ndim - 1 - tensor.axis))
-    return ops.dequantize(x, tensor.scales.reshape(line), tensor.zero_points.reshape(line))
+    return ops.dequantize(x, *parameters(tensor, x.ndim))
 
 
 def _bounds(activation: int) -> tuple[int | None, int | None]:

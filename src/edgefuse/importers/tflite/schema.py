@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from edgefuse.importers.flatbuffer import Layout
 
 VERSION = 3
+PADDINGS: Mapping[int, Literal["same", "valid"]] = {0: "same", 1: "valid"}
 
 BLOCKWISE = Layout("BlockwiseQuantization", "scales:i32 zero_points:i32 block_size:i32")
 BLOCKWISE_TAG = 2

@@ -56,7 +56,7 @@ class Tensor:
 
     @property
     def scale(self) -> np.float32:
-        """The one scale. Arithmetic on it is in float32, as in LiteRT, until `float()` widens it."""
+        """The one scale. As in LiteRT, arithmetic on it is float32 until `float()` widens it."""
         if self.scales.size != 1 or not self.scales[0] > 0:
             found = f"{self.scales.size} scales" if self.scales.size != 1 else "a scale of 0"
             raise ModelError(f'tensor "{self.name}" needs one positive scale, and has {found}')
