@@ -14,15 +14,16 @@ from edgefuse.expr.scalar import (
     minimum, rescale, select, unary,
 )  # fmt: skip
 from edgefuse.expr.size import (
-    Dim, Shape, Size, Symbols, ceil_div, exprs, guards_hold, hint, hints, larger, smaller, symbol,
-    volume,
+    Dim, Shape, Size, Symbols, ceil_div, exprs, guards_hold, hint, hints, is_symbol, larger,
+    smaller, symbol, volume,
 )  # fmt: skip
 
 __all__ = [
     "FALSE", "ONE", "TRANSCENDENTAL", "TRUE", "ZERO", "Dim", "Expr", "Operand", "Shape", "Size",
     "Symbols", "as_expr", "binary", "bitcast", "cast", "ceil_div", "clamp", "compare", "const",
     "coordinate", "evaluate", "evaluate_size", "exprs", "flatten", "fma", "from_terms",
-    "guards_hold", "hint", "hints", "identity", "is_nan", "lane", "lane_stride", "larger", "linear",
+    "guards_hold", "hint", "hints", "identity", "is_nan", "is_symbol", "lane", "lane_stride",
+    "larger", "linear",
     "make", "maximum", "minimum", "postorder", "rescale", "select", "smaller", "substitute",
     "symbol", "terms_of", "transform", "unary", "unflatten", "var", "variables", "volume",
 ]  # fmt: skip

@@ -25,6 +25,11 @@ def symbol(key: str) -> Expr:
     return var(key, bounds=(-math.inf, math.inf))
 
 
+def is_symbol(x: Expr) -> bool:
+    """Whether `x` is one of the variables that extents are made of."""
+    return x.op == "var" and x.attr[0][0] == "s" and x.attr[0][1:].isdigit()
+
+
 @dataclass
 class Symbols:
     """The symbols of one trace, with their current values and the guards recorded so far."""

@@ -1,0 +1,192 @@
+"""Turns fused groups into a Program: prints their kernels, and records tensors and lifetimes."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+from edgefuse import expr as E
+from edgefuse import templates
+from edgefuse.dtypes import Array, dtype_of
+from edgefuse.fusion import Group, Repetition, Step, Storage
+from edgefuse.graph import Node, Value
+from edgefuse.graph import primitives as P
+from edgefuse.kernel import ir
+from edgefuse.kernel.legalize import legalize
+from edgefuse.options import Options
+from edgefuse.printers import print_kernel
+from edgefuse.program import Code, GroupRecord, Launch, Program, Repeat, Role, TensorRecord
+from edgefuse.target import Target
+from edgefuse.templates.site import Backing, Packed, Site
+
+_UNNAMED = "unnamed_kernel"
+
+
+def assemble(storage: Storage, target: Target, options: Options) -> Program:
+    return _Assembler(storage, target, options).program()
+
+
+def _flops(node: Node) -> E.Dim:
+    if isinstance(node.op, P.Contract):
+        return 2 * node.output.size * E.volume(node.inputs[1].shape[2:])
+    if isinstance(node.op, P.Pool):
+        return node.output.size * E.volume(node.op.window.size)
+    return node.inputs[0].size if isinstance(node.op, P.Reduce | P.Scan) else 0
+
+
+def _name(value: Value | None) -> str:
+    """The tensor's name in the model or, for one of our own, that of what it was made from."""
+    while value is not None and not value.name and value.is_constant and value.inputs:
+        value = value.inputs[0]
+    if value is None or value.name:
+        return "" if value is None else value.name
+    return f"{value.node.origin[-1]}:" if value.node and value.node.origin else ""
+
+
+class _Assembler:
+    def __init__(self, storage: Storage, target: Target, options: Options) -> None:
+        self.storage, self.fused, self.target, self.options = (
+            storage,
+            storage.fused,
+            target,
+            options,
+        )
+        self.codes: dict[Code, int] = {}
+        self.tensors: list[TensorRecord] = []
+        self.ids: dict[Backing, int] = {}
+        self.constants: dict[int, Array] = {}
+        self.groups: list[GroupRecord] = []
+        self.lifetimes: dict[int, tuple[int, int]] = {}
+        self.loops: list[tuple[int, int]] = []
+
+    def program(self) -> Program:
+        inputs, outputs = (
+            tuple(self._value(x, "user") for x in values)
+            for values in (self.fused.inputs, self.fused.outputs)
+        )
+        steps = self._steps(self.fused.steps)
+        self._outlive_loops()
+        for node in self.fused.nodes:
+            for y in node.outputs:
+                if (
+                    y not in self.ids
+                    and not y.is_constant
+                    and (y.name or y in self.fused.in_memory)
+                ):
+                    self._describe(y)
+        tensors = tuple(
+            replace(t, lifetime=self.lifetimes.get(n if t.parent is None else t.parent))
+            for n, t in enumerate(self.tensors)
+        )
+        return Program(
+            tuple(self.codes), steps, tensors, tuple(self.groups), self.constants, inputs, outputs
+        )
+
+    def _add(self, backing: Backing, record: TensorRecord) -> int:
+        self.ids[backing] = len(self.tensors)
+        self.tensors.append(replace(record, name=record.name or f"t{len(self.tensors)}"))
+        return self.ids[backing]
+
+    def _value(self, x: Value, role: Role) -> int:
+        dtype = self.storage.dtype(x)
+        nbytes = E.as_expr(x.size * dtype.itemsize)
+        return self._add(x, TensorRecord(_name(x), role, dtype, E.exprs(x.shape), nbytes))
+
+    def _describe(self, y: Value) -> None:
+        """Records a tensor that has no memory of its own."""
+        if y not in self.fused.in_memory:
+            self._value(y, "virtual")
+        elif (root := self.fused.root(y)) in self.ids:
+            parent = self.ids[root]
+            _, position = self.storage.address(
+                y, (E.ZERO,) * y.ndim, lambda x, *_: E.const(0, x.dtype)
+            )
+            n = self._value(y, self.tensors[parent].role)
+            start = position * self.tensors[n].dtype.itemsize
+            self.tensors[n] = replace(self.tensors[n], parent=parent, start=start)
+
+    def _tensor(self, backing: Backing) -> int:
+        if backing not in self.ids:
+            if isinstance(backing, Value):
+                self._value(backing, "auxiliary")
+            elif isinstance(backing, Packed):
+                data = backing.data
+                shape, nbytes = E.exprs(data.shape), E.const(data.nbytes)
+                record = TensorRecord(
+                    _name(backing.source), "constant", dtype_of(data.dtype), shape, nbytes
+                )
+                self.constants[self._add(backing, record)] = data
+            else:
+                count, dtype = E.as_expr(backing.count), backing.dtype
+                name = f"{backing.stem}:{len(self.groups)}"
+                self._add(
+                    backing,
+                    TensorRecord(name, "auxiliary", dtype, (count,), count * dtype.itemsize),
+                )
+        n, now = self.ids[backing], len(self.groups)
+        self.lifetimes[n] = (self.lifetimes.get(n, (now, now))[0], now)
+        return n
+
+    def _steps(self, steps: Sequence[Step]) -> tuple[Launch | Repeat, ...]:
+        result: list[Launch | Repeat] = []
+        for step in steps:
+            if isinstance(step, Repetition):
+                first = len(self.groups)
+                flag = (
+                    None
+                    if step.condition is None
+                    else self._tensor(self.fused.root(step.condition))
+                )
+                body = self._steps(step.steps)
+                self.loops.append((first, len(self.groups) - 1))
+                result.append(
+                    Repeat(body, None if step.count is None else E.as_expr(step.count), flag)
+                )
+            elif any(E.as_expr(y.size) is not E.ZERO for y in step.stored):
+                result += self._group(step)
+        return tuple(result)
+
+    def _outlive_loops(self) -> None:
+        """A tensor that crosses into or out of a loop is alive for all of it."""
+        for start, end in self.loops:
+            for n, (first, last) in self.lifetimes.items():
+                if first <= end and last >= start and (first < start or last > end):
+                    self.lifetimes[n] = (min(first, start), max(last, end))
+
+    def _group(self, group: Group) -> list[Launch]:
+        site = Site(group, self.storage, self.target, self.options)
+        templates.emit(site)
+        launches = [
+            Launch(
+                self._code(kernel),
+                tuple(self._tensor(site.backing[buffer]) for buffer in kernel.parameters),
+                kernel.symbols,
+                kernel.grid,
+                len(self.groups),
+            )
+            for kernel in site.kernels
+        ]
+        nodes = [node for part in group.chain() for node in part.nodes]
+        nodes += [self.fused.homes[y].parent.node for y in group.stored if self._is_piece(y)]  # type: ignore[misc]
+        origins = tuple(dict.fromkeys(name for node in nodes for name in node.origin))
+        traffic = sum(
+            x.size * self.storage.dtype(x).itemsize for x in (*group.reads, *group.stored)
+        )
+        used = {t for launch in launches for t in launch.tensors}
+        traffic += sum(self.constants[t].nbytes for t in used if t in self.constants)
+        name = "+".join(dict.fromkeys(kernel.name for kernel in site.kernels))
+        self.groups.append(
+            GroupRecord(name, origins, E.as_expr(sum(map(_flops, nodes))), E.as_expr(traffic))
+        )
+        return launches
+
+    def _is_piece(self, y: Value) -> bool:
+        return y in self.fused.homes and isinstance(self.fused.homes[y].parent.op, P.Concat)
+
+    def _code(self, kernel: ir.Kernel) -> int:
+        """Equal kernels are printed alike, and so share one name and one compilation."""
+        code = print_kernel(replace(legalize(kernel, self.target), name=_UNNAMED), self.target)
+        name = f"{kernel.name}_{hashlib.sha256(code.source.encode()).hexdigest()[:10]}"
+        code = replace(code, name=name, source=code.source.replace(_UNNAMED, name))
+        return self.codes.setdefault(code, len(self.codes))

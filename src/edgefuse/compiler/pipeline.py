@@ -1,0 +1,21 @@
+"""The compiler, as its own table of contents."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from edgefuse import templates
+from edgefuse.compiler.assembly import assemble
+from edgefuse.fusion import choose_storage, fuse
+from edgefuse.graph import Graph
+from edgefuse.options import Options
+from edgefuse.passes import simplify
+from edgefuse.program import Program
+from edgefuse.target import Target
+
+
+def compile_graph(graph: Graph, target: Target, options: Options) -> Program:
+    graph = simplify(graph, options)
+    fused = fuse(graph, target, options, partial(templates.accepts, target=target, options=options))
+    storage = choose_storage(fused, options)
+    return assemble(storage, target, options)

@@ -1,0 +1,91 @@
+"""The result of fusion: which nodes run together, and which tensors reach memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from edgefuse.expr import Dim, Shape
+from edgefuse.graph import Node, Value
+from edgefuse.graph import primitives as P
+from edgefuse.graph.elements import Load
+
+Path: TypeAlias = tuple[object, ...]
+"""How a group gets from its own coordinates to a tensor's. The empty path is the identity."""
+
+
+@dataclass(eq=False)
+class Group:
+    """Anchors, and the elementwise work around them, that run as one kernel.
+
+    `members` are computed at each point of `domain`: the anchor's output or, for reductions,
+    their input. All else that the group uses is in memory, or is computed where it is read.
+    """
+
+    anchors: list[Node]
+    """None, one, or several reductions over the same rows."""
+    domain: Shape
+    members: dict[Value, P.Index] = field(default_factory=dict)
+    """Each member's index, in terms of `axes_of(domain)`."""
+    stored: list[Value] = field(default_factory=list)
+    reads: dict[Value, set[Path]] = field(default_factory=dict)
+    """The tensors that it loads from memory, constants apart."""
+    nodes: list[Node] = field(default_factory=list)
+    upstream: Group | None = None
+    """A group that runs inside this one's kernel, tile by tile, to supply its anchor."""
+    result: Value | None = None
+    """For a group that is another's `upstream`: the virtual tensor that it supplies."""
+
+    @property
+    def op(self) -> P.Primitive | None:
+        return self.anchors[0].op if self.anchors else None
+
+    def chain(self) -> list[Group]:
+        """The groups of this kernel, from first to last."""
+        return [*(self.upstream.chain() if self.upstream else ()), self]
+
+
+@dataclass(eq=False)
+class Repetition:
+    """A loop. Its tensors are linked to those outside by their homes."""
+
+    steps: list[Step]
+    count: Dim | None
+    condition: Value | None
+
+
+Step: TypeAlias = Group | Repetition
+
+
+@dataclass(frozen=True)
+class Home:
+    """Says that a tensor is part of `parent`'s memory, and maps its indices to the parent's."""
+
+    parent: Value
+    place: Callable[[P.Index, Load], P.Index] = lambda index, _: index
+
+
+@dataclass(eq=False)
+class Fused:
+    inputs: tuple[Value, ...] = ()
+    outputs: tuple[Value, ...] = ()
+    steps: list[Step] = field(default_factory=list)
+    in_memory: set[Value] = field(default_factory=set)
+    homes: dict[Value, Home] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+    """Every node, those of loop bodies included, each after its inputs."""
+
+    def root(self, value: Value) -> Value:
+        """The tensor that owns the memory of `value`."""
+        while value in self.homes:
+            value = self.homes[value].parent
+        return value
+
+
+def groups_of(steps: list[Step]) -> Iterator[Group]:
+    for step in steps:
+        if isinstance(step, Group):
+            yield step
+        else:
+            yield from groups_of(step.steps)

@@ -1,0 +1,102 @@
+"""Chooses each tensor's strides and storage type.
+
+Anchors write channels innermost. That order follows a tensor through transposes and elementwise
+work, so a channels-first model is stored channels-last and its transposes cost nothing.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from edgefuse import expr as E
+from edgefuse.dtypes import F16, F32, DType
+from edgefuse.expr import Expr
+from edgefuse.fusion.group import Fused
+from edgefuse.graph import Node, Value
+from edgefuse.graph import primitives as P
+from edgefuse.graph.elements import INLINABLE, Load
+from edgefuse.options import Options
+from edgefuse.reference import fold
+
+Order = tuple[int, ...]
+"""Axes from the outermost in memory to the innermost."""
+_LARGEST_HALF = 65504
+
+
+@dataclass(frozen=True)
+class Storage:
+    fused: Fused
+    orders: dict[Value, Order]
+    halves: set[Value]
+    """The float32 tensors that are stored as float16."""
+
+    def order(self, value: Value) -> Order:
+        """The order that `value` has in memory or, if virtual, is cheapest to read in."""
+        root = self.fused.root(value)
+        return self.orders.get(root if root.ndim == value.ndim else value, tuple(range(value.ndim)))
+
+    def dtype(self, value: Value) -> DType:
+        return F16 if self.fused.root(value) in self.halves else value.dtype
+
+    def address(self, value: Value, index: P.Index, load: Load) -> tuple[Value, Expr]:
+        """The tensor that owns the memory, and the element's position in it."""
+        while value in self.fused.homes:
+            home = self.fused.homes[value]
+            value, index = home.parent, home.place(index, load)
+        order, shape = self.order(value), E.exprs(value.shape)
+        return value, E.flatten([index[n] for n in order], [shape[n] for n in order])
+
+
+def choose_storage(fused: Fused, options: Options) -> Storage:
+    orders: dict[Value, Order] = {}
+    for node in fused.nodes:
+        order = _order_after(node, orders) if len(node.outputs) == 1 else None
+        if order is not None:
+            orders[node.output] = order
+    for value in fused.outputs:
+        orders.pop(value, None)
+    halves = _halves(fused) if options.precision == "fp16" else set()
+    return Storage(fused, orders, halves)
+
+
+def _order_after(node: Node, orders: dict[Value, Order]) -> Order | None:
+    op, y = node.op, node.output
+    if isinstance(op, P.Contract | P.Pool):
+        return tuple(range(y.ndim))
+    known = [x for x in node.inputs if x in orders]
+    if not known or isinstance(op, P.Loop):
+        return None
+    x = max(known, key=lambda x: E.hint(x.size))
+    if isinstance(op, P.Transpose):
+        return tuple(op.perm.index(axis) for axis in orders[x])
+    if isinstance(op, P.Reshape):
+        depth = dict.fromkeys(range(y.ndim), -1)
+        for ours, theirs in P.matching_axes(x.shape, y.shape):
+            depth.update(dict.fromkeys(theirs, orders[x].index(ours[-1]) if ours else -1))
+        return tuple(sorted(depth, key=depth.__getitem__))
+    if x.ndim != y.ndim or (isinstance(op, P.Map) and E.hint(x.size) < E.hint(y.size)):
+        return None
+    return orders[x]
+
+
+def _halves(fused: Fused) -> set[Value]:
+    """All intermediate floats but sums, and those that carry a constant beyond half's range."""
+    large: set[Value] = set()
+    for node in fused.nodes:
+        if not isinstance(node.op, (*INLINABLE, P.Reduce)) or node.output.is_constant:
+            continue
+        op = node.op
+        parts = list(E.postorder([op.expr])) if isinstance(op, P.Map) else []
+        if any(part.op in ("exp", "sigmoid", "tanh") for part in parts):
+            continue
+        numbers = [p.value for p in parts if p.is_const and p.dtype is F32]
+        numbers += [
+            np.abs(fold(x)).max(initial=0) for x in node.inputs if x.is_constant and x.dtype is F32
+        ]
+        if any(x in large for x in node.inputs) or any(abs(n) > _LARGEST_HALF for n in numbers):
+            large.add(node.output)
+    large.update(node.output for node in fused.nodes if isinstance(node.op, P.Reduce))
+    full = {fused.root(x) for x in (*large, *fused.inputs, *fused.outputs)}
+    return {x for x in fused.in_memory if x.dtype is F32 and x not in fused.homes and x not in full}

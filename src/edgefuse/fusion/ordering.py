@@ -1,0 +1,166 @@
+"""Merges neighbouring groups, and orders them for a low peak of memory."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+from edgefuse import expr as E
+from edgefuse.fusion.epilogues import MOST_BUFFERS
+from edgefuse.fusion.group import Fused, Group
+from edgefuse.graph import Value
+from edgefuse.graph import primitives as P
+
+Accepts = Callable[[Group, Group, Value], bool]
+"""Whether a template can run the first group inside the second, passing it this tensor."""
+
+
+def _parts(value: Value, fused: Fused) -> Iterator[Value]:
+    """The tensors whose stores make up `value`."""
+    pending = [value]
+    while pending:
+        part = pending.pop()
+        if isinstance(part.op, P.Concat) and part.inputs[0] in fused.homes:
+            if fused.homes[part.inputs[0]].parent is part:
+                pending.extend(part.inputs)
+                continue
+        yield part
+
+
+def _dependencies(groups: Sequence[Group], fused: Fused) -> dict[Group, list[Group]]:
+    writer = {value: group for group in groups for value in group.stored}
+    return {
+        group: list(
+            dict.fromkeys(writer[p] for x in group.reads for p in _parts(x, fused) if p in writer)
+        )
+        for group in groups
+    }
+
+
+def _add_reads(group: Group, other: Group) -> None:
+    for value, paths in other.reads.items():
+        if value not in group.members:
+            group.reads.setdefault(value, set()).update(paths)
+
+
+def merge_elementwise(groups: Sequence[Group], fused: Fused, forced: set[Value]) -> list[Group]:
+    """Joins anchorless groups of one shape that feed each other or read the same tensor."""
+    kept: list[Group] = []
+    position: dict[Value, int] = {}
+    latest: dict[tuple[E.Expr, ...], int] = {}
+    for group in groups:
+        at = len(kept)
+        if not group.anchors:
+            needs = [position.get(p, -1) for x in group.reads for p in _parts(x, fused)]
+            candidate = latest.get(E.exprs(group.domain), -1)
+            in_time = candidate >= max([0, *needs])
+            if in_time and _mergeable(kept[candidate], group, needs.count(candidate)):
+                at = candidate
+            latest[E.exprs(group.domain)] = at
+        position.update(dict.fromkeys(group.stored, at))
+        if at == len(kept):
+            kept.append(group)
+        else:
+            kept[at].members.update(group.members)
+            kept[at].stored += group.stored
+            kept[at].nodes += group.nodes
+            _add_reads(kept[at], group)
+    read = {value for group in kept for value in group.reads}
+    for group in kept:
+        if not group.anchors:
+            fused.in_memory -= {y for y in group.stored if y not in read and y not in forced}
+            group.stored = [y for y in group.stored if y in fused.in_memory]
+    return kept
+
+
+def _mergeable(first: Group, second: Group, parts_needed: int) -> bool:
+    fed = [x for x in second.reads if x in first.members]
+    return (
+        len(fed) == parts_needed
+        and all(second.reads[x] == {()} for x in fed)
+        and bool(fed or first.reads.keys() & second.reads.keys())
+        and len(first.nodes) + len(second.nodes) <= 64
+        and sum(len(g.reads) + len(g.stored) for g in (first, second)) <= MOST_BUFFERS
+    )
+
+
+def link_chains(
+    groups: Sequence[Group], fused: Fused, forced: set[Value], accepts: Accepts
+) -> list[Group]:
+    """Runs a group inside its only reader where a template can, so that its output is virtual."""
+    readers = Counter(value for group in groups for value in group.reads)
+    writer = {group.stored[0]: group for group in groups if len(group.stored) == 1}
+    for group in groups:
+        for value in list(group.reads):
+            first = writer.get(value)
+            if (
+                first is not None
+                and readers[value] == len(group.reads[value]) == 1
+                and value not in forced
+                and len(first.reads) + len(group.reads) <= MOST_BUFFERS
+                and accepts(first, group, value)
+            ):
+                group.upstream, first.result, first.stored = first, value, []
+                fused.in_memory.remove(value)
+                del group.reads[value]
+                _add_reads(group, first)
+                break
+    return [group for group in groups if group.result is None]
+
+
+def order_for_memory(groups: Sequence[Group], fused: Fused) -> list[Group]:
+    """The better of the file's order and one that always frees the most that it can."""
+    needs = _dependencies(groups, fused)
+    touched = {g: {fused.root(x) for x in (*g.reads, *g.stored)} for g in groups}
+    outside = {*fused.inputs, *fused.outputs}
+    size = {x: 0 if x in outside else E.hint(x.nbytes) for roots in touched.values() for x in roots}
+    uses = Counter(x for roots in touched.values() for x in roots)
+
+    def peak(order: Sequence[Group]) -> int:
+        left, live, highest = uses.copy(), 0, 0
+        for group in order:
+            live += sum(size[x] for x in touched[group] if left[x] == uses[x])
+            highest = max(highest, live)
+            left.subtract(touched[group])
+            live -= sum(size[x] for x in touched[group] if not left[x])
+        return highest
+
+    position = {group: n for n, group in enumerate(groups)}
+    waiting = {group: len(needs[group]) for group in groups}
+    enables: dict[Group, list[Group]] = {group: [] for group in groups}
+    for group in groups:
+        for earlier in needs[group]:
+            enables[earlier].append(group)
+    left, greedy = uses.copy(), []
+
+    def entry(group: Group) -> tuple[int, int]:
+        born = sum(size[x] for x in touched[group] if left[x] == uses[x])
+        return born - sum(size[x] for x in touched[group] if left[x] == 1), position[group]
+
+    ready = sorted(entry(group) for group in groups if not waiting[group])
+    while ready:
+        if len(ready) <= 16:  # Beyond that, scores stay as they were, to keep this linear.
+            ready = sorted(entry(groups[n]) for _, n in ready)
+        group = groups[heapq.heappop(ready)[1]]
+        greedy.append(group)
+        left.subtract(touched[group])
+        for later in enables[group]:
+            waiting[later] -= 1
+            if not waiting[later]:
+                heapq.heappush(ready, entry(later))
+    return min(list(groups), _sink_leaves(groups, needs), greedy, key=peak)
+
+
+def _sink_leaves(groups: Sequence[Group], needs: dict[Group, list[Group]]) -> list[Group]:
+    """The file's order, with each anchorless group put off until it is needed."""
+    done: dict[Group, None] = {}
+    for group in sorted(groups, key=lambda group: not group.anchors):
+        pending = [group]
+        while pending:
+            missing = [earlier for earlier in needs[pending[-1]] if earlier not in done]
+            if missing:
+                pending.extend(missing)
+            else:
+                done[pending.pop()] = None
+    return list(done)

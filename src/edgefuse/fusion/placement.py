@@ -1,0 +1,136 @@
+"""Decides which concatenations are sub-tensors, and gives memory to each tensor that needs its own.
+
+Where a tensor cannot simply be put in place (a view, an input, a part of two concatenations) an
+identity `Map` stands in for it. That mostly joins the producer's kernel as one more store.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from edgefuse import expr as E
+from edgefuse.graph import Graph, Node, Value, add_node, clone, rewrite
+from edgefuse.graph import primitives as P
+
+_MOST_PIECES = 8
+"""A concatenation with more is never read piecewise."""
+
+
+@dataclass
+class Placement:
+    graph: Graph
+    forced: set[Value] = field(default_factory=set)
+    """Tensors that must be in memory."""
+    placed: set[Node] = field(default_factory=set)
+    """Concatenations whose inputs are written straight into them."""
+    companions: dict[Node, Value] = field(default_factory=dict)
+    """For a copy, a tensor of the same shape whose kernel may carry it out."""
+
+
+def copy_of(value: Value, origin: tuple[str, ...] | None = None) -> Value:
+    if origin is None:
+        origin = value.node.origin if value.node else ()
+    identity = P.Map(P.operand(0, value.dtype))
+    copy = add_node(identity, [value], [(value.shape, value.dtype)], origin).output
+    copy.is_constant = False
+    return copy
+
+
+class _Placer:
+    def __init__(self, graph: Graph, fuse: bool) -> None:
+        self.graph, self.fuse = graph, fuse
+        self.result = Placement(graph)
+        self._returned = set(graph.outputs)
+        self._claimed: set[Value] = set()
+        self._anchored: set[Value] = set()
+        """Values that some anchor's kernel is likely to store."""
+        self._pieces: dict[Value, int] = {}
+
+    def claim(self, value: Value, origin: tuple[str, ...] | None = None) -> Value:
+        """`value`, or a copy, with memory that nothing else has a say in."""
+        if not self._is_free(value):
+            value = copy_of(value, origin)
+        self._claimed.add(value)
+        self.result.forced.add(value)
+        return value
+
+    def _is_free(self, value: Value) -> bool:
+        return not (
+            value.node is None
+            or value.is_constant
+            or value in self._claimed
+            or isinstance(value.op, P.View | P.Loop)
+        )
+
+    def rule(self, node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
+        if all(y.is_constant for y in node.outputs):
+            return None
+        op = node.op
+        if isinstance(op, P.Concat) and self._should_place(node, inputs):
+            return self._place(node, inputs)
+        if isinstance(op, P.Loop):  # It overwrites its carried tensors, and only reads the rest.
+            carried = [copy_of(x, node.origin) for x in inputs[: op.carried]]
+            rest = [copy_of(x) if isinstance(x.op, P.View) else x for x in inputs[op.carried :]]
+            inputs = (*carried, *rest)
+            self.result.forced.update(inputs)
+        new = clone(node, inputs)
+        y = new.output if new.outputs else None
+        if y is None or isinstance(op, P.Loop):
+            return new.outputs
+        if isinstance(op, P.Map | P.Rearrangement | P.Gather):
+            sources = inputs[isinstance(op, P.Gather) :]
+            if any(x in self._anchored and E.hint(x.size) == E.hint(y.size) for x in sources):
+                self._anchored.add(y)
+        elif not isinstance(op, P.View | P.Concat):
+            self._anchored.add(y)
+        if isinstance(op, P.View | P.Concat):
+            self._pieces[y] = sum(self._pieces.get(x, 1) for x in inputs)
+        if not self.fuse and self._leaves_its_node(node):
+            y = copy_of(y) if isinstance(op, P.View) else y
+            self.result.forced.add(y)
+        return [y]
+
+    def _leaves_its_node(self, node: Node) -> bool:
+        if not node.origin:
+            return not isinstance(node.op, P.View)
+        return any(reader.origin != node.origin for reader in self.graph.readers[node.output])
+
+    def _companion(self, piece: Value, inputs: Sequence[Value]) -> Value | None:
+        shape = E.exprs(piece.shape)
+        alike = [x for x in inputs if x in self._anchored and E.exprs(x.shape) == shape]
+        return None if piece in self._anchored or not alike else alike[-1]
+
+    def _should_place(self, node: Node, inputs: Sequence[Value]) -> bool:
+        if sum(self._pieces.get(x, 1) for x in inputs) > _MOST_PIECES:
+            return True
+        if not self.fuse or not any(x in self._anchored for x in inputs):
+            return False
+        return node.output in self._returned or all(
+            x in self._anchored or self._is_free(x) or self._companion(x, inputs) is not None
+            for x in inputs
+        )
+
+    def _place(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        pieces = []
+        for old, x in zip(node.inputs, inputs, strict=True):
+            piece = self.claim(copy_of(x, node.origin) if old in self._returned else x, node.origin)
+            companion = self._companion(x, inputs)
+            if piece is not x and piece.node is not None and companion is not None:
+                self.result.companions[piece.node] = companion
+            pieces.append(piece)
+        new = clone(node, pieces)
+        self.result.placed.add(new)
+        self._anchored.add(new.output)
+        return new.outputs
+
+
+def place(graph: Graph, *, fuse: bool) -> Placement:
+    """Afterwards each output is a different tensor, computed by the graph, and in no other."""
+    placer = _Placer(graph, fuse)
+    new = rewrite(graph, placer.rule)
+    outputs = tuple(placer.claim(y) for y in new.outputs)
+    for old, y in zip(graph.outputs, outputs, strict=True):
+        y.name = y.name or old.name
+    placer.result.graph = Graph(new.inputs, outputs)
+    return placer.result

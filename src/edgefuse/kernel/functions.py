@@ -1,0 +1,104 @@
+"""float32 functions as vector arithmetic, for targets whose own take one lane at a time.
+
+Each is within a few units in the last place, and keeps infinities and NaN. The coefficients are
+minimax fits for relative error over the stated ranges.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from edgefuse import expr as E
+from edgefuse.dtypes import F32, I32
+from edgefuse.expr import Expr
+
+_LN2_HIGH = 0.693359375
+"""Has few enough bits that its product with any exponent is exact."""
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23
+"""Adding it leaves a small number's nearest integer in the low bits of the sum."""
+_EXP = (0.49999998150753083, 0.16666543466889522, 0.041667200434059054, 0.008366541406275558,
+        0.0013882526036604736)  # fmt: skip
+"""`(e**r - 1 - r) / r**2` for `|r| <= ln(2) / 2`."""
+_ERF_ABOVE = (1.1283791461248223, 0.19040819889003624, 0.052748937849546235, 0.003765687768655847,
+              0.00028488368872272814, 2.0500652475465005e-06)  # fmt: skip
+_ERF_BELOW = (1.0, 0.5020776133015228, 0.11410981483668317, 0.01496935828010908,
+              0.0011625515522925515, 3.8091538337428073e-05)  # fmt: skip
+"""`erf(x) / x` as a ratio of polynomials in `x**2`, for `|x| <= 3.92`; beyond that erf is 1."""
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    result = E.const(coefficients[-1], F32)
+    for coefficient in reversed(coefficients[:-1]):
+        result = E.fma(result, x, coefficient)
+    return result
+
+
+def _power_of_two(n: Expr) -> Expr:
+    return E.bitcast((n + 127) << 23, F32)
+
+
+def _split_exponential(x: Expr) -> tuple[Expr, Expr]:
+    """`(n, p)` with `e**x == 2**n * (1 + p)`."""
+    rounded = E.fma(x, math.log2(math.e), _ROUNDER)
+    n = rounded - _ROUNDER
+    r = E.fma(n, -_LN2_LOW, E.fma(n, -_LN2_HIGH, x))
+    whole = E.bitcast(rounded, I32) - E.bitcast(E.const(_ROUNDER, F32), I32)
+    return whole, E.fma(r * r, _polynomial(r, _EXP), r)
+
+
+def exp(x: Expr) -> Expr:
+    # Two factors, because 2**128 is no float although results just under it are. Results that
+    # would be subnormal are zero: some processors take a hundred times longer over those.
+    n, p = _split_exponential(E.clamp(x, -87.3, 89))
+    scale = _power_of_two(n >> 1)
+    return E.select(x < -87.3, 0, E.fma(p, scale, scale) * _power_of_two(n - (n >> 1)))
+
+
+def _expm1_in_range(x: Expr) -> Expr:
+    n, p = _split_exponential(x)
+    return E.fma(_power_of_two(n), p, _power_of_two(n) - 1)
+
+
+def expm1(x: Expr) -> Expr:
+    return E.select(x > 20, exp(x), _expm1_in_range(E.clamp(x, -20, 20)))
+
+
+def tanh(x: Expr) -> Expr:
+    grown = _expm1_in_range(E.clamp(x + x, -20, 20))
+    return grown / (grown + 2)
+
+
+def sigmoid(x: Expr) -> Expr:
+    n, p = _split_exponential(E.clamp(-x, -20, 88))
+    return E.select(x < -87.3, 0, 1 / (E.fma(p, _power_of_two(n), _power_of_two(n)) + 1))
+
+
+def erf(x: Expr) -> Expr:
+    x = E.clamp(x, -3.92, 3.92)
+    return E.clamp(x * _polynomial(x * x, _ERF_ABOVE) / _polynomial(x * x, _ERF_BELOW), -1, 1)
+
+
+def log(x: Expr) -> Expr:
+    subnormal = x < 2.0**-126
+    bits = E.bitcast(E.select(subnormal, x * 2.0**23, x), I32)
+    # x == 2**n * m with m in [sqrt(1/2), sqrt(2)), and ln(m) == 2 * atanh((m - 1) / (m + 1)).
+    n = (bits - E.bitcast(E.const(math.sqrt(0.5), F32), I32)) >> 23
+    m = E.bitcast(bits - (n << 23), F32)
+    s = (m - 1) / (m + 1)
+    power = n.cast(F32) - E.select(subnormal, E.const(23, F32), 0)
+    series = s * _polynomial(s * s, (2, 2 / 3, 2 / 5, 2 / 7, 2 / 9))
+    finite = E.fma(power, _LN2_HIGH, E.fma(power, _LN2_LOW, series))
+    edge = E.select(x.eq(0), -math.inf, E.select(x < 0, math.nan, x))
+    return E.select((x > 0) & (x < math.inf), finite, edge)
+
+
+def log1p(x: Expr) -> Expr:
+    rounded = x + 1  # The ratio below undoes this sum's rounding error.
+    return E.select(rounded.eq(1) | x.eq(math.inf), x, log(rounded) * (x / (rounded - 1)))
+
+
+FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
+    function.__name__: function for function in (exp, expm1, tanh, sigmoid, erf, log, log1p)
+}

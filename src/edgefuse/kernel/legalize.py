@@ -1,0 +1,112 @@
+"""Rewrites what a target lacks, or leaves undefined, into what it has."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from edgefuse import expr as E
+from edgefuse.dtypes import F16, F32, I8, I16, I32, I64, INDEX, U8, DType, unsigned
+from edgefuse.expr import Expr
+from edgefuse.expr.scalar import rebuild
+from edgefuse.kernel import ir, narrow
+from edgefuse.kernel.functions import FUNCTIONS
+from edgefuse.target import Target
+
+
+def legalize(kernel: ir.Kernel, target: Target) -> ir.Kernel:
+    return replace(kernel, body=ir.map_expressions(kernel.body, _Legalizer(target).lower))
+
+
+class _Legalizer:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._done: dict[Expr, Expr] = {}
+        self._has_half = (
+            target.has_work_groups or target.has_feature("f16c") or target.has_feature("neon")
+        )
+
+    def lower(self, root: Expr) -> Expr:
+        done = self._done
+        for node in E.postorder([root], done):
+            args = tuple([done[arg] for arg in node.args])
+            if self._lacks(node.dtype) or (node.op == "cast" and self._lacks(node.args[0].dtype)):
+                expanded = self._as_bits(node, args)
+            else:
+                same = node if args == node.args else rebuild(node, args)
+                expanded = self._expand(same)
+                if expanded is None:
+                    done[node] = done[same] = same
+                    continue
+            done.update((arg, arg) for arg in args)
+            done[node] = self.lower(expanded)
+        return done[root]
+
+    def _lacks(self, dtype: DType) -> bool:
+        return dtype.is_narrow and not (dtype is F16 and self._has_half)
+
+    def _as_bits(self, node: Expr, args: tuple[Expr, ...]) -> Expr:
+        """A type that the target lacks is held as an unsigned integer."""
+        bits = unsigned(node.dtype.itemsize)
+        if node.op == "const":
+            return E.const(narrow.bits_of(node.value, node.dtype), bits)
+        if node.op == "cast":
+            source = node.args[0].dtype
+            x = narrow.decode(args[0], source) if self._lacks(source) else args[0]
+            return narrow.encode(x, node.dtype) if self._lacks(node.dtype) else x.cast(node.dtype)
+        if node.op == "bitcast":
+            return E.bitcast(args[0], bits)
+        if node.op == "select":
+            return E.select(*args)
+        return E.make(node.op, bits, args, node.attr, lanes=node.lanes)
+
+    def _expand(self, x: Expr) -> Expr | None:
+        """What replaces a node whose arguments are legal; None if it is legal too."""
+        op, dtype = x.op, x.dtype
+        if dtype is INDEX:
+            return None
+        if op == "cast" and F16 in (dtype, x.args[0].dtype) and F32 not in (dtype, x.args[0].dtype):
+            return x.args[0].cast(F32).cast(dtype)
+        if op in FUNCTIONS and dtype is F32 and not self.target.has_work_groups:
+            return FUNCTIONS[op](x.args[0])
+        if op == "sigmoid":
+            return 1 / (E.unary("exp", -x.args[0]) + 1)
+        if op == "rescale":
+            return _rescale(*x.args, double=x.attr, target=self.target)
+        if op == "dot" and not (self.target.has_dot4 or x.attr == "s16s16" and self.target.triple):
+            return _dot(*x.args, kind=x.attr)
+        if op in ("min", "max") and dtype.is_float and not self.target.has_feature("neon"):
+            a, b = x.args
+            beaten = b < a if op == "min" else a < b
+            return E.select(beaten if b.is_const and b.lo == b.lo else beaten | E.is_nan(b), b, a)
+        if op in ("shl", "shr") and not 0 <= x.args[1].lo <= x.args[1].hi < dtype.bits:
+            return E.binary(op, x.args[0], x.args[1] & (dtype.bits - 1))
+        if op in ("div", "rem") and dtype.is_integer:
+            return _safe_division(x)
+        return None
+
+
+def _safe_division(x: Expr) -> Expr | None:
+    """Hardware traps on a divisor of 0, and on the least integer over -1."""
+    a, b = x.args
+    if b.lo > 0 or b.hi < -1 or x.attr == "guarded":
+        return None
+    trapping = b.eq(0) | b.eq(-1) if x.dtype.kind == "int" else b.eq(0)
+    safe = E.make(x.op, x.dtype, (a, E.select(trapping, 1, b)), "guarded")
+    return E.select(trapping, a * b if x.op == "div" else 0, safe)
+
+
+def _dot(total: Expr, a: Expr, b: Expr, kind: str) -> Expr:
+    width = 16 if kind == "s16s16" else 8
+    for shift in range(0, 32, width):
+        left = (a >> shift).cast(I16 if width == 16 else U8 if kind == "u8s8" else I8)
+        total += left.cast(I32) * (b >> shift).cast(I16 if width == 16 else I8).cast(I32)
+    return total
+
+
+def _rescale(x: Expr, multiplier: Expr, shift: Expr, double: bool, target: Target) -> Expr:
+    wide, count = x.cast(I64), shift.cast(I64)
+    half = 1 << (count - 1)
+    if double:
+        nudge = E.select(x < 0, E.const(-(1 << 30), I32), 1 << 30)
+        half += E.select(shift > 31, nudge, 0).cast(I64)
+    return ((wide * multiplier.cast(I64) + half) >> count).cast(I32)

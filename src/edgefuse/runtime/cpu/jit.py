@@ -1,0 +1,90 @@
+"""LLVM IR text to machine code, and machine code into this process."""
+
+from __future__ import annotations
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from edgefuse.errors import DeviceError
+from edgefuse.target import Target
+
+
+@cache
+def _initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+def processor_target(triple: str, cpu: str, features: str, l2_bytes: int = 512 << 10) -> Target:
+    """The Target of a processor, from LLVM's names for it."""
+    has = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    wide = {"avx512f", "avx512bw", "avx512vl", "avx512dq"} <= has
+    vnni = "avx512vnni" in has if wide else "avxvnni" in has
+    return Target(
+        name=cpu,
+        dialect="llvm",
+        version=".".join(map(str, llvm.llvm_version_info)),
+        vector_bytes=64 if wide else 32 if "avx2" in has else 16,
+        vector_registers=32 if wide or "neon" in has else 16,
+        dot4="u8s8" if vnni else "s8s8" if "dotprod" in has else "",
+        triple=triple,
+        cpu=cpu,
+        features=features,
+        l2_bytes=l2_bytes,
+    )
+
+
+@cache
+def host_target() -> Target:
+    _initialize()
+    sizes = [
+        path.read_text() for path in Path("/sys/devices/system/cpu").glob("cpu0/cache/index2/size")
+    ]
+    l2_bytes = int(sizes[0].strip().rstrip("K")) << 10 if sizes else 512 << 10
+    features = llvm.get_host_cpu_features().flatten()
+    return processor_target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, l2_bytes)
+
+
+def _machine(target: Target) -> Any:
+    _initialize()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def generate(source: str, target: Target, *, assembly: bool = False) -> bytes:
+    """An object file, or its assembly text."""
+    machine = _machine(target)
+    try:
+        with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+            module.triple, module.data_layout = target.triple, str(machine.target_data)
+            module.verify()
+            with (
+                llvm.create_pipeline_tuning_options() as tuning,
+                llvm.create_pass_builder(machine, tuning) as builder,
+                llvm.create_new_module_pass_manager() as passes,
+            ):
+                # Kernels arrive scheduled and hoisted; only their registers are still in memory.
+                passes.add_sroa_pass()
+                passes.run(module, builder)
+            code: bytes = (
+                machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
+            )
+    except RuntimeError as error:
+        raise DeviceError(f"LLVM could not compile the kernels: {error}") from error
+    return code
+
+
+class Library:
+    """Machine code, mapped into this process for as long as this object lives."""
+
+    def __init__(self, binary: bytes) -> None:
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host_target()))
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(binary))
+        self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        return int(self._engine.get_function_address(name))

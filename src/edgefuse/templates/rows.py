@@ -1,0 +1,143 @@
+"""Reductions over rows, one pass each, and a last pass for results as large as the input.
+
+This is softmax, every norm, arg-max and global pooling. On a CPU the vectors lie along the row if
+it is contiguous, and across neighbouring rows if it is not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from edgefuse import expr as E
+from edgefuse.expr import Expr
+from edgefuse.fusion import Group
+from edgefuse.fusion.inlining import operations
+from edgefuse.graph import Node, Value
+from edgefuse.graph import primitives as P
+from edgefuse.kernel import ir
+from edgefuse.templates.site import Site
+from edgefuse.templates.sweep import contiguous_axes, spread, sweep, vector_loop
+
+_RUN = 256
+"""Terms of a long float sum that are added up apart, so that rounding errors do not pile up."""
+
+
+def spans_row(group: Group, value: Value) -> bool:
+    """Whether a member has an element for each point of the domain, and not one for each row."""
+    assert isinstance(group.op, P.Reduce)
+    axes = P.axes_of(group.domain)
+    return not {axes[n] for n in group.op.axes}.isdisjoint(E.variables(*group.members[value]))
+
+
+def emit_rows(site: Site) -> None:
+    _Rows(site).emit()
+
+
+class _Rows:
+    def __init__(self, site: Site) -> None:
+        self.site, self.group, self.domain = site, site.group, site.group.domain
+        assert isinstance(self.group.op, P.Reduce)
+        order = site.storage.order(self.group.anchors[0].inputs[0])
+        self.order = [n for n in order if self.domain[n] != 1]
+        self.axes = [n for n in self.order if n in self.group.op.axes]
+        native = site.target.vector_bytes // 4
+        # Two vectors at a time hide the latency of the additions.
+        self.along = self.across = 1
+        self.inner: list[int] = []
+        if self.order[-1] not in self.axes:
+            several = not site.target.has_work_groups and E.hint(self.domain[self.order[-1]]) >= 32
+            self.across = native * (2 if several else 1)
+        elif not site.target.has_work_groups:
+            self.inner = self.axes[
+                len(self.axes) - contiguous_axes(site, self.domain, self.axes, 4, self._probe) :
+            ]
+            length = E.hint(E.volume(self.domain[n] for n in self.inner))
+            self.along = min(2 * native, 1 << max(length.bit_length() - 1, 0))
+
+    def _probe(self, point: P.Index) -> None:
+        results = {
+            a.output: E.var(f"result{n}", a.output.dtype) for n, a in enumerate(self.group.anchors)
+        }
+        for anchor in self.group.anchors:
+            self.site.builder.let(
+                "x", self.site.evaluate(self.group, anchor.inputs[0], point, results)
+            )
+        self.site.store(point, results)
+
+    def emit(self) -> None:
+        rows = self.group.anchors[0].output.shape
+        length = E.hint(E.volume(self.domain[n] for n in self.axes))
+        cost = length * (2 + sum(map(operations, self.group.nodes))) / self.along
+        sweep(self.site, "rows", rows, self._row, order=self.order, lanes=self.across, cost=cost)
+
+    def _row(self, row: P.Index) -> None:
+        site, results = self.site, {}
+        for anchor in self.group.anchors:
+            results[anchor.output] = site.builder.let("result", self._reduce(anchor, row, results))
+        site.store(row, results, lambda y: not spans_row(self.group, y))
+        if any(spans_row(self.group, y) for y in self.group.stored):
+            self._walk(row, lambda at: site.store(at, results, lambda y: spans_row(self.group, y)))
+
+    def _walk(
+        self,
+        row: P.Index,
+        visit: Callable[[P.Index], None],
+        flush: Callable[[], None] | None = None,
+    ) -> None:
+        """Visits the row's points, and calls `flush` after every `_RUN` visits or fewer."""
+        builder, domain = self.site.builder, self.domain
+        inner = self.inner or self.axes[-1:]
+        outer = self.axes[: -len(inner)]
+        length = E.as_expr(E.volume(domain[n] for n in inner))
+        with builder.loops("line", [domain[n] for n in outer]) as lines:
+            index = list(row)
+            for axis, line in zip(outer, lines, strict=True):
+                index[axis] = line
+            run = _RUN * self.along
+            runs = length // run if flush else E.ZERO
+            if flush and runs is not E.ZERO:
+                with builder.loop("run", runs) as n:
+                    vector_loop(
+                        builder,
+                        "at",
+                        run,
+                        self.along,
+                        lambda at: visit(spread(index, inner, n * run + at, domain)),
+                    )
+                    flush()
+            rest = length - runs * run
+            vector_loop(
+                builder,
+                "at",
+                rest,
+                self.along,
+                lambda at: visit(spread(index, inner, runs * run + at, domain)),
+            )
+            if flush:
+                flush()
+
+    def _reduce(self, anchor: Node, row: P.Index, results: dict[Value, Expr]) -> Expr:
+        assert isinstance(anchor.op, P.Reduce)
+        builder, kind, (x,) = self.site.builder, anchor.op.kind, anchor.inputs
+        start = E.identity(kind, x.dtype)
+        lanes = max([self.along, *(position.lanes for position in row)])
+        total = part = builder.register("total", start, lanes)
+        terms = E.hint(E.volume(self.domain[n] for n in self.axes)) // self.along
+        if kind == "add" and x.dtype.is_float and terms > 2 * _RUN:
+            part = builder.register("part", start, lanes)
+
+        def visit(point: P.Index) -> None:
+            term = self.site.evaluate(self.group, x, point, results)
+            used = max(position.lanes for position in point)
+            if used < lanes:  # The end of the row: the other lanes take the identity.
+                picks = [min(n, used) for n in range(lanes)]
+                term = ir.shuffle(ir.splat(term, max(used, 2)), [n if n < used else max(used, 2) for n in picks],
+                                  ir.splat(start, max(used, 2)))  # fmt: skip
+            builder.assign(part, E.binary(kind, part, term))
+
+        def flush() -> None:
+            builder.assign(total, total + part)
+            builder.assign(part, start)
+
+        self._walk(row, visit, None if part is total else flush)
+        return ir.fold_lanes(kind, total) if self.along > 1 else total

@@ -1,0 +1,258 @@
+"""What a template is given: a group, and the callbacks that load its operands and store its results.
+
+A template never sees the fused elementwise work or the layouts. It asks `load` for an element of
+an anchor's input, at any index, and hands each finished element to `store`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from edgefuse import expr as E
+from edgefuse.dtypes import Array, DType, dtype_of
+from edgefuse.expr import Dim, Expr
+from edgefuse.fusion import Group, Storage
+from edgefuse.graph import Value
+from edgefuse.graph import primitives as P
+from edgefuse.graph.elements import INLINABLE, Load, element
+from edgefuse.kernel import ir
+from edgefuse.kernel.builder import Builder
+from edgefuse.options import Options
+from edgefuse.reference import fold
+from edgefuse.target import Target
+
+_SMALL_CONSTANT = 1 << 14
+"""Elements up to which a constant is always folded and stored as it is."""
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """A constant in the form that one kernel reads."""
+
+    data: Array
+    source: Value | None
+
+
+@dataclass(frozen=True, eq=False)
+class Scratch:
+    """Part of the arena that only one group's kernels use."""
+
+    stem: str
+    dtype: DType
+    count: Dim
+
+
+Backing = Value | Packed | Scratch
+
+
+def is_expanded(value: Value, depth: int = 6) -> bool:
+    """Whether a constant is much larger than what it is computed from, as a broadcast or
+    dequantized one is. Kernels then compute it as they read it."""
+    if E.hint(value.size) <= _SMALL_CONSTANT or not isinstance(value.op, INLINABLE) or not depth:
+        return False
+    sources = sum(E.hint(x.nbytes) for x in value.inputs)
+    return 1.5 * sources < E.hint(value.nbytes) or any(
+        is_expanded(x, depth - 1) for x in value.inputs
+    )
+
+
+class Site:
+    def __init__(self, group: Group, storage: Storage, target: Target, options: Options) -> None:
+        self.group, self.storage, self.target, self.options = group, storage, target, options
+        self.builder = Builder()
+        """For the kernel being written; `launch` replaces it."""
+        self.kernels: list[ir.Kernel] = []
+        self.backing: dict[ir.Buffer, Backing] = {}
+        self.supplied: dict[Value, Load] = {}
+        """Tensors that the template itself holds, such as the result of an upstream group."""
+        self._buffers: dict[tuple[Value, bool], ir.Buffer] = {}
+
+    def load(self, value: Value, index: Sequence[E.Operand], valid: Expr = E.TRUE) -> Expr:
+        """An element, or a vector if the index has lanes. Where not `valid`, memory is not
+        touched and the result is unspecified: use `load_padded` for a defined one."""
+        return _Reader(self, self.group, (), {}).load(value, tuple(map(E.as_expr, index)), valid)
+
+    def load_padded(
+        self, value: Value, index: Sequence[E.Operand], valid: Expr, fill: float = 0
+    ) -> Expr:
+        x = self.load(value, index, valid)
+        plain = x.args[0] if x.op == "cast" and x.dtype.is_float else x
+        if fill == 0 and plain.op == "load" and plain.args[1] is valid:
+            return x
+        return E.select(valid, x, fill)
+
+    def evaluate(
+        self, group: Group, value: Value, point: Sequence[E.Operand], results: Mapping[Value, Expr]
+    ) -> Expr:
+        """A member of `group`, or a reduction's input, at a point of the group's domain.
+
+        `results` holds the anchors' outputs there.
+        """
+        at = tuple(map(E.as_expr, point))
+        return _Reader(self, group, at, results).load(value, at, E.TRUE)
+
+    def store(
+        self,
+        point: Sequence[E.Operand],
+        results: Mapping[Value, Expr] | Expr | None = None,
+        only: Callable[[Value], bool] | None = None,
+    ) -> None:
+        """Runs the epilogue at a point of the domain, given the anchor's output or outputs there.
+
+        Every lane of the point must be in range, and no point is stored twice.
+        """
+        if isinstance(results, Expr):
+            results = {self.group.anchors[0].output: results}
+        reader = _Reader(self, self.group, tuple(map(E.as_expr, point)), results or {})
+        values = [y for y in self.group.stored if only is None or only(y)]
+        elements = [reader.load(y, (), E.TRUE) for y in values]
+        for y, result in zip(values, elements, strict=True):
+            buffer, position = self.address(y, reader.index_of(y), writable=True)
+            self.builder.store(buffer, position, result.cast(buffer.dtype))
+
+    def address(
+        self, value: Value, index: Sequence[E.Operand], *, writable: bool = False
+    ) -> tuple[ir.Buffer, Expr]:
+        """Where an element of a tensor that is in memory is."""
+        root, position = self.storage.address(value, tuple(map(E.as_expr, index)), self.load)
+        if (root, writable) not in self._buffers:
+            if root.is_constant:
+                buffer = self.constant("table", fold(root), root)
+            else:
+                buffer = self._buffer(
+                    "out" if writable else "in", self.storage.dtype(root), writable, root
+                )
+            self._buffers[root, writable] = buffer
+        return self._buffers[root, writable], position
+
+    def constant(self, stem: str, data: Array, source: Value | None = None) -> ir.Buffer:
+        """A buffer that holds `data` in row-major order: packed weights, computed from `source`."""
+        data = aligned(data)
+        bounds = None
+        if data.dtype.kind in "iu" and 0 < data.size <= _SMALL_CONSTANT:
+            bounds = (int(data.min()), int(data.max()))
+        return self._buffer(stem, dtype_of(data.dtype), False, Packed(data, source), bounds)
+
+    def scratch(self, stem: str, dtype: DType, count: Dim) -> ir.Buffer:
+        """`count` elements of the arena, shared by the group's kernels and by all threads."""
+        return self._buffer(stem, dtype, True, Scratch(stem, dtype, count))
+
+    def _buffer(
+        self,
+        stem: str,
+        dtype: DType,
+        writable: bool,
+        backing: Backing,
+        bounds: tuple[int, int] | None = None,
+    ) -> ir.Buffer:
+        buffer = ir.Buffer(f"{stem}{len(self.backing)}", dtype, writable=writable, bounds=bounds)
+        self.backing[buffer] = backing
+        return buffer
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[Builder]:
+        """Lets a template write statements only to look at them."""
+        real, self.builder = self.builder, Builder()
+        try:
+            yield self.builder
+        finally:
+            self.builder = real
+
+    def launch(
+        self, name: str, comment: str, grid: Sequence[E.Operand], block: Sequence[int] = (1,)
+    ) -> None:
+        """Ends the kernel being written. A group's kernels run one after another."""
+        body = self.builder.body
+        statements = list(ir.statements(body))
+        nodes = list(E.postorder(x for statement in statements for x in ir.expressions(statement)))
+        used = {node.attr for node in nodes if node.op == "load"}
+        for statement in statements:
+            used.update(
+                [statement.buffer]
+                if isinstance(statement, ir.Store)
+                else getattr(statement, "buffers", ())
+            )
+        parameters = tuple(buffer for buffer in self.backing if buffer in used)
+        symbols = tuple(node for node in nodes if E.is_symbol(node))
+        wide = self.target.has_work_groups and any(self._is_huge(b) for b in parameters)
+        arrays, sizes = tuple(self.builder.arrays), tuple(map(E.as_expr, grid))
+        self.kernels.append(
+            ir.Kernel(name, comment, parameters, symbols, arrays, sizes, tuple(block), body, wide)
+        )
+        self.builder = Builder()
+
+    def _is_huge(self, buffer: ir.Buffer) -> bool:
+        backing = self.backing[buffer]
+        if isinstance(backing, Packed):
+            return backing.data.nbytes >= 1 << 30
+        count = backing.count if isinstance(backing, Scratch) else backing.size
+        return count * buffer.dtype.itemsize >= 1 << 30 or E.volume(self.group.domain) >= 1 << 30
+
+
+def aligned(data: Array) -> Array:
+    """`data` as a dense array that starts on a cache line."""
+    if data.flags.c_contiguous and data.ctypes.data % 64 == 0:
+        return data
+    raw = np.empty(data.nbytes + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    result = raw[start : start + data.nbytes].view(data.dtype).reshape(data.shape)
+    result[...] = data
+    return result
+
+
+class _Reader:
+    """Builds the expressions for one point of a group's domain."""
+
+    def __init__(
+        self, site: Site, group: Group, point: P.Index, results: Mapping[Value, Expr]
+    ) -> None:
+        self._site, self._group = site, group
+        self._members = group.members if len(point) == len(group.domain) else {}
+        self._known: dict[object, Expr] = {value: x for value, x in results.items()}
+        self._point = {
+            axis: position
+            for axis, position in zip(P.axes_of(group.domain), point, strict=False)
+            if axis.op == "var"
+        } if point else {}  # fmt: skip
+
+    def index_of(self, member: Value) -> P.Index:
+        return tuple([E.transform(x, self._point) for x in self._members[member]])
+
+    def load(self, value: Value, index: P.Index, valid: Expr) -> Expr:
+        member = value in self._members
+        key = value if member else (value, index, valid)
+        if key not in self._known:
+            if member:
+                assert value.node is not None
+                at = () if isinstance(value.op, P.View) else self.index_of(value)
+                self._known[key] = self._member(value, at)
+            else:
+                self._known[key] = self._other(value, index, valid)
+        return self._known[key]
+
+    def _member(self, value: Value, index: P.Index) -> Expr:
+        assert value.node is not None
+        if isinstance(value.op, P.View):
+            if value.inputs[0] in self._members and self._group.anchors:
+                return self.load(value.inputs[0], (), E.TRUE)
+            index = self.index_of(value)
+        return element(value.node, index, E.TRUE, self.load)
+
+    def _other(self, value: Value, index: P.Index, valid: Expr) -> Expr:
+        site = self._site
+        if value in site.supplied:
+            return site.supplied[value](value, index, valid)
+        if valid is E.FALSE or E.as_expr(value.size) is E.ZERO:
+            return E.const(0, value.dtype)
+        if value.is_constant and not is_expanded(value):
+            if value.size == 1 and not value.dtype.is_narrow:
+                return E.const(fold(value).item(), value.dtype)
+        elif value not in site.storage.fused.in_memory:
+            assert value.node is not None
+            return element(value.node, index, valid, self.load)
+        buffer, position = site.address(value, index)
+        return ir.load(buffer, position, valid).cast(value.dtype)

@@ -1,0 +1,100 @@
+"""Top-k and sorting: by counting ranks where a GPU has the items for it, else with a heap."""
+
+from __future__ import annotations
+
+import math
+
+from edgefuse import expr as E
+from edgefuse.dtypes import BOOL, I32, INDEX
+from edgefuse.expr import Expr
+from edgefuse.graph import primitives as P
+from edgefuse.kernel import ir
+from edgefuse.templates.site import Site
+from edgefuse.templates.sweep import sweep
+
+Entry = tuple[Expr, Expr]
+"""A key, and its int32 position in the row."""
+_LONGEST_RANKED = 1 << 15
+
+
+def _precedes(a: Entry, b: Entry, descending: bool) -> Expr:
+    def above(x: Expr, y: Expr) -> Expr:
+        return (x > y) | (E.is_nan(x) & ~E.is_nan(y))
+
+    first, second = (a[0], b[0]) if descending else (b[0], a[0])
+    return above(first, second) | (~above(second, first) & (a[1] < b[1]))
+
+
+def emit_sort(site: Site) -> None:
+    (node,) = site.group.anchors
+    assert isinstance(node.op, P.Sort)
+    length = E.hint(node.inputs[0].shape[-1])
+    ranked = site.target.has_work_groups and length <= _LONGEST_RANKED
+    (_by_rank if ranked else _by_heap)(site, node.op.descending)
+
+
+def _by_rank(site: Site, descending: bool) -> None:
+    (x,), count = site.group.anchors[0].inputs, site.group.domain[-1]
+
+    def body(point: P.Index) -> None:
+        builder = site.builder
+        own = (builder.let("key", site.load(x, point)), point[-1].cast(I32))
+        rank = builder.register("rank", E.ZERO)
+        with builder.loop("other", x.shape[-1]) as n:
+            other = (site.load(x, (*point[:-1], n)), n.cast(I32))
+            builder.assign(rank, rank + _precedes(other, own, descending).cast(INDEX))
+        with builder.when(rank < count):
+            site.store((*point[:-1], builder.let("place", rank, below=count)), own[1])
+
+    sweep(site, "rank_sort", x.shape, body)
+
+
+def _by_heap(site: Site, descending: bool) -> None:
+    """Keeps the best entries so far in a heap that has the worst of them on top."""
+    (x,), shape = site.group.anchors[0].inputs, site.group.domain
+    count, total = shape[-1], E.volume(shape)
+    keys, places = site.scratch("keys", x.dtype, total), site.scratch("places", I32, total)
+    last = math.nan if x.dtype.is_float else x.dtype.highest
+    worst = (E.const(x.dtype.lowest if descending else last, x.dtype), E.const(I32.highest, I32))
+
+    def body(row: P.Index) -> None:
+        builder, base = site.builder, E.flatten(row, E.exprs(shape))
+
+        def get(slot: Expr) -> Entry:
+            key, place = ir.load(keys, base + slot), ir.load(places, base + slot)
+            return builder.let("key", key), builder.let("place", place)
+
+        def put(slot: Expr, entry: Entry) -> None:
+            builder.store(keys, base + slot, entry[0])
+            builder.store(places, base + slot, entry[1])
+
+        def replace_top(entry: Entry, size: Expr) -> None:
+            slot, sinking = (
+                builder.register("slot", E.ZERO),
+                builder.register("sinking", E.const(1, BOOL)),
+            )
+            with builder.repeat_while(sinking & (slot * 2 + 1 < size)):
+                left = builder.let("left", slot * 2 + 1)
+                right = E.minimum(left + 1, size - 1)
+                child = builder.let(
+                    "child", E.select(_precedes(get(left), get(right), descending), right, left)
+                )
+                worse = get(child)
+                builder.assign(sinking, _precedes(entry, worse, descending))
+                with builder.when(sinking):
+                    put(slot, worse)
+                    builder.assign(slot, child)
+            put(slot, entry)
+
+        with builder.loop("slot", count) as slot:
+            put(slot, worst)
+        with builder.loop("at", x.shape[-1]) as n:
+            entry = (builder.let("key", site.load(x, (*row[:-1], n))), n.cast(I32))
+            with builder.when(_precedes(entry, get(E.ZERO), descending)):
+                replace_top(entry, E.as_expr(count))
+        with builder.loop("done", count) as done:
+            size = count - 1 - done
+            site.store((*row[:-1], size), get(E.ZERO)[1])
+            replace_top(get(size), size)
+
+    sweep(site, "heap_sort", (*shape[:-1], 1), body, cost=8 * E.hint(x.shape[-1]))
