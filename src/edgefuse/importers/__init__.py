@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from importlib import import_module
 
+from edgefuse.importers.formats import importer_for
 from edgefuse.importers.model_file import ModelFile, Quantization, Request, TensorSpec
 
 __all__ = ["ModelFile", "Quantization", "Request", "TensorSpec", "open_model"]
 
-_FLATBUFFER_IDENTIFIERS = {b"TFL3": "tflite", b"CIR0": "tflite", b"TOSA": "tosa"}
-
 
 def open_model(data: memoryview, request: Request) -> ModelFile:
     """Parses a model, whose format its content decides. `data` must stay unchanged."""
-    package = _FLATBUFFER_IDENTIFIERS.get(bytes(data[4:8]), "onnx")
+    package = importer_for(data, request.name)
     model: ModelFile = import_module(f"edgefuse.importers.{package}").open_model(data, request)
     return model

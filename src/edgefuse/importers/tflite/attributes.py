@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Sized
 from typing import Any
 
 from flatbuffers import flexbuffers
@@ -13,6 +14,7 @@ from edgefuse.errors import ModelError
 
 _ITEMS_PER_BYTE = 8
 """Offsets may share a target, so a few bytes could otherwise describe a vast tree."""
+_READING_ERRORS = ValueError, TypeError, LookupError, ArithmeticError, AssertionError, struct.error
 
 
 def read_attributes(data: Array) -> dict[str, Any]:
@@ -21,7 +23,7 @@ def read_attributes(data: Array) -> dict[str, Any]:
 
     def plain(item: Any, depth: int) -> Any:
         nonlocal items_left
-        items_left -= 1 + (len(item) if item.IsString or item.IsBlob or item.IsKey else 0)
+        items_left -= 1
         if items_left < 0 or depth > limits.MAX_NESTING:
             raise ValueError("it refers to itself")
         if item.IsMap:
@@ -30,11 +32,13 @@ def read_attributes(data: Array) -> dict[str, Any]:
         if item.IsVector or item.IsTypedVector:
             vector = item.AsVector if item.IsVector else item.AsTypedVector
             return [plain(element, depth + 1) for element in vector]
-        return item.Value
+        value = item.Value
+        items_left -= len(value) if isinstance(value, Sized) else 0
+        return value
 
     try:
         found = plain(flexbuffers.GetRoot(data.tobytes()), 0) if data.size else {}
-    except (ValueError, TypeError, LookupError, ArithmeticError, struct.error) as error:
+    except _READING_ERRORS as error:
         raise ModelError(f"its options are not a flexbuffer: {error}") from error
     if not isinstance(found, dict):
         raise ModelError("its options are not a flexbuffer map")

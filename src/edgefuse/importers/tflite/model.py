@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
 from edgefuse.errors import InputError, ModelError
 from edgefuse.graph import Value
 from edgefuse.importers.model_file import ModelFile, Request, TensorSpec, refuse_missing
+from edgefuse.importers.tflite.metadata import read_metadata
 from edgefuse.importers.tflite.parsing import Contents, Operation, Signature, Subgraph
 from edgefuse.importers.tflite.registry import known_operators
 from edgefuse.importers.tflite.tensors import COMPLEX_PARTS, OPAQUE_TYPES, Tensor
@@ -32,6 +35,10 @@ class TFLiteFile(ModelFile):
         self.stored_shapes = {
             name: tensor.shape for name, tensor in self._inputs.items() if None in tensor.signature
         }
+
+    @cached_property
+    def metadata(self) -> Mapping[str, Any]:  # type: ignore[override]
+        return read_metadata(self.contents, self._request.name)
 
     def trace(self, feeds: Mapping[str, Value]) -> Sequence[Value]:
         scope = {tensor: feeds[name] for name, tensor in self._inputs.items()}

@@ -53,6 +53,8 @@ class Contents:
     subgraphs: tuple[Subgraph, ...]
     signatures: Mapping[str, Signature]
     metadata: Mapping[str, Array]
+    data: Array
+    """The whole file."""
 
 
 def parse(data: memoryview, name: str) -> Contents:
@@ -89,6 +91,7 @@ class _Parser:
             subgraphs,
             {s.signature_key: self._signature(s, subgraphs) for s in model.signature_defs},
             {m.name: self._pick(self._buffers, m.buffer, "buffer") for m in model.metadata},
+            self._bytes,
         )
 
     def _damaged(self, reason: str) -> ModelError:

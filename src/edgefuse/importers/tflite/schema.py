@@ -20,6 +20,10 @@ QUANTIZATION = Layout(
 DIMENSION = Layout(
     "DimensionMetadata", "format:i8 dense_size:i32 array_segments:union array_indices:union"
 )
+INDEX_VECTORS = {
+    tag: Layout(f"{name}Vector", f"values:[{kind}]")
+    for tag, (name, kind) in enumerate([("Int32", "i32"), ("Uint16", "u16"), ("Uint8", "u8")], 1)
+}
 SPARSITY = Layout(
     "SparsityParameters",
     "traversal_order:[i32] block_map:[i32] dim_metadata:[DimensionMetadata]",

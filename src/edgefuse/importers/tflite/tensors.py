@@ -13,6 +13,8 @@ from edgefuse.errors import ModelError
 from edgefuse.graph import Value, constant
 from edgefuse.importers.flatbuffer import Table
 from edgefuse.importers.model_file import Quantization
+from edgefuse.importers.tflite.sparsity import densify
+from edgefuse.reference import fold
 
 COMPLEX_PARTS = {"complex64": F32, "complex128": F64}
 """In the graph, a complex tensor has one more axis, last, for its real and imaginary parts."""
@@ -105,7 +107,10 @@ def stored_value(tensor: Tensor) -> Value:
     """The constant that the file holds for `tensor`."""
     assert tensor.data is not None
     if tensor.sparsity is not None:
-        raise ModelError(f'tensor "{tensor.name}" is sparse, which is not supported')
+        stored = fold(
+            elements(tensor.data, tensor.dtype, tensor.data.size * 8 // tensor.dtype.bits)
+        )
+        return constant(densify(stored, tensor.shape, tensor.sparsity))
     shape = (*tensor.shape, 2) if tensor.type in COMPLEX_PARTS else tensor.shape
     if tensor.dtype.bits >= 8 and tensor.dtype is not BOOL:
         return constant(tensor.data[: tensor.stored_bytes].view(tensor.dtype.numpy).reshape(shape))

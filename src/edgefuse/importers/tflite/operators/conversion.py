@@ -38,6 +38,11 @@ def dequantize(node: Node, x: Value) -> Value:
     return ops.cast(x, F32) if x.dtype.is_float else real_value(x, node.input(0))
 
 
+@operator("DENSIFY")
+def densify(node: Node, x: Value) -> Value:
+    return x  # A sparse constant is expanded when it is first read.
+
+
 @operator(
     "FAKE_QUANT",
     Options("FakeQuantOptions", 58, "min:f32 max:f32 num_bits:i32 narrow_range:bool"),
