@@ -35,7 +35,8 @@ class DType:
         if self.is_narrow and self is not F16:
             import ml_dtypes
 
-            return np.dtype(getattr(ml_dtypes, self.name))
+            scalar: type[np.generic] = getattr(ml_dtypes, self.name)
+            return np.dtype(scalar)
         return np.dtype(self.name)
 
     @cached_property

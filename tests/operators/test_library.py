@@ -20,6 +20,10 @@ def softmax(x):
     return powers / powers.sum(1, keepdims=True)
 
 
+def first_rows(x):
+    return ops.slice_axis(ops.unstack(x, 0)[0], 0, 0, 2)
+
+
 def scattered(x, index):
     result = x.copy()
     np.add.at(result, tuple(index.T), x[0, :2])
@@ -40,7 +44,7 @@ CASES = {
     "concat": (lambda x, _: ops.concat([x, -x, x], 1), lambda x, _: np.concatenate([x, -x, x], 1)),
     "take": (lambda x, n: ops.take(x, n, 1), lambda x, n: np.take(x, n, 1)),
     "gather_nd": (ops.gather_nd, lambda x, n: x[tuple(n.T)]),
-    "scatter_nd": (lambda x, n: ops.scatter_nd(x, n, ops.slice_axis(ops.unstack(x, 0)[0], 0, 0, 2), "add"),
+    "scatter_nd": (lambda x, n: ops.scatter_nd(x, n, first_rows(x), "add"),
                    scattered),
     "softmax": (lambda x, _: ops.softmax(x, 1), lambda x, _: softmax(x)),
     "mean": (lambda x, _: ops.mean(x, (0, 2), keepdims=False), lambda x, _: x.mean((0, 2))),

@@ -168,7 +168,7 @@ class _Cutter:
         return self.slots.setdefault(value, len(self.slots))
 
     def compute(self, wanted: Sequence[Value]) -> None:
-        """Adds a stage for whatever `wanted` still needs. Constants are not passed on but redone."""
+        """Adds a stage for whatever `wanted` still needs. Each stage folds its own constants."""
         ready = {value for value in self.slots if not value.is_constant}
         nodes = ancestors([x for x in wanted if not x.is_constant], stop=ready)
         inside = set(nodes)

@@ -106,9 +106,8 @@ def binary(op: str, x: Operand, y: Operand) -> Expr:
         if op == "pow" and b.lo in (0.5, 2, 3):
             return unary("sqrt", a) if b.lo == 0.5 else a * a if b.lo == 2 else a * a * a
     if dtype.is_float:
-        if op == "div" and b.op == "const" and abs(math.frexp(b.lo)[0]) == 0.5:
-            if 1e-30 < abs(b.lo) < 1e30:  # The reciprocal of a power of two is exact.
-                return a * (1 / b.lo)
+        if op == "div" and b.op == "const" and _has_exact_reciprocal(b.lo):
+            return binary("mul", a, 1 / b.lo)
         return _node(op, dtype, a, b)
     if op in ("min", "max") and (a.hi <= b.lo or b.hi <= a.lo):
         return a if (a.hi <= b.lo) == (op == "min") else b
@@ -118,6 +117,10 @@ def binary(op: str, x: Operand, y: Operand) -> Expr:
             offset += a.args[1].lo if a.op == "add" else -a.args[1].lo
             return binary("add", a.args[0], offset)
     return _node(op, dtype, a, b, bounds=_integer_bounds(op, a, b))
+
+
+def _has_exact_reciprocal(x: float) -> bool:
+    return abs(math.frexp(x)[0]) == 0.5 and 1e-30 < abs(x) < 1e30
 
 
 def _logical(op: str, a: Expr, b: Expr) -> Expr:

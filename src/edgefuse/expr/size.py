@@ -96,7 +96,7 @@ class Size:
         return self != 0
 
     def _arithmetic(self, op: str, a: Any, b: Any) -> Any:
-        if not (isinstance(a, Size | Integral) and isinstance(b, Size | Integral)):
+        if not all(isinstance(x, Size | Integral) for x in (a, b)):
             return NotImplemented
         if op in ("floordiv", "mod"):
             if b <= 0:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 from edgefuse import expr as E
@@ -58,12 +59,12 @@ def sliding_window(
     if len(padding) != rank or any(amount < 0 for pair in padding for amount in pair):
         raise ModelError(f"padding {padding} does not fit {rank} spatial axes")
     shape = []
-    for axis, (extent, (lead, trail)) in enumerate(zip(extents, padding, strict=True)):
-        room = lead + extent + trail - window.span(axis)
+    for axis, (extent, amounts) in enumerate(zip(extents, padding, strict=True)):
+        room = extent + sum(amounts) - window.span(axis)
         if room < -window.stride[axis]:
             raise ModelError(f"a window of {window.size} does not fit an input of {extents}")
         shape.append(room // window.stride[axis] + 1)
-    return P.Window(*parts, tuple(lead for lead, _ in padding)), tuple(shape)  # type: ignore[arg-type, call-arg]
+    return replace(window, before=tuple(pair[0] for pair in padding)), tuple(shape)
 
 
 def _contract(x: Value, w: Value, op: P.Contract, spatial: E.Shape, dtype: DType | None) -> Value:

@@ -14,7 +14,7 @@ from edgefuse.graph import primitives as P
 
 
 def unary(op: str, x: Value) -> Value:
-    """One of `expr.scalar.UNARY`: exp, log, sqrt, tanh, erf, sigmoid, floor, rint, sin and so on."""
+    """One of `expr.scalar.UNARY`: exp, log, sqrt, tanh, erf, sigmoid, floor, sin and so on."""
     return apply(lambda a: E.unary(op, a), x)
 
 

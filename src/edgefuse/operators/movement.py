@@ -52,7 +52,7 @@ def transpose(x: Value, perm: Sequence[Dim] | None = None) -> Value:
     if sorted(order) != list(range(x.ndim)):
         raise ModelError(f"{order} is not a permutation of {x.ndim} axes")
     if isinstance(x.op, P.Transpose):
-        x, order = x.inputs[0], tuple(x.op.perm[axis] for axis in order)
+        order, x = tuple(map(x.op.perm.__getitem__, order)), x.inputs[0]
     if order == tuple(range(x.ndim)):
         return x
     return emit(P.Transpose(order), [x], [x.shape[axis] for axis in order], x.dtype)

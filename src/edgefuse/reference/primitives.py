@@ -134,7 +134,7 @@ def _contract(op: P.Contract, x: Array, w: Array, shape: tuple[int, ...]) -> Arr
     total = np.zeros((math.prod(shape[:-2]), *shape[-2:]), x.dtype)
     for tap, taps in _windows(x, op.window, shape, 0):
         rows = taps.reshape(len(total), groups, depth)
-        weights = w[(slice(None), slice(None), *tap)]
+        weights = w[(..., *tap, slice(None))]
         if depth == 1:
             total += rows * weights[..., 0]
         else:
@@ -146,4 +146,5 @@ def _contract(op: P.Contract, x: Array, w: Array, shape: tuple[int, ...]) -> Arr
 def _sort(x: Array, descending: bool) -> Array:
     if not descending:
         return np.argsort(x, axis=-1, kind="stable")
-    return x.shape[-1] - 1 - np.argsort(x[..., ::-1], axis=-1, kind="stable")[..., ::-1]
+    order: Array = x.shape[-1] - 1 - np.argsort(x[..., ::-1], axis=-1, kind="stable")
+    return order[..., ::-1]

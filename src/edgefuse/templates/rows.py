@@ -71,7 +71,8 @@ class _Rows:
         sweep(self.site, "rows", rows, self._row, order=self.order, lanes=self.across, cost=cost)
 
     def _row(self, row: P.Index) -> None:
-        site, results = self.site, {}
+        site = self.site
+        results: dict[Value, Expr] = {}
         for anchor in self.group.anchors:
             results[anchor.output] = site.builder.let("result", self._reduce(anchor, row, results))
         site.store(row, results, lambda y: not spans_row(self.group, y))
@@ -130,9 +131,9 @@ class _Rows:
             term = self.site.evaluate(self.group, x, point, results)
             used = max(position.lanes for position in point)
             if used < lanes:  # The end of the row: the other lanes take the identity.
-                picks = [min(n, used) for n in range(lanes)]
-                term = ir.shuffle(ir.splat(term, max(used, 2)), [n if n < used else max(used, 2) for n in picks],
-                                  ir.splat(start, max(used, 2)))  # fmt: skip
+                width = max(used, 2)
+                picks = [n if n < used else width for n in range(lanes)]
+                term = ir.shuffle(ir.splat(term, width), picks, ir.splat(start, width))
             builder.assign(part, E.binary(kind, part, term))
 
         def flush() -> None:

@@ -1,0 +1,28 @@
+"""The vector forms of float32 functions, against float64."""
+
+import math
+
+import numpy as np
+import pytest
+
+from edgefuse import expr as E
+from edgefuse.dtypes import F32
+from edgefuse.kernel.functions import FUNCTIONS
+
+EXACT = {"erf": np.vectorize(math.erf), "sigmoid": lambda x: 1 / (1 + np.exp(-x))}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_is_within_a_few_units_in_the_last_place(name):
+    rng, x = np.random.default_rng(0), E.var("x", F32)
+    anywhere = rng.integers(0, 1 << 32, 20_000).astype(np.uint32).view(np.float32)
+    edges = [0, -0.0, 1, -1, 88.7, 88.8, -87.3, -104, np.inf, -np.inf, np.nan]
+    with np.errstate(all="ignore"):
+        data = np.concatenate(
+            [anywhere, rng.uniform(-5, 5, 20_000), rng.uniform(-90, 90, 5_000), edges]
+        ).astype(np.float32)
+        exact = (EXACT.get(name) or getattr(np, name))(data.astype(np.float64))
+        expected = exact.astype(np.float32)
+    actual = E.evaluate(FUNCTIONS[name](x), {x: data})
+    tiny = 2 * np.finfo(np.float32).tiny  # Subnormal results may be zero.
+    np.testing.assert_allclose(actual, expected, rtol=4 * np.finfo(np.float32).eps, atol=tiny)

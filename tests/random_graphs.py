@@ -1,0 +1,120 @@
+"""Seeded random graphs, checked against the reference backend and shrunk when they fail.
+
+python -m tests.random_graphs FIRST LAST [BACKEND]
+"""
+
+import random
+import sys
+import traceback
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from edgefuse.graph import Value, model_node
+from tests.backends import assert_matches
+from tests.graphs import load_function, noise
+from tests.random_steps import CHANNELS, STEPS, Draw, UnfitError
+
+LARGEST = 60_000
+
+
+@dataclass(frozen=True)
+class Recipe:
+    seed: int
+    steps: tuple[int, ...]
+
+    @staticmethod
+    def of(seed):
+        return Recipe(seed, tuple(range(random.Random(seed).choice([3, 5, 8, 12, 16]))))
+
+    def feeds(self):
+        """The inputs of each run. With several runs, some extents change between them."""
+        rng = random.Random(f"feeds {self.seed}")
+        shape = [rng.choice([1, 1, 2]), *rng.choices([1, 2, 3, 5, 6, 7, 8, 14], k=2)]
+        shape = [*shape[: rng.choice([1, 2, 3, 3, 3])], rng.choice(CHANNELS)]
+        dtypes = [np.float32, rng.choice([np.int8, np.uint8]), np.float32]
+        rng.shuffle(dtypes)
+        changing = rng.sample(range(len(shape)), rng.choice([1, 2]))
+        runs = []
+        for growth in [0, *rng.sample(range(1, 9), 2)][: rng.choice([1, 1, 3])]:
+            now = [size + growth * (axis in changing) for axis, size in enumerate(shape)]
+            runs.append([noise(*now, dtype=dtype, seed=n) for n, dtype in enumerate(dtypes)])
+        return runs
+
+    def build(self, *inputs, log=None):
+        """The tensors that nothing reads, and a few that something does."""
+        pool, inexact, read, shown = list(inputs), set(), set(), []
+        for n in self.steps:
+            draw = Draw(f"{self.seed} {n}").begin(pool, inexact)
+            function, show = draw.choice(STEPS), draw.random() < 0.15
+            try:
+                with model_node(f"step{n}", function.__name__):
+                    results = function(draw)
+            except UnfitError:
+                continue
+            results = [results] if isinstance(results, Value) else list(results)
+            if not all(0 < y.size <= LARGEST and y.ndim <= 6 for y in results):
+                continue
+            if function.rounds or inexact.intersection(draw.used):
+                inexact.update(y for y in results if y.dtype.is_float)
+            if log is not None:
+                names = [f"v{pool.index(x)}" for x in draw.used]
+                log.append(f"v{len(pool)} {results} = {function.__name__}({', '.join(names)})")
+            read.update(draw.used)
+            shown += results[:1] * show
+            pool += results
+        return [*(y for y in pool[len(inputs) :] if y not in read), *shown] or pool[-1:]
+
+    def describe(self):
+        log = []
+        runs = self.feeds()
+        load_function(lambda *x: self.build(*x, log=log), runs[0], "reference").run(runs[0])
+        shapes = [f"{x.dtype}" for x in runs[0]], [feeds[0].shape for feeds in runs]
+        return "\n  ".join([f"{self} on {shapes[0]} of {shapes[1]}", *log])
+
+
+def check(recipe, backend, **options):
+    runs = recipe.feeds()
+    reference = load_function(recipe.build, runs[0], "reference")
+    model = load_function(recipe.build, runs[0], backend, **options)
+    for feeds in runs:
+        expected, actual = reference.run(feeds), model.run(feeds)
+        assert len(actual) == len(expected)
+        for name in expected:
+            assert_matches(actual[name], expected[name])
+
+
+def failure(recipe, backend, **options):
+    try:
+        check(recipe, backend, **options)
+    except Exception:
+        return traceback.format_exc(-5)
+    return None
+
+
+def shrink(recipe, backend, **options):
+    """A failing recipe with every step dropped that the failure does not need."""
+    for n in reversed(recipe.steps):
+        shorter = replace(recipe, steps=tuple(kept for kept in recipe.steps if kept != n))
+        if failure(shorter, backend, **options):
+            recipe = shorter
+    return recipe
+
+
+def main(first, last, backend="cpu"):
+    failed = 0
+    for seed in range(int(first), int(last)):
+        for fuse in (True, False):
+            if failure(Recipe.of(seed), backend, fuse=fuse):
+                small = shrink(Recipe.of(seed), backend, fuse=fuse)
+                print(
+                    f"{fuse=} {small.describe()}\n{failure(small, backend, fuse=fuse)}", flush=True
+                )
+                failed += 1
+                break
+    print(f"{failed} of {int(last) - int(first)} graphs failed")
+    return int(failed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
