@@ -9,8 +9,10 @@ from tests.backends import assert_matches
 class LiteRT:
     """A model in LiteRT. Like an edgefuse model, it keeps its state between runs."""
 
-    def __init__(self, data, *, reference=True, every_layer=False):
+    def __init__(self, data, *, reference=True, every_layer=False, xnnpack=False):
+        """Only `xnnpack` has MediaPipe's custom operators."""
         resolver = "BUILTIN_REF" if reference else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
+        resolver = "BUILTIN" if xnnpack else resolver
         self.interpreter = Interpreter(
             model_content=data,
             experimental_op_resolver_type=OpResolverType[resolver],
@@ -51,9 +53,9 @@ def assert_all_match(actual, expected, tolerance=1e-4):
     assert not failures, f"{len(failures)} of {len(expected)} differ:\n" + "\n".join(failures)
 
 
-def assert_equals_litert(graph, backend, *, runs=None, tolerance=1e-4, reference=True):
+def assert_equals_litert(graph, backend, *, runs=None, tolerance=1e-4, **kernels):
     """Runs a `GraphBuilder`'s file in both, on its own feeds or on each dict of `runs` in turn."""
     data = graph.build()
-    oracle, model = LiteRT(data, reference=reference), ef.load(data, backend)
+    oracle, model = LiteRT(data, **kernels), ef.load(data, backend)
     for feeds in runs or [graph.feeds]:
         assert_all_match(model.run(feeds), oracle.run(feeds), tolerance)

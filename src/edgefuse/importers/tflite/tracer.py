@@ -19,7 +19,7 @@ from edgefuse.importers.model_file import refuse_missing
 from edgefuse.importers.tflite.attributes import read_attributes
 from edgefuse.importers.tflite.parsing import Contents, Operation, Subgraph
 from edgefuse.importers.tflite.registry import known_operators
-from edgefuse.importers.tflite.tensors import OPAQUE_TYPES, Tensor, stored_value
+from edgefuse.importers.tflite.tensors import COMPLEX_PARTS, OPAQUE_TYPES, Tensor, stored_value
 
 Scope = dict[Tensor, Any]
 """A Value for each tensor. For an opaque type, whatever its operators choose to pass around."""
@@ -117,9 +117,33 @@ class Tracer:
                 raise ModelError(
                     f"it takes {', '.join(known.types)}, not {node.input(known.typed).type}"
                 )
+            moves_data = not known.types and not known.subgraphs and node.operation.outputs
+            if moves_data and any(map(_is_complex, node.operation.inputs)):
+                return _part_by_part(known.function, node, inputs)
             with np.errstate(all="ignore"):  # Absurd scales overflow, as they do in LiteRT.
                 results = known.function(node, *inputs)
-        return results if isinstance(results, list | tuple) else [results]
+        return _several(results)
+
+
+def _several(results: Any) -> Sequence[Any]:
+    return results if isinstance(results, list | tuple) else [results]
+
+
+def _is_complex(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.type in COMPLEX_PARTS
+
+
+def _part_by_part(function: Callable[..., Any], node: Node, inputs: Sequence[Any]) -> list[Value]:
+    """An operator that takes any type, applied to the real and the imaginary parts in turn."""
+    parts = [
+        ops.unstack(x, -1) if _is_complex(tensor) else (x, x)
+        for tensor, x in zip(node.operation.inputs, inputs, strict=True)
+    ]
+    real, imaginary = (_several(function(node, *part)) for part in zip(*parts, strict=True))
+    return [
+        ops.stack([a, b], -1) if _is_complex(tensor) else a
+        for tensor, a, b in zip(node.operation.outputs, real, imaginary, strict=True)
+    ]
 
 
 def _check_type(tensor: Tensor, value: Any) -> None:

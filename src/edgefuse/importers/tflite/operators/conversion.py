@@ -67,10 +67,7 @@ def fake_quant(node: Node, x: Value) -> Value:
 
 @operator("CAST")
 def cast(node: Node, x: Value) -> Value:
-    was_complex, is_complex = (t.type in COMPLEX_PARTS for t in (node.input(0), node.output))
-    if was_complex and not is_complex:
-        x = ops.unstack(x, -1)[0]
     y = ops.cast(x, node.output.dtype)
-    if is_complex and not was_complex:
+    if node.output.type in COMPLEX_PARTS and node.input(0).type not in COMPLEX_PARTS:
         return ops.stack([y, ops.full(y.shape, 0, y.dtype)], -1)
     return y

@@ -12,7 +12,7 @@ from edgefuse.expr import Dim
 from edgefuse.graph import Value, apply
 from edgefuse.importers.tflite.quantization import Activation
 from edgefuse.importers.tflite.registry import Options, operator
-from edgefuse.importers.tflite.tensors import COMPLEX_PARTS, Tensor
+from edgefuse.importers.tflite.tensors import Tensor
 from edgefuse.importers.tflite.tracer import Node
 
 
@@ -24,7 +24,7 @@ def reshape(node: Node, x: Value, shape: Value | None = None) -> Value:
     else:
         sizes = node.options.new_shape.tolist()
         sizes = [] if sizes == [0] else sizes  # Old converters wrote a scalar's shape so.
-    return ops.reshape(x, [*sizes, 2] if node.input(0).type in COMPLEX_PARTS else sizes)
+    return ops.reshape(x, sizes)
 
 
 def _joinable(x: Value, source: Tensor, output: Tensor) -> Value:
@@ -42,8 +42,8 @@ def _joinable(x: Value, source: Tensor, output: Tensor) -> Value:
 def concatenation(node: Node, *parts: Value) -> Value:
     if node.options.fused_activation_function != Activation.NONE:
         raise ModelError("a fused activation is not supported")
-    axis = ops.axis_of(node.options.axis, parts[0].ndim - (node.output.type in COMPLEX_PARTS))
-    return ops.concat([_joinable(x, node.input(n), node.output) for n, x in enumerate(parts)], axis)
+    alike = [_joinable(x, node.input(n), node.output) for n, x in enumerate(parts)]
+    return ops.concat(alike, node.options.axis)
 
 
 @operator("PAD")
