@@ -12,3 +12,6 @@ class Options:
     fast_math: bool = False
     fuse: bool = True
     threads: int = 1
+    choices: tuple[int, ...] = ()
+    """From the tuner, for one program: which of its template's tilings each group takes. They are
+    numbered from the one that should be fastest, which is the default."""

@@ -29,6 +29,8 @@ class Target:
 
     # GPUs
     compute_units: int = 1
+    busy_items: int = 256
+    """Work-items that keep one compute unit busy. A driver that runs on a processor needs one."""
     max_group_size: int = 256
     max_group_shape: tuple[int, int, int] = (256, 256, 64)
     local_memory_bytes: int = 16 << 10

@@ -22,6 +22,14 @@ _PIECE = 1 << 20
 """Bytes. One piece of a large input travels while the host stages the next."""
 
 
+class GroupSizeError(DeviceError):
+    """A built kernel allows fewer work-items than its tile has. Compile again within `limit`."""
+
+    def __init__(self, kernel: str, wanted: int, limit: int) -> None:
+        super().__init__(f"{kernel} needs {wanted} work-items, and the driver allows it {limit}")
+        self.limit = limit
+
+
 class QueuedDriver(Driver):
     def __init__(self) -> None:
         self._process = os.getpid()

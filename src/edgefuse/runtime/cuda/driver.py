@@ -72,7 +72,8 @@ class CudaDriver(QueuedDriver):
             max_allocation=call(api.cuDeviceTotalMem, self.device),
             dot4="ptx" if capability >= 61 else "",
             compute_units=read("MULTIPROCESSOR_COUNT"),
-            max_group_size=read("MAX_THREADS_PER_BLOCK"),
+            busy_items=512,
+            max_group_size=min(read("MAX_THREADS_PER_BLOCK"), 512),
             max_group_shape=(
                 read("MAX_BLOCK_DIM_X"),
                 read("MAX_BLOCK_DIM_Y"),

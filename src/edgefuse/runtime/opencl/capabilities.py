@@ -22,6 +22,10 @@ def target_of(device: cl.Device) -> Target:
         ptx = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv
     dot4 = next((name for extension, name in _DOT4.items() if extension in extensions), "")
     x, y, z = device.max_work_item_sizes[:3]
+    # Phone GPUs report dedicated local memory too, but do better with their caches.
+    is_desktop = device.local_mem_type == cl.device_local_mem_type.LOCAL and not any(
+        name.startswith(("cl_qcom_", "cl_arm_", "cl_img_")) for name in extensions
+    )
     return Target(
         name=device.name.strip(),
         dialect="opencl",
@@ -30,12 +34,11 @@ def target_of(device: cl.Device) -> Target:
         max_allocation=device.max_mem_alloc_size,
         dot4="ptx" if ptx >= 61 else dot4,
         compute_units=device.max_compute_units,
+        busy_items=1 if device.type & cl.device_type.CPU else 512 if is_desktop else 256,
         max_group_size=min(device.max_work_group_size, x, _LARGEST_GROUP),
         max_group_shape=(x, y, z),
         local_memory_bytes=device.local_mem_size,
-        # Phone GPUs report dedicated local memory too, but do better with their caches.
-        fast_local_memory=device.local_mem_type == cl.device_local_mem_type.LOCAL
-        and not any(name.startswith(("cl_qcom_", "cl_arm_", "cl_img_")) for name in extensions),
+        fast_local_memory=is_desktop,
         has_fma=bool(device.single_fp_config & cl.device_fp_config.FMA),
         ptx=ptx,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -18,9 +19,9 @@ from edgefuse.program import Code, link
 from edgefuse.runtime.driver import Address, Call, Cycle, Memory, Port, Replay
 from edgefuse.runtime.opencl.capabilities import build_options, target_of
 from edgefuse.runtime.opencl.memory import OpenCLMemory, handle_of
-from edgefuse.runtime.opencl.native import check, library
+from edgefuse.runtime.opencl.native import check, group_limit, library
 from edgefuse.runtime.opencl.replay import OpenCLReplay
-from edgefuse.runtime.queued import QueuedDriver
+from edgefuse.runtime.queued import GroupSizeError, QueuedDriver
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,10 @@ class OpenCLDriver(QueuedDriver):
             return b""
         with self.session():
             program = self._build(cl.Program(self.queue.context, link(codes)))
+            for code in codes:
+                limit = group_limit(program, code.name, self.device)
+                if limit < math.prod(code.block):
+                    raise GroupSizeError(code.name, math.prod(code.block), limit)
             return bytes(program.binaries[program.devices.index(self.device)])
 
     def load(self, binary: bytes, codes: tuple[Code, ...]) -> Module:

@@ -25,3 +25,21 @@ def check(status: int, call: str) -> None:
     if status:
         names = [name for name, code in vars(cl.status_code).items() if code == status]
         raise DeviceError(f"{call} failed: {names[0] if names else status}")
+
+
+def create_kernel(program: cl.Program, name: str) -> ctypes.c_void_p:
+    status = ctypes.c_int()
+    kernel = library.clCreateKernel(_pointer(program.int_ptr), name.encode(), ctypes.byref(status))
+    check(status.value, "clCreateKernel")
+    return _pointer(kernel)
+
+
+def group_limit(program: cl.Program, name: str, device: cl.Device) -> int:
+    """The most work-items that a group of this kernel may have."""
+    kernel, limit = create_kernel(program, name), _size()
+    query = (_pointer(device.int_ptr), int(cl.kernel_work_group_info.WORK_GROUP_SIZE))
+    answer = (_size(ctypes.sizeof(limit)), ctypes.byref(limit), None)
+    status = library.clGetKernelWorkGroupInfo(kernel, *query, *answer)
+    library.clReleaseKernel(kernel)
+    check(status, "clGetKernelWorkGroupInfo")
+    return limit.value

@@ -11,7 +11,7 @@ import pyopencl as cl
 
 from edgefuse.runtime.driver import Call, Cycle, Port
 from edgefuse.runtime.opencl.memory import handle_of
-from edgefuse.runtime.opencl.native import check, library
+from edgefuse.runtime.opencl.native import check, create_kernel, library
 from edgefuse.runtime.queued import QueuedDriver, QueuedReplay
 
 if TYPE_CHECKING:
@@ -34,11 +34,7 @@ class OpenCLReplay(QueuedReplay):
         weakref.finalize(self, _release, driver, self._kernels).atexit = False
         for number, call in enumerate(self.calls):
             assert module.program is not None
-            program, status = ctypes.c_void_p(module.program.int_ptr), ctypes.c_int()
-            name = module.codes[call.code].name.encode()
-            kernel = library.clCreateKernel(program, name, ctypes.byref(status))
-            check(status.value, "clCreateKernel")
-            self._kernels.append(ctypes.c_void_p(kernel))
+            self._kernels.append(create_kernel(module.program, module.codes[call.code].name))
             self.rebind(number)
 
     def rebind(self, number: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from functools import cache
 from pathlib import Path
 
@@ -26,8 +27,32 @@ def drivers() -> list[Driver]:
     if not found:
         cause = diagnose([platform.name for platform in platforms], Path("/dev"))
         raise DeviceError(f"there is no OpenCL device: {cause}")
-    found.sort(key=lambda driver: (driver.kind != "gpu", driver.shares_host_memory))
-    return [*found]
+    faults = {driver: _build_fault(driver) for driver in found if driver.kind == "cpu"}
+    working = [driver for driver in found if not faults.get(driver)]
+    if not working:
+        raise DeviceError(
+            f"there is no working OpenCL device: {faults[found[0]]} A driver that is older than "
+            "the processor fails so. Install your system's (pocl-opencl-icd on Debian and Ubuntu), "
+            "or use the cpu backend."
+        )
+    working.sort(key=lambda driver: (driver.kind != "gpu", driver.shares_host_memory))
+    return [*working]
+
+
+def _build_fault(driver: OpenCLDriver) -> str:
+    """Why the driver cannot compile an empty kernel; empty if it can.
+
+    A CPU driver lists any processor as a device, even one that its own LLVM does not know.
+    """
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # pyopencl's, on logs and on its cache.
+            cl.Program(driver.queue.context, "__kernel void empty(void) {}").compile()
+    except (cl.Error, DeviceError) as error:
+        cause = str(error).splitlines()[0]
+        version = " ".join(driver.device.platform.version.split()[:4])
+        return f"{version} cannot build a kernel for {driver.name} ({cause})."
+    return ""
 
 
 def _devices(platform: cl.Platform) -> list[cl.Device]:
