@@ -10,7 +10,7 @@ import re
 
 from edgefuse.errors import ModelError
 
-_FLATBUFFER_IDENTIFIERS = {b"TFL3": "tflite", b"CIR0": "tflite", b"TOSA": "tosa"}
+_FLATBUFFER_IDENTIFIERS = {b"TFL3": "tflite", b"CIR0": "circle", b"TOSA": "tosa"}
 _HEAD_BYTES = 1024
 _SHORTEST_MODEL = 8
 
@@ -25,15 +25,15 @@ _OTHER_FILES = {
         "an HTML or XML page. If it was downloaded, the server sent an error or a web page: look "
         "for the address of the raw file."
     ),
-    rb"PK\3\4.{26,300}/data\.pkl|\x80[\2-\5](\x95.{8})?\x8a\n\x6c\xfc\x9c\x46": (
+    rb"PK\x03\x04.{26,300}/data\.pkl|\x80[\x02-\x05](\x95.{8})?\x8a\n\x6c\xfc\x9c\x46": (
         "a PyTorch checkpoint. Export the model with torch.onnx.export."
     ),
-    rb"PK\3\4.{26}metadata\.json|\x89HDF\r\n": f"a Keras or HDF5 file. {_EXPORT}",
-    rb"PK\3\4|PK\5\6|\0{1,7}PK\3\4": f"a zip archive. {_UNPACK}",
+    rb"PK\x03\x04.{26}metadata\.json|\x89HDF\r\n": f"a Keras or HDF5 file. {_EXPORT}",
+    rb"PK\x03\x04|PK\x05\x06|\0{1,7}PK\x03\x04": f"a zip archive. {_UNPACK}",
     rb"\x1f\x8b|\xfd7zXZ\0|BZh[1-9]|\x28\xb5\x2f\xfd|7z\xbc\xaf|[^\x08].{256}ustar(\0|  \0)": (
         f"a compressed file or an archive. {_UNPACK}"
     ),
-    rb"\x80[\2-\5]": f"a Python pickle, which edgefuse never opens. {_EXPORT}",
+    rb"\x80[\x02-\x05]": f"a Python pickle, which edgefuse never opens. {_EXPORT}",
     rb'.{4}\0{4}\{"': f"a safetensors file, which has weights and no graph. {_EXPORT}",
     rb"GGUF": f"a GGUF file, which has weights and no graph. {_EXPORT}",
     rb".{4}ORTM": "in ONNX Runtime's own format. Load the .onnx file that it was made from.",
