@@ -1,0 +1,138 @@
+"""Circle's own operators, as the runtimes of the ONE project compute them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from edgefuse import operators as ops
+from edgefuse.errors import ModelError
+from edgefuse.graph import Value
+from edgefuse.importers.tflite import products
+from edgefuse.importers.tflite.quantization import Activation, activate, real_value
+from edgefuse.importers.tflite.recurrence import Weights, over_time, state_activation
+from edgefuse.importers.tflite.registry import FLOAT, FLOAT_OR_QUANTIZED, Options, operator
+from edgefuse.importers.tflite.tracer import Node
+
+_GPT_NEOX, _GPT_J = 0, 1
+
+
+def _reals(node: Node, *values: Value) -> list[Value]:
+    """The first inputs as floats. ONE has no integer kernel for these operators to equal."""
+    return [x if x.dtype.is_float else real_value(x, node.input(n)) for n, x in enumerate(values)]
+
+
+def _as_output(node: Node, y: Value) -> Value:
+    output = node.output
+    if output.dtype.is_float:
+        return y
+    return ops.quantize(y / output.scale, output.zero_point, output.dtype, ties="away")
+
+
+@operator(
+    "INSTANCE_NORM",
+    Options("InstanceNormOptions", 254, "epsilon:f32 fused_activation_function:i8"),
+    types=FLOAT_OR_QUANTIZED,
+    note="Quantized tensors are computed in float32.",
+)
+def instance_norm(node: Node, *inputs: Value) -> Value:
+    x, gamma, beta = _reals(node, *inputs)
+    if x.ndim not in (3, 4):
+        raise ModelError(f"it takes (N, H, W, C) or (N, C, L), not {x.shape}")
+    axes, line = ((1, 2), (-1,)) if x.ndim == 4 else ((2,), (-1, 1))
+    y = ops.normalize(x, axes, node.options.epsilon) * ops.reshape(gamma, line)
+    y = activate(y + ops.reshape(beta, line), node.options.fused_activation_function)
+    return _as_output(node, y)
+
+
+@operator(
+    "RMS_NORM",
+    Options("RmsNormOptions", 250, "epsilon:f32"),
+    types=FLOAT_OR_QUANTIZED,
+    note="Quantized tensors are computed in float32.",
+)
+def rms_norm(node: Node, *inputs: Value) -> Value:
+    x, gamma = _reals(node, *inputs)
+    return _as_output(node, ops.normalize(x, [-1], node.options.epsilon, center=False) * gamma)
+
+
+def _rotate(x: Value, sin: Value, cos: Value, mode: int) -> Value:
+    """Turns pairs of channels: one from each half of the last axis, or neighbors for GPT-J."""
+    if mode not in (_GPT_NEOX, _GPT_J):
+        raise ModelError(f"its mode {mode} is unknown")
+    pairs, axis = ((2, -1), -2) if mode == _GPT_NEOX else ((-1, 2), -1)
+    first, second = ops.unstack(ops.reshape(x, (*x.shape[:-1], *pairs)), axis)
+    return x * cos + ops.reshape(ops.stack([-second, first], axis), x.shape) * sin
+
+
+@operator("ROPE", Options("RoPEOptions", 249, "mode:i32"), types=FLOAT)
+def rope(node: Node, x: Value, sin: Value, cos: Value) -> Value:
+    return _rotate(x, sin, cos, node.options.mode)
+
+
+@operator(
+    "GRU",
+    Options("GRUOptions", 251, "fused_activation_function:i8 return_sequences:bool"),
+    types=FLOAT,
+    note="Time is the first axis. Each run starts from the given state.",
+)
+def gru(node: Node, *inputs: Value | None) -> Value:
+    x, _, bias, _, recurrent_bias, first = inputs
+    if x is None or first is None:
+        raise ModelError("it needs an input and a state")
+    from_input, from_state = (Weights.of(node, inputs, [n], asymmetric=False) for n in (1, 3))
+    # Converters leave the option unset for the usual tanh.
+    activation = node.options.fused_activation_function or Activation.TANH
+
+    def step(given: Value, state: Sequence[Value]) -> list[Value]:
+        (h,) = state
+        update, reset, new = ops.split(given, [h.shape[-1]] * 3, -1)
+        fed_back = products.add_bias(from_state.times(h), recurrent_bias)
+        old_update, old_reset, old_new = ops.split(fed_back, [h.shape[-1]] * 3, -1)
+        kept = ops.unary("sigmoid", update + old_update)
+        candidate = new + ops.unary("sigmoid", reset + old_reset) * old_new
+        return [kept * h + (1 - kept) * state_activation(candidate, activation)]
+
+    steps, (last,) = over_time(step, products.add_bias(from_input.times(x), bias), [first])
+    return steps if node.options.return_sequences else ops.expand_dims(last, [0])
+
+
+_KEYS, _VALUES = 8, 9
+
+
+@operator(
+    "ATTENTION",
+    types=FLOAT,
+    note="Caches that are variables are kept; those that are inputs are read and not written.",
+)
+def attention(node: Node, *inputs: Value) -> Value:
+    x, _, _, _, _, cos, sin, mask, _, _, position = inputs
+    batch, capacity, groups, depth = inputs[_KEYS].shape
+    tokens = x.shape[1]
+
+    def projected(y: Value, weights: int) -> Value:
+        return Weights.of(node, inputs, [weights], asymmetric=False).times(y)
+
+    def turned(y: Value) -> Value:
+        return _rotate(y, *(ops.expand_dims(table, [-2]) for table in (sin, cos)), _GPT_NEOX)
+
+    def cached(number: int, rows: Value) -> Value:
+        """The cache with the new `rows` in it, as `(batch, groups, capacity, depth)`."""
+        places = ops.iota((1, tokens, 1, 1), 1, start.dtype) + start
+        cache = ops.scatter(
+            inputs[number], rows, [places], lambda at, n: (at[0], n[0], *at[2:]), unique=True
+        )
+        if node.input(number).is_variable:
+            node.assign(number, cache)
+        return ops.transpose(cache, (0, 2, 1, 3))
+
+    start = ops.slice_axis(ops.reshape(position, [-1]), 0, 0, 1)
+    ops.check((start < 0) | (start > capacity - tokens), "the position is outside the cache")
+    q, k, v = (ops.reshape(projected(x, n), (batch, tokens, -1, depth)) for n in (1, 2, 3))
+    keys, values = cached(_KEYS, turned(k)), cached(_VALUES, v)
+    # Several heads of queries may share one group of keys and values.
+    q = ops.reshape(ops.transpose(turned(q), (0, 2, 1, 3)), (batch, groups, -1, depth))
+    logits = ops.matmul(q, ops.move_axis(keys, -1, -2)) * float(depth) ** -0.5
+    logits = ops.reshape(logits, (batch, -1, tokens, capacity)) + mask
+    mixed = ops.matmul(ops.reshape(ops.softmax(logits), (batch, groups, -1, capacity)), values)
+    heads = ops.transpose(ops.reshape(mixed, (batch, -1, tokens, depth)), (0, 2, 1, 3))
+    return projected(ops.reshape(heads, (batch, tokens, -1)), 4)

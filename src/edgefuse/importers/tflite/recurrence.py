@@ -1,0 +1,93 @@
+"""What recurrent layers share: the loop over time, and products with the weights of all gates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from edgefuse import operators as ops
+from edgefuse.dtypes import F32, I32, Array
+from edgefuse.errors import ModelError
+from edgefuse.graph import Value
+from edgefuse.importers.tflite import products
+from edgefuse.importers.tflite.quantization import Activation, activate
+from edgefuse.importers.tflite.tracer import Node
+
+Inputs = Sequence["Value | None"]
+Step = Callable[[Value, Sequence[Value]], Sequence[Value]]
+"""From one step's input and the state: the next state, whose first part is the step's output."""
+
+
+def required(inputs: Inputs, position: int) -> Value:
+    x = inputs[position] if position < len(inputs) else None
+    if x is None:
+        raise ModelError(f"input {position} is missing")
+    return x
+
+
+def over_time(
+    step: Step, x: Value, state: Sequence[Value], *, axis: int = 0, backward: bool = False
+) -> tuple[Value, Sequence[Value]]:
+    """Every step's output along `axis`, in the order of `x`, and the last state."""
+    count = x.shape[axis]
+    if count == 1:
+        state = step(ops.squeeze(x, [axis]), state)
+        return ops.expand_dims(state[0], [axis]), state
+
+    def body(n: Value, carried: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
+        time = count - 1 - n if backward else n
+        following = step(ops.take(x, time, axis, negative="clamp"), carried)
+        return following, following[:1]
+
+    last, (outputs,) = ops.loop(body, state, count=count)
+    return ops.move_axis(ops.flip(outputs, [0] * backward), 0, axis), last
+
+
+def state_activation(x: Value, activation: int) -> Value:
+    """The activation of a recurrent layer, which may be more than a clamp."""
+    if activation == Activation.TANH:
+        return ops.unary("tanh", x)
+    if activation == Activation.SIGN_BIT:
+        return ops.cast(ops.bitcast(x, I32) < 0, F32)
+    return activate(x, activation)
+
+
+def real_weights(node: Node, inputs: Inputs, position: int) -> Value:
+    """Weights that a hybrid layer uses as floats."""
+    w = required(inputs, position)
+    if w.dtype.is_float:
+        return ops.cast(w, F32)
+    return ops.dequantize(products.signed_weights(w), node.input(position).scale)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The matrices of several gates side by side, so that one product serves them all."""
+
+    matrix: Value
+    scales: Array | None
+    """One for each column, if the matrix holds integers."""
+    asymmetric: bool
+    """How floats are quantized to meet integer weights."""
+
+    @staticmethod
+    def of(node: Node, inputs: Inputs, positions: Sequence[int], *, asymmetric: bool) -> Weights:
+        parts = [required(inputs, n) for n in positions]
+        if parts[0].ndim != 2:
+            raise ModelError(f"its weights must be matrices, not {parts[0]}")
+        matrix = ops.transpose(ops.concat(parts, 0))
+        if matrix.dtype.is_float:
+            return Weights(ops.cast(matrix, F32), None, asymmetric)
+        scales = [
+            np.broadcast_to(products.channel_scales(node.input(n), w.shape[0]), int(w.shape[0]))
+            for n, w in zip(positions, parts, strict=True)
+        ]
+        return Weights(matrix, np.concatenate(scales), asymmetric)
+
+    def times(self, x: Value) -> Value:
+        """The product with floats."""
+        if self.scales is None:
+            return ops.matmul(x, self.matrix)
+        return products.hybrid_matmul(x, self.matrix, self.scales, asymmetric=self.asymmetric)
