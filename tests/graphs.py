@@ -3,9 +3,12 @@
 import numpy as np
 
 from edgefuse.api.model import Model
-from edgefuse.graph import Value
+from edgefuse.dtypes import dtype_of
+from edgefuse.fusion import fuse, groups_of
+from edgefuse.graph import Graph, Value
 from edgefuse.importers import ModelFile, TensorSpec
 from edgefuse.options import Options
+from edgefuse.passes import simplify
 from edgefuse.runtime.discovery import drivers
 
 
@@ -37,6 +40,19 @@ def load_function(function, arrays, backend, **options):
 
 def run_function(function, arrays, backend, **options):
     return list(load_function(function, arrays, backend, **options).run(arrays).values())
+
+
+def graph_of(function, arrays):
+    inputs = tuple(Value(x.shape, dtype_of(x.dtype)) for x in arrays)
+    results = function(*inputs)
+    return Graph(inputs, (results,) if isinstance(results, Value) else tuple(results))
+
+
+def kernels_of(function, arrays, **options):
+    """The anchor of each group, or "Map" for none, where no template joins two groups."""
+    graph, options = graph_of(function, arrays), Options(**options)
+    fused = fuse(simplify(graph, options), drivers("cpu")[0].target, options, lambda *_: False)
+    return [type(group.op).__name__ if group.op else "Map" for group in groups_of(fused.steps)]
 
 
 def noise(*shape, dtype=np.float32, seed=0):

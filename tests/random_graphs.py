@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from edgefuse.graph import Value, model_node
+from edgefuse.graph import Value, emit, model_node
+from edgefuse.graph.primitives import Reshape
 from tests.backends import assert_matches
 from tests.graphs import load_function, noise
 from tests.random_steps import CHANNELS, STEPS, Draw, UnfitError
@@ -53,6 +54,7 @@ class Recipe:
             except UnfitError:
                 continue
             results = [results] if isinstance(results, Value) else list(results)
+            results = [_alias(y) if y in pool else y for y in results]
             if not all(0 < y.size <= LARGEST and y.ndim <= 6 for y in results):
                 continue
             if function.rounds or inexact.intersection(draw.used):
@@ -71,6 +73,11 @@ class Recipe:
         load_function(lambda *x: self.build(*x, log=log), runs[0], "reference").run(runs[0])
         shapes = [f"{x.dtype}" for x in runs[0]], [feeds[0].shape for feeds in runs]
         return "\n  ".join([f"{self} on {shapes[0]} of {shapes[1]}", *log])
+
+
+def _alias(x):
+    """Whether an operator hands back its input may depend on which extents are symbols."""
+    return emit(Reshape(), [x], x.shape, x.dtype)
 
 
 def check(recipe, backend, **options):

@@ -11,6 +11,7 @@ from edgefuse.fusion.group import Group, Path
 from edgefuse.fusion.placement import Placement
 from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
+from edgefuse.graph.elements import INLINABLE
 from edgefuse.target import Target
 
 _DEEPEST = 32
@@ -73,6 +74,28 @@ class _Settler:
         self.in_memory: set[Value] = set()
         self._demands: dict[Value, _Demand] = defaultdict(_Demand)
         self._buffers: Counter[Group] = Counter()
+        self._costs: dict[Value, tuple[int, int]] = {}
+        for node in placement.graph.nodes:
+            if isinstance(node.op, INLINABLE) and not node.output.is_constant:
+                self._costs[node.output] = self._cost(node)
+
+    def _cost(self, node: Node) -> tuple[int, int]:
+        """The operations for an element, and the bytes loaded in all, of a node and of the work
+        that exists only for it. If that work needs a kernel, the node is the place to end it."""
+        work, loads, placement = operations(node), 0, self.placement
+        for x in dict.fromkeys(node.inputs):
+            more = 0, E.hint(x.nbytes)
+            if (
+                x in self._costs
+                and x not in self.growth.owner
+                and x not in placement.forced
+                and not isinstance(x.op, P.View | P.Concat)
+                and placement.graph.is_private(x)
+                and _ratio(node.output, x) == 1
+            ):
+                more = self._costs[x]
+            work, loads = work + more[0], loads + more[1]
+        return work, loads
 
     def keep(self, value: Value, group: Group | None = None) -> None:
         """Puts `value` in memory, written by `group`."""
@@ -117,8 +140,8 @@ class _Settler:
         extra = Counter(group for group, _ in demand.times if len(node.inputs) > 1)
         if any(self._buffers[group] + len(node.inputs) - 1 > MOST_BUFFERS for group in extra):
             return False
-        times, cost = sum(demand.times.values()), operations(node) + demand.repeated
-        loads = sum(E.hint(x.nbytes) for x in node.inputs)
+        times, (cost, loads) = sum(demand.times.values()), self._costs[y]
+        cost += demand.repeated
         if not (
             times <= 1.3
             or isinstance(node.op, P.View | P.Concat)

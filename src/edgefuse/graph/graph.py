@@ -48,9 +48,12 @@ class Graph:
     def _returned(self) -> frozenset[Value]:
         return frozenset(self.outputs)
 
+    def returns(self, value: Value) -> bool:
+        return value in self._returned
+
     def is_private(self, value: Value) -> bool:
         """Whether one node reads `value`, and it is no output."""
-        return len(self.readers[value]) == 1 and value not in self._returned
+        return len(self.readers[value]) == 1 and not self.returns(value)
 
 
 def clone(node: Node, inputs: Sequence[Value]) -> Node:

@@ -10,19 +10,30 @@ from edgefuse.graph import primitives as P
 from edgefuse.options import Options
 from edgefuse.passes.fold_affine import fold_affine
 from edgefuse.passes.fold_padding import fold_padding
+from edgefuse.passes.map_before_concat import map_before_concat
+from edgefuse.passes.merge_duplicates import merge_duplicates
+from edgefuse.passes.merge_siblings import merge_siblings
+from edgefuse.passes.multiply_by_reciprocals import multiply_by_reciprocals
 from edgefuse.passes.nest_concats import nest_concats
+from edgefuse.passes.requantize_in_float import requantize_in_float
 
 
-def simplify(graph: Graph, options: Options) -> Graph:
+def simplify(graph: Graph, options: Options, *, in_loop: bool = False) -> Graph:
     def inside_loops(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
         if not isinstance(node.op, P.Loop):
             return None
-        op = replace(node.op, body=simplify(node.op.body, options))
+        op = replace(node.op, body=simplify(node.op.body, options, in_loop=True))
         return add_node(op, inputs, [(y.shape, y.dtype) for y in node.outputs], node.origin).outputs
 
     if not options.fuse:
         return graph
     graph = rewrite(graph, inside_loops)
+    graph = merge_duplicates(graph)
     graph = fold_padding(graph)
     graph = fold_affine(graph)
+    graph = merge_siblings(graph)
+    graph = multiply_by_reciprocals(graph, strict_outputs=in_loop)
+    if options.fast_math:
+        graph = requantize_in_float(graph)
+    graph = map_before_concat(graph)
     return nest_concats(graph)
