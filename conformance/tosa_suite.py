@@ -67,7 +67,7 @@ class Tools:
         """Raises RuntimeError, with the program's output, if it fails."""
         self._check([self.native / program, *map(str, arguments)])
 
-    def generate(self, suite: Suite, folder: Path) -> None:
+    def generate(self, suite: Suite, folder: Path, jobs: int) -> None:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             self._check([
@@ -76,7 +76,7 @@ class Tools:
                 *("--profile", f"tosa-pro-{suite.profile}"),
                 *("--extension", *(f"tosa-ext-{name}" for name in suite.extensions)),
                 *("--build-directory", f"{scratch}/build", "--output-directory", f"{scratch}/out"),
-                *("--jobs", str(os.cpu_count() or 1)),
+                *("--jobs", str(jobs)),
             ])  # fmt: skip
             shutil.move(f"{scratch}/out", folder)
 
