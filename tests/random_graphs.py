@@ -1,6 +1,8 @@
 """Seeded random graphs, checked against the reference backend and shrunk when they fail.
 
 python -m tests.random_graphs FIRST LAST [BACKEND]
+
+With `isolated-cpu` or `isolated-opencl` for the backend, each tensor has its own allocation.
 """
 
 import random
@@ -12,8 +14,11 @@ import numpy as np
 
 from edgefuse.graph import Value, emit, model_node
 from edgefuse.graph.primitives import Reshape
+from edgefuse.options import Options
+from edgefuse.runtime.discovery import drivers
 from tests.backends import assert_matches
 from tests.graphs import load_function, noise
+from tests.isolation import GuardedDriver, IsolatedModel
 from tests.random_steps import CHANNELS, STEPS, Draw, UnfitError
 
 LARGEST = 60_000
@@ -80,10 +85,21 @@ def _alias(x):
     return emit(Reshape(), [x], x.shape, x.dtype)
 
 
+def _load(recipe, arrays, backend, options):
+    options = {"threads": 1 + recipe.seed % 3, **options}
+    if backend == "isolated-cpu":
+        chosen = [GuardedDriver(drivers("cpu")[0].target, at_end=end) for end in (True, False)]
+    elif backend.startswith("isolated-"):
+        chosen = drivers(backend.removeprefix("isolated-"))[:1]
+    else:
+        return load_function(recipe.build, arrays, backend, **options)
+    return IsolatedModel(recipe.build, chosen, Options(**options))
+
+
 def check(recipe, backend, **options):
     runs = recipe.feeds()
     reference = load_function(recipe.build, runs[0], "reference")
-    model = load_function(recipe.build, runs[0], backend, **options)
+    model = _load(recipe, runs[0], backend, options)
     for feeds in runs:
         expected, actual = reference.run(feeds), model.run(feeds)
         assert len(actual) == len(expected)

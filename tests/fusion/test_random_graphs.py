@@ -1,0 +1,55 @@
+"""Fused, unfused and reference results agree on random graphs, and kernels stay in their tensors."""
+
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.random_graphs import Recipe, check
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments, under=()):
+    command = [*under, sys.executable, *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.parametrize("fuse", [True, False], ids=["fused", "unfused"])
+@pytest.mark.parametrize("seed", range(40))
+def test_agrees_with_the_reference(seed, fuse, kernel_backend):
+    # GPU drivers take seconds to build what LLVM builds in a tenth of one.
+    if kernel_backend != "cpu" and seed not in range(1, 5):
+        pytest.skip("a few seeds only, where kernels are slow to build")
+    check(Recipe.of(seed), kernel_backend, fuse=fuse)
+
+
+def test_cpu_kernels_touch_no_guard_page():
+    result = python("-m", "tests.random_graphs", "100", "120", "isolated-cpu")
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(("at_end", "offset"), [(True, 100), (False, -1)])
+def test_guard_pages_catch_one_stray_byte(at_end, offset):
+    code = f"""
+import ctypes
+from edgefuse.target import REFERENCE
+from tests.isolation import GuardedDriver
+memory = GuardedDriver(REFERENCE, at_end={at_end}).allocate(100)
+print(len(ctypes.string_at(memory.pointer, 100)), flush=True)
+ctypes.string_at(memory.pointer + {offset}, 1)
+"""
+    result = python("-c", code)
+    assert (result.stdout, result.returncode) == ("100\n", -signal.SIGSEGV)
+
+
+@pytest.mark.skipif(not shutil.which("oclgrind"), reason="oclgrind is not installed")
+def test_oclgrind_finds_no_stray_access_or_race(tmp_path):
+    log = tmp_path / "log"
+    under = ["oclgrind", "--data-races", "--uniform-writes", "--log", log]
+    result = python("-m", "tests.random_graphs", "1", "5", "isolated-opencl", under=under)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert log.read_text() == ""
