@@ -19,13 +19,16 @@ _TRIAL_EXTENTS = (32, 1, 224)
 
 def declared_spec(info: onnx.ValueInfoProto) -> TensorSpec | None:
     """None if the file gives no type."""
-    name, kind = text(info.name), info.type.WhichOneof("value")
+    name, declared = text(info.name), info.type
+    if declared.HasField("optional_type"):  # It is taken to be always there.
+        declared = declared.optional_type.elem_type
+    kind = declared.WhichOneof("value")
     if kind not in (None, "tensor_type"):
         raise ModelError(
             f'"{name}" is of {kind.replace("_", " ")}; the inputs and outputs of a model must be '
             "tensors"
         )
-    tensor = info.type.tensor_type
+    tensor = declared.tensor_type
     if not tensor.elem_type:
         return None
     try:

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from edgefuse.errors import InputError, ModelError
 from edgefuse.graph import Value
 from edgefuse.importers.model_file import ModelFile, Request, TensorSpec, refuse_missing
-from edgefuse.importers.onnx import standard  # noqa: F401  (it fills the registry)
+from edgefuse.importers.onnx import microsoft, standard  # noqa: F401  (they fill the registry)
 from edgefuse.importers.onnx.interface import declared_spec, inferred_specs
 from edgefuse.importers.onnx.records import Graph, Reader, domain_of, opsets_of, qualified
 from edgefuse.importers.onnx.registry import NEWEST_OPSET

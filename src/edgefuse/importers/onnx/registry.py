@@ -2,7 +2,7 @@
 
 An operator is a function. Its positional parameters are the node's inputs, and its keyword-only
 parameters the attributes, whose annotations are checked against the file. Two keywords are no
-attributes: `opset` is the domain's version, and `outputs` the number of the node's outputs. It
+attributes: `opset` is the domain's version unless the node states one, and `outputs` the number of the node's outputs. It
 returns one result, or a tuple of them.
 """
 
@@ -66,8 +66,8 @@ class Operator:
     op_type: str
     since: int
     function: Callable[..., Any]
-    attributes_of: Callable[..., Any] | None = None
-    """The function that its `**` parameter is passed on to."""
+    attributes_of: tuple[Callable[..., Any], ...] = ()
+    """The functions that its `**` parameter is passed on to."""
 
     @cached_property
     def _inputs(self) -> list[inspect.Parameter]:
@@ -76,26 +76,27 @@ class Operator:
 
     @cached_property
     def _keywords(self) -> dict[str, inspect.Parameter]:
-        functions = filter(None, (self.attributes_of, self.function))
+        functions = (*self.attributes_of, self.function)
         parameters = [p for f in functions for p in inspect.signature(f).parameters.values()]
         return {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
 
     def __call__(
         self, inputs: Sequence[Item], attributes: Mapping[str, Any], opset: int, outputs: int
-    ) -> Any:
+    ) -> tuple[Item, ...]:
         keywords = self._keywords
         for name, value in attributes.items():
-            if name not in keywords or name in ("opset", "outputs"):
+            if name not in keywords or name == "outputs":
                 raise ModelError(f'the attribute "{name}" is not supported')
             kind = keywords[name].annotation.removesuffix(" | None")
             if not _ATTRIBUTE_TESTS[kind](value):
                 raise ModelError(f'the attribute "{name}" must be of type {kind.lower()}')
-        given = {**attributes, "opset": opset, "outputs": outputs}
+        given = {"opset": opset, **attributes, "outputs": outputs}
         for name, parameter in keywords.items():
             if name not in given and parameter.default is parameter.empty:
                 raise ModelError(f'the attribute "{name}" is missing')
         arguments = {name: value for name, value in given.items() if name in keywords}
-        return self.function(*self._checked(inputs), **arguments)
+        results = self.function(*self._checked(inputs), **arguments)
+        return results if isinstance(results, tuple) else (results,)
 
     def _checked(self, inputs: Sequence[Item]) -> list[Item]:
         """One argument for each parameter, with None for the optional inputs that are left out."""
@@ -124,14 +125,16 @@ def operator(
     *op_types: str,
     since: int = 1,
     domain: str = "",
-    attributes_of: Callable[..., Any] | None = None,
+    attributes_of: Callable[..., Any] | tuple[Callable[..., Any], ...] = (),
 ) -> Callable[[_F], _F]:
     """Registers a function for these operators, from opset `since` until another takes over."""
+
+    others = attributes_of if isinstance(attributes_of, tuple) else (attributes_of,)
 
     def register(function: _F) -> _F:
         for op_type in op_types:
             versions = OPERATORS.setdefault(qualified(domain, op_type), [])
-            versions.append(Operator(domain, op_type, since, function, attributes_of))
+            versions.append(Operator(domain, op_type, since, function, others))
             versions.sort(key=lambda version: -version.since)
         return function
 
@@ -145,12 +148,12 @@ def find_operator(name: str, opset: int) -> Operator | None:
 _T = TypeVar("_T")
 
 
-def choose(attribute: str, value: str | int, options: Mapping[Any, _T]) -> _T:
+def choose(attribute: str, value: str | float, options: Mapping[Any, _T]) -> _T:
     """What `options` holds for an attribute's value."""
     if value not in options:
         raise ModelError(f"{attribute} is {value!r}, not one of {', '.join(map(repr, options))}")
     return options[value]
 
 
-def one_of(attribute: str, value: str | int, *options: str | int) -> None:
+def one_of(attribute: str, value: str | float, *options: str | int) -> None:
     choose(attribute, value, dict.fromkeys(options))

@@ -13,6 +13,7 @@ from edgefuse import limits
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value, constant, model_node
 from edgefuse.importers.onnx import schemas
+from edgefuse.importers.onnx.qdq import Patterns
 from edgefuse.importers.onnx.records import Function, FunctionKey, Graph, Node, Opsets, Reference
 from edgefuse.importers.onnx.registry import Item, find_operator
 
@@ -93,6 +94,7 @@ class Tracer:
 
     def __init__(self, library: Library) -> None:
         self._library = library
+        self._patterns = Patterns()
         self._steps = 0
 
     def run(self, graph: Graph, outer: Scope, feeds: Mapping[str, Item]) -> list[Item]:
@@ -128,8 +130,8 @@ class Tracer:
             prefix = None if scope.prefix is None else f"{scope.prefix}{node.name}/"
             return self._call(function, inputs, attributes, replace(scope, prefix=prefix))
         if known := find_operator(node.operator, opset):
-            results = known(inputs, attributes, opset, len(node.outputs))
-            return results if isinstance(results, tuple) else [results]
+            trace = partial(known, attributes=attributes, opset=opset, outputs=len(node.outputs))
+            return self._patterns.apply(node.op_type, inputs, attributes, trace)
         if not schemas.has_body(node, opset):
             raise ModelError(f"it needs the operator {node.operator}, which edgefuse lacks")
         function = schemas.standard_function(node, opset, inputs, attributes)

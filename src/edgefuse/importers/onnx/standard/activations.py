@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
+from functools import partial
 
 from edgefuse import expr as E
 from edgefuse import operators as ops
@@ -80,17 +82,52 @@ def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
     return ops.cast(shrunk, x.dtype)
 
 
+def _affine(x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
+    return x * alpha + beta
+
+
+def _scaled_tanh(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return ops.unary("tanh", x * beta) * alpha
+
+
+BY_NAME: dict[str, Callable[..., Value]] = {
+    "relu": ops.relu,
+    "tanh": partial(ops.unary, "tanh"),
+    "sigmoid": partial(ops.unary, "sigmoid"),
+    "affine": _affine,
+    "leakyrelu": leaky_relu,
+    "thresholdedrelu": thresholded_relu,
+    "scaledtanh": _scaled_tanh,
+    "hardsigmoid": hard_sigmoid,
+    "elu": elu,
+    "softsign": softsign,
+    "softplus": ops.softplus,
+    "selu": selu,
+    "hardswish": ops.hard_swish,
+}
+"""Those that another operator can name in an attribute."""
+
+
+def parameters_of(activation: Callable[..., Value]) -> list[str]:
+    return list(inspect.signature(activation).parameters)[1:]
+
+
 def _hardmax(x: Value, axis: int) -> Value:
     first = ops.arg_extreme("max", x, axis, dtype=I32)
     return ops.cast(ops.equal(first, ops.iota(x.shape, axis, I32)), x.dtype)
 
 
+def flattened(function: Callable[[Value, int], Value], x: Value, axis: int) -> Value:
+    """`function` over all the axes from `axis` on, as opsets before 13 have it."""
+    if ops.axis_of(axis, x.ndim) == x.ndim - 1:
+        return function(x, -1)
+    return ops.reshape(function(flatten(x, axis=axis), 1), x.shape)
+
+
 def _register_over_axis(name: str, function: Callable[[Value, int], Value]) -> None:
     @operator(name)
     def over_trailing_axes(x: Value, *, axis: int = 1) -> Value:
-        if ops.axis_of(axis, x.ndim) == x.ndim - 1:
-            return function(x, -1)
-        return ops.reshape(function(flatten(x, axis=axis), 1), x.shape)
+        return flattened(function, x, axis)
 
     @operator(name, since=13)
     def over_one_axis(x: Value, *, axis: int = -1) -> Value:

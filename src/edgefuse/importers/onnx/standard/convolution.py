@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
+from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.errors import ModelError
-from edgefuse.expr import Dim
+from edgefuse.expr import Dim, Expr
 from edgefuse.graph import Value
 from edgefuse.importers.onnx.registry import Ints, choose, one_of, operator
 from edgefuse.operators.convolution import Padding
@@ -40,7 +42,7 @@ def convolve(
     strides: Ints = (),
 ) -> Value:
     """The sums of a channels-first convolution, channels last, and not rounded to a narrow type."""
-    _check_kernel(w, kernel_shape)
+    check_kernel(w, kernel_shape)
     return ops.conv(
         ops.channels_last(x),
         ops.channels_last(w),
@@ -54,7 +56,7 @@ def convolve(
     )
 
 
-def _check_kernel(w: Value, kernel_shape: Ints) -> None:
+def check_kernel(w: Value, kernel_shape: Ints) -> None:
     if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
         raise ModelError(f"kernel_shape {kernel_shape} does not fit filters of shape {w.shape}")
 
@@ -85,7 +87,7 @@ def conv_transpose(
     strides: Ints = (),
 ) -> Value:
     one_of("auto_pad", auto_pad, *_AUTO_PADS)
-    _check_kernel(w, kernel_shape)
+    check_kernel(w, kernel_shape)
     rank = x.ndim - 2
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
     pads, extra = pads or [0] * 2 * rank, output_padding or [0] * rank
@@ -117,3 +119,41 @@ def conv_transpose(
         dtype=x.dtype.wide,
     )
     return ops.channels_first(ops.cast(with_bias(sums, bias), x.dtype))
+
+
+@operator("Col2Im")
+def columns_to_image(
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    extents, padding = tuple(ops.sizes_of(image_shape)), padding_of("NOTSET", pads)
+    window, blocks = ops.sliding_window(
+        extents, ops.sizes_of(block_shape), strides or None, dilations or None, padding
+    )
+    (batch, rows, count), taps, rank = x.shape, E.volume(window.size), len(extents)
+    if rows % taps != 0 or count != E.volume(blocks):
+        raise ModelError(f"{blocks} blocks of {window.size} do not fit columns of shape {x.shape}")
+
+    def starts(at: Sequence[Expr]) -> list[Expr]:
+        """Where the block starts whose tap `at[-1]` is on this pixel, times the stride."""
+        tap = E.unflatten(at[-1], E.exprs(window.size))
+        return [at[2 + n] - window.position(n, E.ZERO, tap[n]) for n in range(rank)]
+
+    def exists(*at: Expr) -> Expr:
+        result = E.TRUE
+        for start, step, size in zip(starts(at), window.stride, blocks, strict=True):
+            result &= (start % step).eq(0) & (start >= 0) & (start < size * step)
+        return result
+
+    def source(at: Sequence[Expr], _: object) -> list[Expr]:
+        block = [start // step for start, step in zip(starts(at), window.stride, strict=True)]
+        return [at[0], at[1] * taps + at[-1], E.flatten(block, E.exprs(blocks))]
+
+    shape = (batch, rows // taps, *extents, taps)
+    parts = ops.where(ops.generate(shape, exists), ops.gather(x, shape, [], source), 0)
+    return ops.reduce("add", parts, [-1], keepdims=False)

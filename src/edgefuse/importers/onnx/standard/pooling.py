@@ -34,7 +34,7 @@ class _Windows:
         return ops.pool(kind, image, size, stride=stride, dilation=dilation, padding=self.reach)
 
 
-def _windows(
+def windows_of(
     x: Value,
     *,
     kernel_shape: Ints,
@@ -66,9 +66,9 @@ def _windows(
     return _Windows(window, outputs, list(padding), reach)
 
 
-@operator("AveragePool", attributes_of=_windows)
+@operator("AveragePool", attributes_of=windows_of)
 def average_pool(x: Value, *, count_include_pad: int = 0, **attributes: Any) -> Value:
-    windows, wide = _windows(x, **attributes), x.dtype.wide
+    windows, wide = windows_of(x, **attributes), x.dtype.wide
     window, extents = windows.window, x.shape[2:]
     if count_include_pad:
         window = replace(window, before=(0,) * len(extents))
@@ -77,11 +77,11 @@ def average_pool(x: Value, *, count_include_pad: int = 0, **attributes: Any) -> 
     return ops.channels_first(ops.cast(windows.pool("add", ops.cast(x, wide)) / counts, x.dtype))
 
 
-@operator("MaxPool", attributes_of=_windows)
+@operator("MaxPool", attributes_of=windows_of)
 def max_pool(
     x: Value, *, storage_order: int = 0, outputs: int, **attributes: Any
 ) -> tuple[Value, ...]:
-    windows = _windows(x, **attributes)
+    windows = windows_of(x, **attributes)
     peaks = ops.channels_first(windows.pool("max", x))
     return (peaks,) if outputs == 1 else (peaks, _places(x, peaks, windows.window, storage_order))
 
@@ -147,9 +147,9 @@ def _powers(x: Value, p: int) -> Value:
     return ops.binary("pow", abs(ops.cast(x, x.dtype.wide)), p)
 
 
-@operator("LpPool", attributes_of=_windows)
+@operator("LpPool", attributes_of=windows_of)
 def lp_pool(x: Value, *, p: int = 2, **attributes: Any) -> Value:
-    total = _windows(x, **attributes).pool("add", _powers(x, p))
+    total = windows_of(x, **attributes).pool("add", _powers(x, p))
     return ops.channels_first(ops.cast(ops.binary("pow", total, 1 / p), x.dtype))
 
 

@@ -27,7 +27,7 @@ def _sum_of_squares(x: Value, axes: Sequence[int]) -> Value:
     return ops.reduce("add", x * x, axes)
 
 
-def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+def log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
     x = _real(x)
     peak = apply(lambda a: E.select(abs(a) < math.inf, a, 0), ops.reduce("max", x, axes))
     return ops.unary("log", ops.reduce("add", ops.unary("exp", x - peak), axes)) + peak
@@ -43,7 +43,7 @@ _REDUCTIONS: dict[str, Reduction] = {
     "ReduceL1": lambda x, axes: ops.reduce("add", abs(x), axes),
     "ReduceL2": lambda x, axes: ops.unary("sqrt", _sum_of_squares(_real(x), axes)),
     "ReduceLogSum": lambda x, axes: ops.unary("log", ops.reduce("add", _real(x), axes)),
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceLogSumExp": log_sum_exp,
 }
 
 

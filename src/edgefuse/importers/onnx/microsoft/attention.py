@@ -1,0 +1,245 @@
+"""Attention with its projections, masks and caches."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from edgefuse import expr as E
+from edgefuse import operators as ops
+from edgefuse.dtypes import I32
+from edgefuse.errors import ModelError
+from edgefuse.expr import Dim
+from edgefuse.graph import Value
+from edgefuse.importers.onnx.microsoft.quantized import real_product
+from edgefuse.importers.onnx.registry import MICROSOFT, Ints, one_of, operator
+from edgefuse.importers.onnx.standard.attention import (
+    attend,
+    distances,
+    extended,
+    key_numbers,
+    merge_heads,
+    penalty,
+    per_entry,
+    rotary_embedding,
+    rotated,
+    split_heads,
+)
+from edgefuse.importers.onnx.standard.convolution import with_bias
+from edgefuse.importers.onnx.standard.integers import quantized
+from edgefuse.importers.onnx.standard.normalization import widened
+from edgefuse.importers.onnx.standard.reductions import log_sum_exp
+
+
+def _allowed(mask: Value, batch: Dim, keys: Dim) -> Value:
+    """A mask is each entry's end, its end and start, or a flag for each key or each pair."""
+    if mask.ndim in (2, 3):
+        return ops.expand_dims(mask > 0, range(1, 5 - mask.ndim))
+    if mask.shape not in ((batch,), (2 * batch,)):
+        raise ModelError(f"a mask of shape {mask.shape} is not supported")
+    ends, *starts = ops.unstack(ops.reshape(mask, (-1, batch)), 0)
+    allowed = key_numbers(keys) < per_entry(ends)
+    return allowed & (key_numbers(keys) >= per_entry(starts[0])) if starts else allowed
+
+
+def _masked(
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    bias: Value | None,
+    *,
+    mask_filter_value: float = -10000.0,
+    scale: float | None = None,
+    unidirectional: int = 0,
+) -> tuple[Value, Value]:
+    """The result with its heads merged, and the scores."""
+    (batch, _, queries, _), keys, wide = q.shape, k.shape[2], q.dtype.wide
+    biases = [] if bias is None else [ops.cast(bias, wide)]
+    if mask is not None:
+        biases.append(penalty(_allowed(mask, batch, keys), wide, mask_filter_value))
+    if unidirectional:
+        biases.append(penalty(distances(queries, keys, keys - queries) >= 0, wide))
+    y, scores = attend(q, k, v, biases, scale)
+    return ops.cast(merge_heads(y), q.dtype), ops.cast(scores[2], q.dtype)
+
+
+def _self_attention(
+    projected: Value,
+    mask: Value | None,
+    past: Value | None,
+    bias: Value | None,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Ints = (),
+    rotary_embedding_dim: int = 0,
+    **options: Any,
+) -> tuple[Value, ...]:
+    one_of("do_rotary", do_rotary, 0)
+    one_of("past_present_share_buffer", past_present_share_buffer, 0)
+    widths = qkv_hidden_sizes or [projected.shape[-1] // 3] * 3
+    q, k, v = (split_heads(x, num_heads) for x in ops.split(projected, widths, -1))
+    if past is not None:
+        k, v = map(extended, ops.unstack(past, 0), (k, v))
+    y = _masked(q, k, v, mask, bias, **options)[0]
+    return (y, ops.stack([k, v], 0)) if k.shape == v.shape else (y,)
+
+
+@operator("Attention", domain=MICROSOFT, attributes_of=(_self_attention, _masked))
+def attention(
+    x: Value,
+    weights: Value,
+    bias: Value | None,
+    mask: Value | None,
+    past: Value | None,
+    attention_bias: Value | None,
+    **options: Any,
+) -> tuple[Value, ...]:
+    projected = ops.cast(with_bias(ops.matmul(x, weights, dtype=x.dtype.wide), bias), x.dtype)
+    return _self_attention(projected, mask, past, attention_bias, **options)
+
+
+@operator("QAttention", domain=MICROSOFT, attributes_of=(_self_attention, _masked))
+def quantized_attention(
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    weight_scale: Value,
+    mask: Value | None,
+    x_zero: Value | None,
+    weight_zero: Value | None,
+    past: Value | None,
+    **options: Any,
+) -> tuple[Value, ...]:
+    operands = quantized(x, x_scale, x_zero), quantized(weights, weight_scale, weight_zero, -1)
+    projected = ops.cast(real_product(*operands, bias), bias.dtype)
+    return _self_attention(projected, mask, past, None, **options)
+
+
+@operator("MultiHeadAttention", domain=MICROSOFT, attributes_of=_masked)
+def multi_head_attention(
+    query: Value,
+    key: Value | None,
+    value: Value | None,
+    bias: Value | None,
+    mask: Value | None,
+    attention_bias: Value | None,
+    past_key: Value | None,
+    past_value: Value | None,
+    *,
+    num_heads: int,
+    **options: Any,
+) -> tuple[Value, ...]:
+    parts = []
+    for x in (query, key, value):
+        if x is not None and x.ndim == 5:  # (batch, tokens, heads, parts, size)
+            parts += [ops.transpose(part, (0, 2, 1, 3)) for part in ops.unstack(x, 3)]
+        elif x is not None:
+            parts.append(split_heads(x, num_heads) if x.ndim == 3 else x)
+    q, k, v = parts
+    if bias is not None:
+        shifts = ops.split(bias, [num_heads * x.shape[3] for x in parts], 0)
+        shifted = [
+            x + ops.reshape(y, (num_heads, 1, -1)) for x, y in zip(parts, shifts, strict=True)
+        ]
+        # Keys and values that come split into heads are a cache, and have their bias already.
+        q, k, v = (shifted[0], k, v) if key is not None and key.ndim == 4 else shifted
+    k, v = extended(past_key, k), extended(past_value, v)
+    y, scores = _masked(q, k, v, mask, attention_bias, **options)
+    return y, k, v, scores
+
+
+def _written(past: Value | None, new: Value, start: Value, length: Dim) -> Value:
+    """A cache of `length`: the past up to each entry's `start`, then the new rows, then zeros."""
+    shape = ops.with_axis(new.shape, 2, length)
+    offset = ops.iota(shape, 2, I32) - start
+    rows = ops.gather(new, shape, [offset], lambda at, n: (*at[:2], n[0], at[3]))
+    cache = ops.where((offset >= 0) & (offset < new.shape[2]), rows, ops.full((), 0, new.dtype))
+    if past is None:
+        return cache
+    return ops.where(offset < 0, ops.gather(past, shape, [], lambda at, _: at), cache)
+
+
+@operator("GroupQueryAttention", domain=MICROSOFT)
+def group_query_attention(
+    query: Value,
+    key: Value | None,
+    value: Value | None,
+    past_key: Value | None,
+    past_value: Value | None,
+    last_keys: Value,
+    total_length: Value,
+    cos: Value | None,
+    sin: Value | None,
+    positions: Value | None,
+    attention_bias: Value | None,
+    sinks: Value | None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    causal: int = 1,
+    do_rotary: int = 0,
+    local_window_size: int = -1,
+    rotary_interleaved: int = 0,
+    scale: float | None = None,
+    smooth_softmax: int = -1,
+    softcap: float = 0.0,
+) -> tuple[Value, Value, Value]:
+    counts = [num_heads, kv_num_heads, kv_num_heads]
+    if key is None or value is None:
+        q, k, v = ops.split(split_heads(query, sum(counts)), counts, 1)
+    else:
+        q, k, v = map(split_heads, (query, key, value), counts)
+    (total,), queries, wide = ops.sizes_of(total_length), q.shape[2], q.dtype.wide
+    keys = total if past_key is None else E.larger(total, past_key.shape[2])
+    ends = per_entry(last_keys) + 1
+    start = ends * 0 if total == queries else ends - queries  # A first prompt may be padded.
+    ops.check((start < 0) | (ends > keys), "a length in seqlens_k is out of range")
+    if do_rotary:
+        if cos is None or sin is None:
+            raise ModelError("do_rotary needs cos_cache and sin_cache")
+        if positions is None:
+            positions = ops.reshape(start, (-1, 1)) + ops.iota([queries], 0, I32)
+        angles = [ops.take(table, positions, 0, negative="error") for table in (cos, sin)]
+        q, k = (rotated(x, angles[0], angles[1], rotary_interleaved) for x in (q, k))
+    k, v = _written(past_key, k, start, keys), _written(past_value, v, start, keys)
+    behind = distances(queries, keys, start)
+    allowed = behind >= 0 if causal else key_numbers(keys) < ends
+    if local_window_size >= 0:
+        allowed &= behind < min(local_window_size, I32.highest)
+    biases = [penalty(allowed, wide)]
+    if attention_bias is not None:
+        unused = (0, keys - attention_bias.shape[3])
+        biases.append(ops.pad(widened(attention_bias), [(0, 0), (0, 0), (0, 0), unused]))
+    y, scores = attend(q, k, v, biases, scale, softcap)
+    if sinks is not None or smooth_softmax == 1:  # One more term in the softmax's denominator.
+        sink = 0 if sinks is None else ops.reshape(widened(sinks), (num_heads, 1, 1))
+        y *= ops.unary("sigmoid", log_sum_exp(scores[2], [3]) - sink)
+    return ops.cast(merge_heads(y), q.dtype), k, v
+
+
+@operator("RotaryEmbedding", domain=MICROSOFT)
+def rotary(
+    x: Value,
+    positions: Value,
+    cos: Value,
+    sin: Value,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Value:
+    one_of("is_packed_batching", is_packed_batching, 0)
+    one_of("scale", scale, 1)
+    if positions.size == 1:  # Only the first token's.
+        positions = ops.reshape(positions, (1, 1)) + ops.iota([x.shape[-2]], 0, positions.dtype)
+    return rotary_embedding(
+        *(x, cos, sin, positions),
+        interleaved=interleaved,
+        num_heads=num_heads or int(x.shape[-1] // (2 * cos.shape[-1])),
+        rotary_embedding_dim=rotary_embedding_dim,
+    )

@@ -1,0 +1,257 @@
+"""Reading an image at coordinates that come from data: grids, regions and deformed windows."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+from edgefuse import expr as E
+from edgefuse import operators as ops
+from edgefuse.dtypes import F32, I32, I64
+from edgefuse.errors import ModelError
+from edgefuse.expr import Dim, Expr
+from edgefuse.graph import Value, apply, broadcast_shapes
+from edgefuse.importers.onnx.registry import Ints, choose, one_of, operator
+from edgefuse.importers.onnx.standard.convolution import check_kernel, padding_of, with_bias
+from edgefuse.importers.onnx.standard.normalization import widened
+from edgefuse.importers.onnx.standard.resize import cubic_weight
+
+_Tap = tuple[Value, Value]
+"""A whole-numbered float position along one axis, and its weight."""
+_FARTHEST = float(1 << 30)
+_MOST_TAPS = 256
+
+
+def _integer(position: Value) -> Value:
+    """A NaN, or a float beyond int32, would cast to anything."""
+    return apply(
+        lambda a: E.select(a > -_FARTHEST, E.minimum(a, _FARTHEST), -1).cast(I32), position
+    )
+
+
+def _nearest(position: Value) -> list[_Tap]:
+    return [(ops.unary("rint", position), ops.full((), 1, position.dtype))]
+
+
+def _linear(position: Value) -> list[_Tap]:
+    first = ops.unary("floor", position)
+    return [(first, 1 - (position - first)), (first + 1, position - first)]
+
+
+def _cubic(position: Value) -> list[_Tap]:
+    first = ops.unary("floor", position)
+    places = [first + n for n in range(-1, 3)]
+    return [(n, apply(lambda a, b: cubic_weight(a - b, -0.75), position, n)) for n in places]
+
+
+def _terms(
+    image: Value, leading: Sequence[Value], taps: Sequence[Sequence[_Tap]]
+) -> Iterator[Value]:
+    """For each combination of taps, the weighted pixels of a channels-last image, or 0 outside it.
+
+    `leading` picks along the axes before the spatial ones. All tensors end in an axis of one.
+    """
+    if E.volume(map(len, taps)) > _MOST_TAPS:
+        raise ModelError(f"a sample would read over {_MOST_TAPS} pixels, which is the limit")
+    extents = image.shape[len(leading) : -1]
+    prepared = []
+    for line, extent in zip(taps, extents, strict=True):
+        places = [(_integer(place), weight) for place, weight in line]
+        prepared.append([(n, weight, (n >= 0) & (n < extent)) for n, weight in places])
+    for corner in itertools.product(*prepared):
+        indices, weights, insides = zip(*corner, strict=True)
+        inside = functools.reduce(Value.__and__, insides)
+        points = broadcast_shapes(*(x.shape for x in (*leading, *indices)))
+        shape = (*points[:-1], image.shape[-1])
+        pixels = ops.gather(image, shape, [*leading, *indices], lambda at, n: (*n, at[-1]))
+        yield ops.where(inside, pixels * functools.reduce(Value.__mul__, weights), 0)
+
+
+def _sample(image: Value, leading: Sequence[Value], taps: Sequence[Sequence[_Tap]]) -> Value:
+    return functools.reduce(Value.__add__, _terms(image, leading, taps))
+
+
+def _reflected(position: Value, extent: Dim, align_corners: int) -> Value:
+    low, span = (0.0, extent - 1) if align_corners else (-0.5, extent)
+    if span == 0:
+        return position * 0
+
+    def fold(a: Expr, width: Expr) -> Expr:
+        within = E.binary("rem", abs(a - low), width * 2)
+        return E.minimum(within, width * 2 - within) + low
+
+    return apply(fold, position, span)
+
+
+_INTERPOLATIONS: dict[str, Callable[[Value], list[_Tap]]] = {
+    "nearest": _nearest,
+    **dict.fromkeys(("linear", "bilinear"), _linear),
+    **dict.fromkeys(("cubic", "bicubic"), _cubic),
+}
+
+
+@operator("GridSample")
+def grid_sample(
+    x: Value,
+    grid: Value,
+    *,
+    align_corners: int = 0,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+) -> Value:
+    interpolate = choose("mode", mode, _INTERPOLATIONS)
+    one_of("padding_mode", padding_mode, "zeros", "border", "reflection")
+    if grid.ndim != x.ndim or (grid.shape[0], grid.shape[-1]) != (x.shape[0], x.ndim - 2):
+        raise ModelError(f"a grid of shape {grid.shape} does not fit an input of {x.shape}")
+
+    def padded(position: Value, extent: Dim) -> Value:
+        if padding_mode == "reflection":
+            position = _reflected(position, extent, align_corners)
+        return position if padding_mode == "zeros" else ops.clip(position, 0, extent - 1)
+
+    image = ops.channels_last(widened(x) if x.dtype.is_float else ops.cast(x, F32))
+    coordinates = ops.split(ops.cast(grid, image.dtype), [1] * (x.ndim - 2), -1)
+    taps = []
+    for unit, extent in zip(reversed(coordinates), x.shape[2:], strict=True):
+        position = (unit + 1) / 2 * (extent - 1) if align_corners else ((unit + 1) * extent - 1) / 2
+        if interpolate is _cubic:
+            taps.append([(padded(place, extent), weight) for place, weight in _cubic(position)])
+        else:
+            taps.append(interpolate(padded(position, extent)))
+    y = _sample(image, [ops.iota(grid.shape, 0, I32)], taps)
+    return ops.channels_first(ops.cast(y, x.dtype))
+
+
+@operator("DeformConv")
+def deformable_convolution(
+    x: Value,
+    w: Value,
+    offsets: Value,
+    bias: Value | None,
+    mask: Value | None,
+    *,
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    offset_group: int = 1,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    check_kernel(w, kernel_shape)
+    (batch, channels, *extents), padding = x.shape, padding_of("NOTSET", pads)
+    window, spatial = ops.sliding_window(
+        tuple(extents), w.shape[2:], strides or None, dilations or None, padding
+    )
+    rank, count = len(extents), E.volume(window.size)
+    points = (batch, *spatial, count, offset_group, 1)
+
+    def per_point(y: Value, numbers: int) -> list[Value]:
+        y = ops.reshape(widened(y), (batch, offset_group, count, numbers, *spatial))
+        return ops.split(ops.transpose(y, (0, *range(4, y.ndim), 2, 1, 3)), [1] * numbers, -1)
+
+    def regular(axis: int, *at: Expr) -> Expr:
+        tap = E.unflatten(at[-3], E.exprs(window.size))[axis]
+        return window.position(axis, at[1 + axis], tap).cast(x.dtype.wide)
+
+    taps = [
+        _linear(ops.generate(points, functools.partial(regular, axis)) + offset)
+        for axis, offset in enumerate(per_point(offsets, rank))
+    ]
+    image = ops.reshape(widened(x), (batch, offset_group, channels // offset_group, *extents))
+    leading = [ops.iota(points, axis, I32) for axis in (0, -2)]
+    columns = _sample(ops.move_axis(image, 2, -1), leading, taps)
+    if mask is not None:
+        columns *= per_point(mask, 1)[0]
+    # Each output's samples are a short signal, which one window of the filter covers.
+    signals = ops.reshape(columns, (batch * E.volume(spatial), count, channels))
+    filters = ops.channels_last(ops.reshape(widened(w), (*w.shape[:2], count)))
+    sums = ops.reshape(ops.conv(signals, filters, groups=group), (batch, *spatial, w.shape[0]))
+    return ops.channels_first(ops.cast(with_bias(sums, bias), x.dtype))
+
+
+def _regions(x: Value, rois: Value, numbers: int) -> list[Value]:
+    """Each number of a region, shaped for `(regions, rows, columns, two axes of samples, 1)`."""
+    if x.ndim != 4 or rois.ndim != 2 or rois.shape[1] != numbers:
+        raise ModelError(f"regions of shape {rois.shape} do not fit an input of {x.shape}")
+    return [ops.expand_dims(part, range(1, 6)) for part in ops.unstack(widened(rois), 1)]
+
+
+def _along(axis: int, size: Dim, like: Value) -> Value:
+    return ops.iota([size] * 6, axis, like.dtype)
+
+
+def _most(counts: Value) -> Dim:
+    """The largest number of samples in a bin, which sets the size of the work."""
+    largest = ops.reduce("max", ops.cast(_integer(counts), I64), keepdims=False)
+    return ops.sizes_of(ops.maximum(largest, 1))[0]
+
+
+@operator("RoiAlign")
+def roi_align(
+    x: Value,
+    rois: Value,
+    images: Value,
+    *,
+    coordinate_transformation_mode: str | None = None,
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+    opset: int,
+) -> Value:
+    one_of("mode", mode, "avg", "max")
+    transform = coordinate_transformation_mode or ("output_" * (opset < 16) + "half_pixel")
+    shift = choose(
+        "coordinate_transformation_mode", transform, {"half_pixel": 0.5, "output_half_pixel": 0.0}
+    )
+    left, top, right, bottom = (edge * spatial_scale - shift for edge in _regions(x, rois, 4))
+    sides = (top, bottom, output_height), (left, right, output_width)
+    taps, used, counted, counts = [], [], [], []
+    for axis, (start, end, bins) in enumerate(sides):
+        pitch, extent = (
+            (end - start if shift else ops.maximum(end - start, 1)) / bins,
+            x.shape[2 + axis],
+        )
+        fixed = sampling_ratio > 0
+        count = ops.full((), sampling_ratio, start.dtype) if fixed else ops.unary("ceil", pitch)
+        sample = _along(3 + axis, sampling_ratio if fixed else _most(count), start)
+        position = start + _along(1 + axis, bins, start) * pitch + (sample + 0.5) * pitch / count
+        taps.append(_linear(ops.clip(position, 0, extent - 1)))
+        counted.append(sample < count)
+        used.append(counted[-1] & (position >= -1) & (position <= extent))
+        counts.append(count)
+    which = ops.reshape(ops.checked_index(images, x.shape[0], "error"), left.shape)
+    terms = _terms(ops.channels_last(widened(x)), [which], taps)
+    combined = functools.reduce(Value.__add__ if mode == "avg" else ops.maximum, terms)
+    samples = ops.where(used[0] & used[1], combined, 0)
+    if mode == "avg":
+        y = ops.reduce("add", samples, [3, 4]) / ops.maximum(counts[0] * counts[1], 1)
+    else:
+        y = _peak(samples, counted[0] & counted[1])
+    return ops.channels_first(ops.cast(ops.squeeze(y, [3, 4]), x.dtype))
+
+
+def _peak(samples: Value, counted: Value) -> Value:
+    """The largest counted sample of each bin, or 0 where there is none."""
+    peak = ops.reduce("max", ops.where(counted, samples, samples.dtype.lowest), [3, 4])
+    return ops.where(ops.reduce("max", counted, [3, 4]), peak, 0)
+
+
+@operator("MaxRoiPool")
+def max_roi_pool(x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0) -> Value:
+    images, *edges = _regions(x, rois, 5)
+    left, top, right, bottom = (ops.unary("round", edge * spatial_scale) for edge in edges)
+    taps, counted = [], []
+    for axis, (start, end) in enumerate([(top, bottom), (left, right)]):
+        pitch = ops.maximum(end - start + 1, 1) / pooled_shape[axis]
+        number = _along(1 + axis, pooled_shape[axis], start)
+        bounds = ops.unary("floor", number * pitch), ops.unary("ceil", (number + 1) * pitch)
+        first, last = (ops.clip(bound + start, 0, x.shape[2 + axis]) for bound in bounds)
+        position = first + _along(3 + axis, _most(last - first), start)
+        taps.append(_nearest(position))
+        counted.append(position < last)
+    which = ops.checked_index(_integer(images), x.shape[0], "error")
+    y = _peak(_sample(ops.channels_last(widened(x)), [which], taps), counted[0] & counted[1])
+    return ops.channels_first(ops.cast(ops.squeeze(y, [3, 4]), x.dtype))
