@@ -116,6 +116,13 @@ class Draw(random.Random):
         return ops.cast(places % (2 * extent) - extent, self.choice([I32, I64]))
 
 
+@step(3)
+def weights(draw):
+    """A constant, which later steps then fold."""
+    x = draw.tensor(F32, I8, U8, I32)
+    return draw.data(x.shape, x.dtype)
+
+
 @step(5)
 def activation(draw):
     functions = [ops.relu, ops.hard_swish, abs, lambda x: -x, lambda x: ops.clip(x, -1, 1)]

@@ -1,4 +1,4 @@
-"""Fused, unfused and reference results agree on random graphs, and kernels stay in their tensors."""
+"""Fused, unfused and reference results agree on random graphs, with no stray access."""
 
 import shutil
 import signal

@@ -12,6 +12,7 @@ from edgefuse.graph import constant
 from tests.backends import assert_matches
 from tests.graphs import load_function, noise, run_function
 
+A, B = noise(5, 2), noise(2, 4)
 X, INDEX = noise(3, 4, 5), np.array([[2, -1], [0, 1]])
 
 
@@ -55,6 +56,10 @@ CASES = {
                 lambda x, _: np.argsort(-x, 1)[:, :3].astype(np.int32)),
     "matmul": (lambda x, _: ops.matmul(x, ops.transpose(x, (0, 2, 1))),
                lambda x, _: x @ x.transpose(0, 2, 1)),
+    "no_indices": (lambda x, n: ops.take(x, ops.slice_axis(n, 0, 0, 0), 1),
+                   lambda x, n: np.take(x, n[:0], 1)),
+    "folded_product": (lambda x, _: ops.transpose(ops.matmul(*map(constant, (A, B)))) + x,
+                       lambda x, _: (A @ B).T + x),
     "sizes_from_data": (lambda x, n: ops.slice_axis(x, 2, 0, ops.sizes_of(n)[0]),
                         lambda x, n: x[:, :, : n[0, 0]]),
 }  # fmt: skip

@@ -52,8 +52,9 @@ class Storage:
 def choose_storage(fused: Fused, options: Options) -> Storage:
     orders: dict[Value, Order] = {}
     for node in fused.nodes:
-        order = _order_after(node, orders) if len(node.outputs) == 1 else None
-        if order is not None:
+        if len(node.outputs) != 1 or node.output.is_constant:  # Constants are row-major.
+            continue
+        if (order := _order_after(node, orders)) is not None:
             orders[node.output] = order
     for value in fused.outputs:
         orders.pop(value, None)

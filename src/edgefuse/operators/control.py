@@ -47,10 +47,10 @@ def variable(name: str, initial: Array) -> Variable:
 def check(failed: Value, message: str) -> None:
     """Makes the run raise InputError if any element of `failed` is true."""
     trace = current_trace()
-    if failed.is_constant and not trace.loop_depth:
-        if fold(failed).any():
-            raise InputError(message)
+    if failed.size == 0 or (failed.is_constant and not fold(failed).any()):
         return
+    if failed.is_constant and not trace.loop_depth:
+        raise InputError(message)
     trace.messages.append(f'node "{trace.origin[0]}": {message}' if trace.origin else message)
     code = reduce("max", cast(failed, I32), keepdims=False) * len(trace.messages)
     trace.status = code if trace.status is None else maximum(trace.status, code)
