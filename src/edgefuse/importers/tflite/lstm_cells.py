@@ -234,13 +234,26 @@ class IntegerCell(Cell):
         peephole = self.at.peephole(gate)
         if peephole is not None and self.has(peephole):
             scale = 2.0 ** (self._cell_bits - 15) * float(self.node.input(peephole).scale)
-            seen = ops.cast(cell, I32) * ops.cast(self.input(peephole), I32)
+            seen = ops.cast(cell, I32) * ops.cast(self._peephole_weights(peephole, cell), I32)
             seen = rescale(seen, np.float32(scale / float(self._gate_scales[gate])))
             total = ops.saturate(ops.cast(total, I32) + seen, I16)
         if self.at.norms is None or not self.is_normalized:
             return total
         weights, bias = self.input(self.at.norms + gate), self.input(self.at.biases + gate)
         return _layer_norm(total, weights, bias, self.node.input(self.at.norms + gate).scale)
+
+    def _peephole_weights(self, position: int, cell: Value) -> Value:
+        """LiteRT takes the cell state to be as wide as the output, which a projection narrows.
+
+        It runs the batches of a batch-major sequence one by one, and all others as one vector.
+        """
+        weights, (batch, cells) = self.input(position), cell.shape
+        width = self.input(self.at.output_state).size // batch
+        if width >= cells:
+            return weights
+        rows = batch if getattr(self.node.options, "time_major", True) else 1
+        repeated = ops.tile(ops.slice_axis(weights, 0, 0, width), [rows])
+        return ops.reshape(ops.pad(repeated, [(0, rows * (cells - width))]), (rows, cells))
 
     def _projected(self, hidden: Value) -> Value:
         position, node = self.at.projection, self.node

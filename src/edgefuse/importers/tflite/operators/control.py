@@ -89,10 +89,12 @@ def case(node: Node, index: Value, *arguments: Any) -> list[Value]:
 
 @operator(
     "STABLEHLO_COMPOSITE",
-    Options("StableHLOCompositeOptions", 21, "name:str decomposition_subgraph_index:i32", second=True),
+    Options(
+        "StableHLOCompositeOptions", 21, "name:str decomposition_subgraph_index:i32", second=True
+    ),
     subgraphs="decomposition_subgraph_index",
     note="Runs its decomposition.",
-)  # fmt: skip
+)
 def composite(node: Node, *arguments: Any) -> list[Any]:
     return node.tracer.call(node.options.decomposition_subgraph_index, arguments)
 

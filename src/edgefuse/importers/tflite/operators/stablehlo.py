@@ -1,0 +1,128 @@
+"""StableHLO's arithmetic and shape operators. A result's shape comes from its declaration."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from edgefuse import expr as E
+from edgefuse import operators as ops
+from edgefuse.errors import ModelError
+from edgefuse.graph import Value
+from edgefuse.importers.tflite.registry import Options, operator
+from edgefuse.importers.tflite.tracer import Node
+
+FLOATS = "float32 float16 bfloat16 float64"
+_INTEGERS = "int8 int16 int32 int64 uint8 uint16 uint32 uint64"
+NUMBERS = f"{FLOATS} {_INTEGERS}"
+
+
+def second_options(name: str, tag: int, fields: str) -> Options:
+    return Options(f"Stablehlo{name}Options", tag, fields, second=True)
+
+
+def _shift_left(x: Value, count: Value) -> Value:
+    return ops.where((count < 0) | (count >= x.dtype.bits), 0, x << (count & (x.dtype.bits - 1)))
+
+
+_ELEMENTWISE: dict[str, tuple[Callable[..., Value], str]] = {
+    "ADD": (Value.__add__, NUMBERS),
+    "SUBTRACT": (Value.__sub__, NUMBERS),
+    "MULTIPLY": (Value.__mul__, NUMBERS),
+    "DIVIDE": (Value.__truediv__, NUMBERS),
+    "REMAINDER": (partial(ops.binary, "rem"), NUMBERS),
+    "POWER": (partial(ops.binary, "pow"), FLOATS),
+    "MAXIMUM": (ops.maximum, NUMBERS),
+    "MINIMUM": (ops.minimum, NUMBERS),
+    "CLAMP": (lambda low, x, high: ops.clip(x, low, high), NUMBERS),
+    "AND": (Value.__and__, f"bool {_INTEGERS}"),
+    "OR": (Value.__or__, f"bool {_INTEGERS}"),
+    "SHIFT_LEFT": (_shift_left, _INTEGERS),
+    "ABS": (abs, NUMBERS),
+    "NEGATE": (Value.__neg__, NUMBERS),
+    "FLOOR": (partial(ops.unary, "floor"), FLOATS),
+    "EXPONENTIAL": (partial(ops.unary, "exp"), FLOATS),
+    "LOG": (partial(ops.unary, "log"), FLOATS),
+    "COSINE": (partial(ops.unary, "cos"), FLOATS),
+    "TANH": (partial(ops.unary, "tanh"), FLOATS),
+    "LOGISTIC": (partial(ops.unary, "sigmoid"), FLOATS),
+    "RSQRT": (lambda x: 1 / ops.unary("sqrt", x), FLOATS),
+    "CBRT": (lambda x: ops.sign(x) * ops.binary("pow", abs(x), 1 / 3), FLOATS),
+}
+
+
+def _elementwise(function: Callable[..., Value], node: Node, *operands: Value) -> Value:
+    if node.output.is_quantized:
+        raise ModelError("quantized StableHLO arithmetic is not supported")
+    return function(*operands)
+
+
+for _name, (_function, _types) in _ELEMENTWISE.items():
+    operator(f"STABLEHLO_{_name}", types=_types)(partial(_elementwise, _function))
+
+
+@operator("STABLEHLO_COMPARE", second_options("Compare", 8, "comparison_direction:u32"))
+def compare(node: Node, a: Value, b: Value) -> Value:
+    equal = ops.equal(a, b)
+    return [equal, ~equal, a >= b, a > b, a <= b, a < b][int(node.options.comparison_direction)]
+
+
+@operator("STABLEHLO_CONVERT")
+def convert(node: Node, x: Value) -> Value:
+    return ops.cast(x, node.output.dtype)
+
+
+@operator("STABLEHLO_IOTA", second_options("Iota", 11, "iota_dimension:i64"))
+def iota(node: Node) -> Value:
+    shape = node.output.shape
+    return ops.broadcast_to(ops.iota(shape, node.options.iota_dimension, node.output.dtype), shape)
+
+
+@operator("STABLEHLO_RESHAPE")
+def reshape(node: Node, x: Value) -> Value:
+    return ops.reshape(x, node.output.shape)
+
+
+@operator("STABLEHLO_TRANSPOSE", second_options("Transpose", 17, "permutation:[i64]"))
+def transpose(node: Node, x: Value) -> Value:
+    return ops.transpose(x, node.options.permutation.tolist())
+
+
+@operator("STABLEHLO_CONCATENATE", second_options("Concatenate", 1, "dimension:i64"))
+def concatenate(node: Node, *parts: Value) -> Value:
+    return ops.concat(parts, node.options.dimension)
+
+
+@operator(
+    "STABLEHLO_BROADCAST_IN_DIM", second_options("BroadcastInDim", 2, "broadcast_dimensions:[i64]")
+)
+def broadcast(node: Node, x: Value) -> Value:
+    places, shape = node.options.broadcast_dimensions, node.output.shape
+    added = [axis for axis in range(len(shape)) if axis not in places]
+    ordered = ops.transpose(x, places.argsort().tolist())
+    return ops.broadcast_to(ops.expand_dims(ordered, added), shape)
+
+
+@operator(
+    "STABLEHLO_DOT_GENERAL",
+    second_options(
+        "DotGeneral",
+        12,
+        "lhs_batching_dimensions:[i64] rhs_batching_dimensions:[i64] "
+        "lhs_contracting_dimensions:[i64] rhs_contracting_dimensions:[i64]",
+    ),
+    types=FLOATS,
+)
+def dot_general(node: Node, a: Value, b: Value) -> Value:
+    def as_matrices(x: Value, side: str) -> tuple[Value, E.Shape]:
+        """`(*batch, free, contracted)`, and the extents of the free axes."""
+        batch = getattr(node.options, f"{side}_batching_dimensions").tolist()
+        contracted = getattr(node.options, f"{side}_contracting_dimensions").tolist()
+        free = [axis for axis in range(x.ndim) if axis not in (*batch, *contracted)]
+        x = ops.transpose(x, (*batch, *free, *contracted))
+        extents = x.shape[len(batch) : len(batch) + len(free)]
+        return ops.reshape(x, (*x.shape[: len(batch)], E.volume(extents), -1)), extents
+
+    (left, rows), (right, columns) = as_matrices(a, "lhs"), as_matrices(b, "rhs")
+    product = ops.matmul(left, ops.move_axis(right, -1, -2), dtype=node.output.dtype)
+    return ops.reshape(product, (*product.shape[:-2], *rows, *columns))
