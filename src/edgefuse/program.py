@@ -67,6 +67,9 @@ class GroupRecord:
     flops: Expr
     traffic: Expr
     """Bytes that the group must read and write."""
+    reads: tuple[int, ...] = ()
+    writes: tuple[int, ...] = ()
+    """Tensors, as are `reads`."""
 
 
 @dataclass(frozen=True)

@@ -2,127 +2,133 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
-from edgefuse.api.feeds import named_feeds
-from edgefuse.api.source import Source, read_source
-from edgefuse.api.variant import GuardError, Variant, extents_by_key
-from edgefuse.compiler.stages import Compute, Sample, trace_model, with_guards
-from edgefuse.dtypes import Array, dtype_of
-from edgefuse.expr import Symbols
-from edgefuse.graph import Graph, NeedsDataError
-from edgefuse.importers import ModelFile, Request, open_model
+from edgefuse.api.backends import Lineup
+from edgefuse.api.compilation import Compilation
+from edgefuse.api.engine import Engine, remember
+from edgefuse.api.feeds import apart_from, checked_destinations, checked_feeds
+from edgefuse.api.plan import Plan, describe
+from edgefuse.api.samples import Shapes, with_any_shapes, with_zeros
+from edgefuse.api.shortcut import Shortcut, signature
+from edgefuse.api.source import Interface, Origin
+from edgefuse.api.state import State
+from edgefuse.api.variant import Instance, sizes_for
+from edgefuse.compiler.stages import Sample
+from edgefuse.dtypes import Array
+from edgefuse.errors import InputError, ModelError
+from edgefuse.importers import ModelFile
 from edgefuse.options import Options
-from edgefuse.runtime.discovery import drivers
 from edgefuse.runtime.driver import Driver
-from edgefuse.runtime.executable import Executable, Workspace
 
-_VARIANTS_KEPT = 16
+Feeds = Mapping[str, Any] | Sequence[Any]
 
 
 class Model:
-    def __init__(self, file: ModelFile, driver: Driver | None, options: Options) -> None:
-        self._file, self._driver, self._options = file, driver, options
-        self.inputs, self.outputs = file.inputs, file.outputs
-        self._variants: list[Variant] = []
-        self._first_seen: dict[str, int] = {}
-        self._varying: set[str] = set()
-        self._state: dict[str, Array] = {}
-        self._workspaces = [Workspace(driver)] if driver else []
+    """What `ef.load` returns. Any number of threads may run it at once."""
 
-    def _note(self, found: Mapping[str, int]) -> None:
-        for key, value in found.items():
-            if self._first_seen.setdefault(key, value) != value:
-                self._varying.add(key)
+    def __init__(
+        self,
+        model: ModelFile | Engine,
+        driver: Driver | None = None,
+        options: Options | None = None,
+    ) -> None:
+        """A file runs on `driver`, or on the reference backend, and is compiled when it is run."""
+        if isinstance(model, ModelFile):
+            origin = Origin(model)
+            compilation = Compilation(origin, options or Options())
+            model = Engine(origin, Interface.of(model), Lineup((driver,)), compilation)
+        self.inputs, self.outputs = model.interface.inputs, model.interface.outputs
+        self._open_engine: Engine | None = model
+        self._state = State()
+        self._latest: Instance | None = None
+        self._shapes: Shapes = {}
+        """Those that were given to `load`."""
+        self._reload: Callable[[Origin], Callable[[], Model]] | None = None
+        """Gives a function that can be pickled, and that loads this model again."""
 
-    def _compile(self, sample: Sample) -> Variant:
-        self._note(extents_by_key({name: shape for name, (_, shape) in sample.types.items()}))
-        self._note(sample.seen)
-        symbols = Symbols(frozenset(self._varying if self._driver else ()))
-        schedule = trace_model(self._file, sample, symbols)
-        self._note(symbols.observed)
-        executables, stages = {}, list(schedule.stages)
-        for position, stage in enumerate(stages):
-            if self._driver and isinstance(stage, Compute) and isinstance(stage.work, Graph):
-                from edgefuse.compiler.pipeline import compile_graph
+    def __enter__(self) -> Model:
+        return self
 
-                program = compile_graph(stage.work, self._driver.target, self._options)
-                stages[position] = replace(stage, work=program)
-                binary = self._driver.compile(program.codes)
-                executables[position] = Executable(
-                    program, self._driver, binary, self._options.threads
-                )
-        variant = Variant(
-            with_guards(replace(schedule, stages=tuple(stages)), symbols), executables
-        )
-        self._variants = [variant, *self._variants[: _VARIANTS_KEPT - 1]]
-        return variant
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
-    def run(self, feeds: Mapping[str, Any] | Sequence[Any]) -> dict[str, Array]:
-        arrays = named_feeds(self._file, feeds)
-        shapes = {name: array.shape for name, array in arrays.items()}
-        types = {name: (dtype_of(array.dtype), array.shape) for name, array in arrays.items()}
-        untried, seen = list(self._variants), {}
-        while True:
-            variant = (
-                untried.pop(0)
-                if untried
-                else self._compile(Sample(types, arrays, self._state, seen))
-            )
-            sizes = variant.admit(shapes)
-            if sizes is None:
-                continue
-            try:
-                outputs, self._state = variant.run(
-                    list(arrays.values()), sizes, self._state, self._workspaces
-                )
-            except GuardError as failure:
-                seen = failure.seen
-                continue
-            return {spec.name: y for spec, y in zip(self._file.outputs, outputs, strict=True)}
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._reload is None:
+            raise InputError("only a model that came from ef.load can be pickled")
+        return _unpickle, (self._reload(self._engine.origin), self._state.arrays())
+
+    @property
+    def _engine(self) -> Engine:
+        if self._open_engine is None:
+            raise InputError("the model is closed")
+        return self._open_engine
+
+    def run(self, feeds: Feeds, out: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Every output, by name. Those that `out` names are written into the memory it gives."""
+        engine = self._engine
+        arrays = key = None
+        if type(feeds) is dict:
+            if len(feeds) == len(engine.names):
+                arrays = [feeds.get(name) for name in engine.names]
+        elif type(feeds) in (list, tuple):
+            arrays = list(feeds)
+        if arrays is not None and (key := signature(arrays)) is not None:
+            shortcut = engine.shortcuts.get(key)
+            if shortcut and (results := shortcut.run(engine.pool, arrays, out)) is not None:  # type: ignore[arg-type]
+                self._latest = shortcut.instance
+                return results
+
+        data = checked_feeds(engine.interface, feeds, engine.drivers)
+        places = {} if out is None else checked_destinations(engine.interface, out, engine.drivers)
+        data = {name: apart_from(feed, places) for name, feed in data.items()}
+        results, instance = engine.run(data, places, self._state)
+        self._latest = instance
+        if key is not None and (shortcut := Shortcut.of(instance)):
+            remember(engine.shortcuts, key, shortcut)
+        return {**results, **(out or {})}
+
+    @property
+    def plan(self) -> Plan:
+        """For the latest run's shapes. Before a run, for those given to `load` or in the file."""
+        engine = self._engine
+        if self._latest is not None:
+            return describe(self._latest, engine.lineup.notes)
+        shapes = {**engine.interface.stored_shapes, **self._shapes}
+        try:
+            instance, note = with_any_shapes(engine.interface, shapes, self._preview)
+        except ModelError:
+            if shapes == self._shapes:
+                raise
+            instance, note = with_any_shapes(engine.interface, self._shapes, self._preview)
+        return describe(instance, (*engine.lineup.notes, note))
+
+    def _preview(self, sample: Sample) -> tuple[Instance, str]:
+        variant = self._engine.preview(with_zeros(sample))
+        shapes = {name: shape for name, (_, shape) in sample.types.items()}
+        sizes = sizes_for(variant.schedule, shapes, variant.observed)
+        assert sizes is not None
+        note = f"The model has not run yet. This plan is for zeros of shapes {shapes}."
+        return Instance(variant, sizes), note
 
     def reset(self) -> None:
-        self._state = {}
+        """Gives every variable its first value again."""
+        self._state.replace({})
+
+    def clone(self) -> Model:
+        """A model with this one's code and weights, and with fresh state."""
+        twin = Model(self._engine)
+        twin._latest, twin._shapes, twin._reload = self._latest, self._shapes, self._reload
+        return twin
+
+    def close(self) -> None:
+        """Frees what no clone uses, once the runs in progress have ended."""
+        self._open_engine = self._latest = None
+        self._state = State()
 
 
-def load(
-    source: Source,
-    backend: str = "auto",
-    *,
-    precision: Literal["fp32", "fp16"] = "fp32",
-    fast_math: bool = False,
-    threads: int | None = None,
-    fuse: bool = True,
-    cache: bool = True,
-    signature: str | None = None,
-    outputs: Sequence[str] | None = None,
-    custom_ops: Mapping[str, Callable[..., Any]] | None = None,
-) -> Model:
-    data, path = read_source(source)
-    request = Request(
-        path.name if path else "the model",
-        path.parent if path else None,
-        signature,
-        None if outputs is None else tuple(outputs),
-        custom_ops or {},
-    )
-    file = open_model(data, request)
-    driver = None if backend == "reference" else drivers("cpu" if backend == "auto" else backend)[0]
-    model = Model(
-        file, driver, Options(precision, fast_math, fuse, threads or len(os.sched_getaffinity(0)))
-    )
-    shapes: dict[str, Any] = {
-        spec.name: file.stored_shapes.get(spec.name, spec.shape) for spec in file.inputs
-    }
-    if all(
-        shape is not None and all(isinstance(n, int) for n in shape) for shape in shapes.values()
-    ):
-        with suppress(NeedsDataError):
-            model._compile(
-                Sample({s.name: (dtype_of(s.dtype), shapes[s.name]) for s in file.inputs})
-            )
+def _unpickle(load: Callable[[], Model], variables: Mapping[str, Array]) -> Model:
+    model = load()
+    model._state.replace(variables)
     return model

@@ -1,113 +1,93 @@
-"""One trace of a model, loaded on its devices and ready to run."""
+"""One trace of a model, loaded on its devices, and the sizes that it is right for."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
-
-import numpy as np
+from typing import NamedTuple
 
 from edgefuse import expr as E
+from edgefuse.api.feeds import Drivers
 from edgefuse.compiler.stages import Checkpoint, Compute, HostCall, Read, Schedule, extent_key
-from edgefuse.dtypes import Array
-from edgefuse.errors import InputError
-from edgefuse.graph import Graph
-from edgefuse.reference import run_graph
-from edgefuse.runtime.executable import Executable, Workspace
-
-Sizes = dict[E.Expr, int]
+from edgefuse.runtime.driver import Driver
+from edgefuse.runtime.executable import Executable, Sizes
 
 
-class GuardError(Exception):
-    """Sizes read from the data do not fit this variant."""
+def extents_by_key(shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
+    return {
+        extent_key(position, axis): size
+        for position, shape in enumerate(shapes)
+        for axis, size in enumerate(shape)
+    }
 
-    def __init__(self, seen: dict[str, int]) -> None:
-        self.seen = seen
 
-
-def _passes(checkpoint: Checkpoint, found: Mapping[str, int], sizes: Sizes) -> bool:
+def passes(checkpoint: Checkpoint, found: Mapping[str, int], sizes: Sizes) -> bool:
+    """Adds what was found to `sizes`, and tests the guards."""
     sizes.update((E.symbol(key), value) for key, value in found.items())
     sizes.update((symbol, found[key]) for symbol, key in checkpoint.symbols)
     return E.guards_hold(checkpoint.guards, sizes)
 
 
+def keys_of(stage: HostCall | Read) -> list[str]:
+    if isinstance(stage, Read):
+        return list(stage.keys)
+    return [key for keys in stage.keys for key in keys if key]
+
+
+def sizes_for(
+    schedule: Schedule, shapes: Mapping[str, tuple[int, ...]], seen: Mapping[str, int]
+) -> Sizes | None:
+    """The symbols' values for these inputs and these sizes from data. None if a guard fails."""
+    if tuple(shapes) != schedule.feeds or tuple(map(len, shapes.values())) != schedule.ranks:
+        return None
+    sizes: Sizes = {}
+    if not passes(schedule.entry, extents_by_key(list(shapes.values())), sizes):
+        return None
+    for stage in schedule.stages:
+        if not isinstance(stage, Compute):
+            if not seen.keys() >= set(keys_of(stage)):
+                break
+            if not passes(stage.then, {key: seen[key] for key in keys_of(stage)}, sizes):
+                return None
+    return sizes
+
+
+def is_remote(driver: Driver | None) -> bool:
+    """Whether a host array must be copied or imported before the device can use it."""
+    return driver is not None and driver.target.has_work_groups
+
+
 class Variant:
-    def __init__(self, schedule: Schedule, executables: Mapping[int, Executable]) -> None:
-        self.schedule = schedule
+    def __init__(
+        self,
+        schedule: Schedule,
+        drivers: Drivers,
+        executables: Mapping[int, Executable],
+        observed: Mapping[str, int],
+        names: Sequence[str],
+    ) -> None:
+        self.schedule, self.drivers = schedule, drivers
         self.executables = executables
         """By the position of their stage."""
-
-    def admit(self, shapes: Mapping[str, tuple[int, ...]]) -> Sizes | None:
-        """The symbols' values for inputs of these shapes, or None if a guard fails."""
-        schedule = self.schedule
-        if tuple(shapes) != schedule.feeds or tuple(map(len, shapes.values())) != schedule.ranks:
-            return None
-        sizes: Sizes = {}
-        return sizes if _passes(schedule.entry, extents_by_key(shapes), sizes) else None
-
-    def run(
-        self,
-        feeds: Sequence[Array],
-        sizes: Sizes,
-        state: Mapping[str, Array],
-        workspaces: Sequence[Workspace],
-    ) -> tuple[list[Array], dict[str, Array]]:
-        """The outputs, and the next state. `sizes` gains those that are read from the data."""
-        schedule = self.schedule
-        slots: list[Any] = [slot.data for slot in schedule.slots]
-        slots[: len(feeds)] = feeds
-        for before, _ in schedule.variables:
-            slots[before] = state.get(schedule.slots[before].name, slots[before])
-        fresh: set[int] = set()
-        seen: dict[str, int] = {}
-        for position, stage in enumerate(schedule.stages):
-            if isinstance(stage, Compute):
-                inputs = [np.require(slots[n], requirements="CA") for n in stage.inputs]
-                if isinstance(stage.work, Graph):
-                    results = run_graph(stage.work, inputs)
-                else:
-                    specs = [schedule.slots[n] for n in stage.outputs]
-                    results = [
-                        np.empty([E.evaluate_size(n, sizes) for n in spec.shape], spec.dtype.numpy)
-                        for spec in specs
-                    ]
-                    replay = workspaces[stage.device].replay(self.executables[position], sizes)
-                    replay.run([*inputs, *results])
-                    fresh.update(stage.outputs)
-                for n, result in zip(stage.outputs, results, strict=True):
-                    slots[n] = result
-            else:
-                found = _on_host(stage, slots)
-                seen.update(found)
-                if not _passes(stage.then, found, sizes):
-                    raise GuardError(seen)
-        if schedule.status is not None and slots[schedule.status]:
-            raise InputError(schedule.messages[int(slots[schedule.status]) - 1])
-
-        def own(n: int) -> Array:
-            if n in fresh:
-                fresh.remove(n)
-                return slots[n]  # type: ignore[no-any-return]
-            return np.array(slots[n], order="C")
-
-        outputs = [own(n) for n in schedule.outputs]
-        return outputs, {schedule.slots[a].name: own(b) for a, b in schedule.variables}
+        self.observed = observed
+        """The sizes that it was traced with."""
+        self.names = names
+        """Of the outputs."""
+        computes = [stage for stage in schedule.stages if isinstance(stage, Compute)]
+        self.writers = {n: drivers[stage.device] for stage in computes for n in stage.outputs}
+        self.readers = Counter((drivers[s.device], n) for s in computes for n in s.inputs)
+        """How many of a device's stages read a slot."""
+        hosted = [stage for stage in schedule.stages if not isinstance(stage, Compute)]
+        self.passed_on = {n for _, n in self.readers} | {
+            n
+            for stage in hosted
+            for n in ([stage.slot] if isinstance(stage, Read) else stage.inputs)
+        }
+        """The slots that some stage reads."""
 
 
-def _on_host(stage: HostCall | Read, slots: list[Any]) -> dict[str, int]:
-    if isinstance(stage, Read):
-        return dict(zip(stage.keys, slots[stage.slot].ravel().tolist(), strict=True))
-    found = {}
-    results = stage.function(*[slots[n] for n in stage.inputs])
-    for n, keys, result in zip(stage.outputs, stage.keys, results, strict=True):
-        slots[n] = result
-        found.update((key, size) for key, size in zip(keys, result.shape, strict=True) if key)
-    return found
+class Instance(NamedTuple):
+    """A variant, and the values of its symbols."""
 
-
-def extents_by_key(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
-    return {
-        extent_key(position, axis): size
-        for position, shape in enumerate(shapes.values())
-        for axis, size in enumerate(shape)
-    }
+    variant: Variant
+    sizes: Sizes

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 
 from edgefuse import expr as E
 from edgefuse.errors import DeviceError
-from edgefuse.program import Program
+from edgefuse.program import TensorRecord
+
+Lifetime = tuple[int, int]
+"""The first and the last step."""
 
 _CLOSE_ENOUGH = 1.01
-_WORK_LIMIT = 12_000
-"""How many placements of a tensor the search may try beyond its first order."""
-
-
-class Interval(NamedTuple):
-    nbytes: int
-    first: int
-    last: int
+_MOST_ATTEMPTS = 300
+_FIRST_EFFORT, _LATER_EFFORT = 600_000, 6_000
+"""Comparisons of two tensors that a search may make, for a program's first sizes and for others."""
+_FEW_RIVALS = 48
+"""Up to this many for the average tensor, lists are quicker than NumPy."""
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,13 @@ class Layout:
     """The most bytes that are alive at once: no arena can be smaller."""
 
 
-def live_bytes(tensors: Sequence[Interval]) -> list[int]:
+def live_bytes(lifetimes: Sequence[Lifetime], sizes: Sequence[int]) -> list[int]:
     """The bytes alive at each step."""
-    change = np.zeros(max((t.last for t in tensors), default=0) + 2, np.int64)
-    for tensor in tensors:
-        change[tensor.first] += tensor.nbytes
-        change[tensor.last + 1] -= tensor.nbytes
-    return change.cumsum().tolist()  # type: ignore[no-any-return]
+    change = [0] * (max((last for _, last in lifetimes), default=0) + 2)
+    for (first, last), nbytes in zip(lifetimes, sizes, strict=True):
+        change[first] += nbytes
+        change[last + 1] -= nbytes
+    return list(accumulate(change))
 
 
 def _alignment(nbytes: int, peak: int) -> int:
@@ -49,86 +51,156 @@ def _alignment(nbytes: int, peak: int) -> int:
     return min(16, 1 << max(nbytes - 1, 0).bit_length())
 
 
-def _place(tensors: Sequence[Interval], order: Sequence[int], cap: int, peak: int) -> list[int]:
-    """First fit. Buffers lie end to end, `cap` bytes apart, and no tensor crosses from one on."""
-    firsts, lasts, starts, ends = np.zeros((4, len(tensors)), np.int64)
-    offsets = [0] * len(tensors)
-    for count, n in enumerate(order):
-        nbytes, first, last = tensors[n]
-        align = _alignment(nbytes, peak)
-        met = np.flatnonzero((firsts[:count] <= last) & (lasts[:count] >= first))
-        met = met[np.argsort(starts[met])]
-        gaps = np.zeros(len(met) + 1, np.int64)
-        np.maximum.accumulate(ends[met], out=gaps[1:])
-        gaps = -(-gaps // align) * align
-        if gaps[-1] + nbytes > cap:
-            gaps = np.where(gaps % cap + nbytes > cap, (gaps // cap + 1) * cap, gaps)
-        fits = np.flatnonzero(gaps[:-1] + nbytes <= starts[met])
-        offsets[n] = offset = int(gaps[fits[0] if len(fits) else -1])
-        firsts[count], lasts[count], starts[count], ends[count] = (
-            first,
-            last,
-            offset,
-            offset + nbytes,
-        )
-    return offsets
+class Packer:
+    """Places tensors of fixed lifetimes, first fit, in the best order that a short search finds.
+
+    Buffers lie end to end, `cap` bytes apart, and no tensor crosses from one into the next.
+    """
+
+    def __init__(self, lifetimes: Sequence[Lifetime], cap: int = 1 << 62) -> None:
+        self._lifetimes, self._cap = lifetimes, cap
+        self._pairs = sum(self._alive_before_each())
+        self._best_order: list[int] | None = None
+        """From the first sizes. It mostly suits later ones, which must be placed quickly."""
+
+    def _alive_before_each(self) -> list[int]:
+        counts, lasts = [], list[int]()
+        for first, last in sorted(self._lifetimes):
+            while lasts and lasts[0] < first:
+                heapq.heappop(lasts)
+            counts.append(len(lasts))
+            heapq.heappush(lasts, last)
+        return counts
+
+    @cached_property
+    def _rivals(self) -> list[list[int]]:
+        """For each tensor, those that are alive with it."""
+        lifetimes, alive = self._lifetimes, list[int]()
+        rivals: list[list[int]] = [[] for _ in lifetimes]
+        for n in sorted(range(len(lifetimes)), key=lifetimes.__getitem__):
+            alive = [other for other in alive if lifetimes[other][1] >= lifetimes[n][0]]
+            rivals[n] += alive
+            for other in alive:
+                rivals[other].append(n)
+            alive.append(n)
+        return rivals
+
+    def offsets(self, sizes: Sequence[int]) -> list[int]:
+        """Tries a few orders, then keeps moving the tensors that stick out towards the front."""
+        live = np.array(live_bytes(self._lifetimes, sizes))
+        peak, count = int(live.max()), len(sizes)
+        aligns = [_alignment(nbytes, peak) for nbytes in sizes]
+        place = self._place_few if self._pairs <= _FEW_RIVALS * count else self._place_many
+        starts = self._first_orders(sizes, live)
+        effort = _FIRST_EFFORT if self._best_order is None else _LATER_EFFORT
+        attempts = 1 + min(_MOST_ATTEMPTS, effort // (self._pairs + 8 * count + 1))
+        best: tuple[int, list[int], list[int]] | None = None
+        for attempt in range(attempts):
+            if attempt < len(starts):
+                order = starts[attempt]()
+            offsets = place(order, sizes, aligns)
+            height = max(map(int.__add__, offsets, sizes), default=0)
+            if best is None or height < best[0]:
+                best = (height, order, offsets)
+            if best[0] <= peak * _CLOSE_ENOUGH:
+                break
+            if attempt + 1 == len(starts):
+                height, order, offsets = best
+            order = sorted(order, key=lambda n: offsets[n] + sizes[n] < height)
+        assert best is not None
+        self._best_order = self._best_order or best[1]
+        return best[2]
+
+    def _first_orders(
+        self, sizes: Sequence[int], live: np.typing.NDArray[np.int64]
+    ) -> list[Callable[[], list[int]]]:
+        lifetimes, known = self._lifetimes, self._best_order
+
+        def pressure(n: int) -> int:
+            return int(live[lifetimes[n][0] : lifetimes[n][1] + 1].max())
+
+        def by(key: Callable[[int], tuple[int, ...]]) -> Callable[[], list[int]]:
+            return lambda: sorted(range(len(sizes)), key=key)
+
+        orders = [
+            by(lambda n: (-sizes[n], lifetimes[n][0])),
+            by(lambda n: (-pressure(n), -sizes[n], lifetimes[n][0])),
+            by(lambda n: (-pressure(n), lifetimes[n][0] - lifetimes[n][1], -sizes[n])),
+            by(lambda n: (lifetimes[n][0], -sizes[n])),
+        ]
+        return [known.copy, *orders] if known else orders
+
+    def _place_few(
+        self, order: Sequence[int], sizes: Sequence[int], aligns: Sequence[int]
+    ) -> list[int]:
+        offsets, cap = [-1] * len(sizes), self._cap
+        for n in order:
+            at, nbytes, align = 0, sizes[n], aligns[n]
+            taken = sorted([(offsets[m], sizes[m]) for m in self._rivals[n] if offsets[m] >= 0])
+            for start, length in taken:
+                if at + nbytes <= start:
+                    break
+                at = max(at, -(-(start + length) // align) * align)
+                if at % cap + nbytes > cap:
+                    at += cap - at % cap
+            offsets[n] = at
+        return offsets
+
+    def _place_many(
+        self, order: Sequence[int], sizes: Sequence[int], aligns: Sequence[int]
+    ) -> list[int]:
+        placed = np.zeros((4, len(sizes)), np.int64)
+        """Kept in the order of their offsets."""
+        firsts, lasts, starts, ends = placed
+        offsets, cap = [0] * len(sizes), self._cap
+        for count, n in enumerate(order):
+            (first, last), nbytes, align = self._lifetimes[n], sizes[n], aligns[n]
+            met = np.flatnonzero((firsts[:count] <= last) & (lasts[:count] >= first))
+            gaps = np.zeros(len(met) + 1, np.int64)
+            np.maximum.accumulate(ends[met], out=gaps[1:])
+            gaps = (gaps + (align - 1)) & -align
+            if gaps[-1] + nbytes > cap:
+                gaps = np.where(gaps % cap + nbytes > cap, (gaps // cap + 1) * cap, gaps)
+            fits = np.flatnonzero(gaps[:-1] + nbytes <= starts[met])
+            offsets[n] = at = int(gaps[fits[0] if len(fits) else -1])
+            row = int(starts[:count].searchsorted(at))
+            for column, value in zip(placed, (first, last, at, at + nbytes), strict=True):
+                column[row + 1 : count + 1] = column[row:count]
+                column[row] = value
+        return offsets
 
 
-def assign_offsets(tensors: Sequence[Interval], cap: int = 1 << 62) -> list[int]:
-    """Tries a few orders, then keeps moving the tensors that stick out to the front of the best."""
-    live = live_bytes(tensors)
-    peak = max(live)
+class ArenaPlanner:
+    """Lays out one program's arena for any sizes, as buffers of at most `cap` bytes."""
 
-    def pressure(t: Interval) -> int:
-        return max(live[t.first : t.last + 1])
+    def __init__(self, tensors: Sequence[TensorRecord], cap: int) -> None:
+        self._tensors = {
+            n: tensor
+            for n, tensor in enumerate(tensors)
+            if tensor.role == "auxiliary" and tensor.parent is None and tensor.lifetime
+        }
+        self._lifetimes = [tensor.lifetime for tensor in self._tensors.values() if tensor.lifetime]
+        self._cap = cap - cap % 64
+        self._packer = Packer(self._lifetimes, self._cap)
+        self._latest: tuple[list[int], Layout] | None = None
 
-    def height(offsets: Sequence[int]) -> int:
-        return max((at + t.nbytes for at, t in zip(offsets, tensors, strict=True)), default=0)
+    def plan(self, sizes: dict[E.Expr, int]) -> Layout:
+        lengths = [E.evaluate_size(tensor.nbytes, sizes) for tensor in self._tensors.values()]
+        latest = self._latest
+        if latest is None or latest[0] != lengths:
+            latest = self._latest = (lengths, self._layout(lengths))
+        return latest[1]
 
-    keys: list[Callable[[Interval], tuple[int, ...]]] = [
-        lambda t: (-t.nbytes, t.first),
-        lambda t: (-pressure(t), -t.nbytes, t.first),
-        lambda t: (-pressure(t), t.first - t.last, -t.nbytes),
-        lambda t: (t.first, -t.nbytes),
-    ]
-    best: list[int] = []
-    order: list[int] = []
-    offsets: list[int] = []
-    for attempt in range(1 + min(60, _WORK_LIMIT // max(len(tensors), 1))):
-        if attempt < len(keys):
-            order = sorted(range(len(tensors)), key=lambda n, key=keys[attempt]: key(tensors[n]))  # type: ignore[misc]
-        else:
-            if attempt == len(keys):
-                order, offsets = sorted(order, key=best.__getitem__), best
-            top = height(offsets)
-            order.sort(key=lambda n: offsets[n] + tensors[n].nbytes < top)
-        offsets = _place(tensors, order, cap, peak)
-        if not best or height(offsets) < height(best):
-            best = offsets
-        if height(best) <= peak * _CLOSE_ENOUGH:
-            break
-    return best
-
-
-def plan_arena(program: Program, sizes: dict[E.Expr, int], cap: int) -> Layout:
-    """The arena of `program` for these sizes, as buffers of at most `cap` bytes."""
-    tensors = {
-        n: Interval(E.evaluate_size(tensor.nbytes, sizes), *tensor.lifetime)
-        for n, tensor in enumerate(program.tensors)
-        if tensor.role == "auxiliary" and tensor.parent is None and tensor.lifetime
-    }
-    cap -= cap % 64
-    for n, tensor in tensors.items():
-        if tensor.nbytes > cap:
-            raise DeviceError(
-                f'tensor "{program.tensors[n].name}" needs {tensor.nbytes:,} bytes, and the device '
-                f"allocates at most {cap:,} at once"
-            )
-    intervals = list(tensors.values())
-    places = dict(
-        zip(tensors, (divmod(at, cap) for at in assign_offsets(intervals, cap)), strict=True)
-    )
-    buffers = [0] * (max((buffer for buffer, _ in places.values()), default=-1) + 1)
-    for n, (buffer, offset) in places.items():
-        buffers[buffer] = max(buffers[buffer], offset + tensors[n].nbytes)
-    return Layout(tuple(buffers), places, max(live_bytes(intervals)))
+    def _layout(self, lengths: Sequence[int]) -> Layout:
+        for tensor, nbytes in zip(self._tensors.values(), lengths, strict=True):
+            if nbytes > self._cap:
+                raise DeviceError(
+                    f'tensor "{tensor.name}" needs {nbytes:,} bytes, and the device allocates at '
+                    f"most {self._cap:,} at once"
+                )
+        places = [divmod(at, self._cap) for at in self._packer.offsets(lengths)]
+        buffers = [0] * (max((buffer for buffer, _ in places), default=-1) + 1)
+        for (buffer, offset), nbytes in zip(places, lengths, strict=True):
+            buffers[buffer] = max(buffers[buffer], offset + nbytes)
+        peak = max(live_bytes(self._lifetimes, lengths))
+        return Layout(tuple(buffers), dict(zip(self._tensors, places, strict=True)), peak)

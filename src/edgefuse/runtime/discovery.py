@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
+from pathlib import Path
 
+from edgefuse.errors import DeviceError
 from edgefuse.runtime.driver import Driver
 
 BACKENDS = ("cuda", "opencl", "cpu")
+_GPU_NODES = (
+    *("mali*", "kgsl-3d*", "kfd", "nvidia*", "nvhost-gpu", "nvgpu", "dri/renderD*"),
+    *("dxg", "galcore", "pvr*"),
+)
 
 
 def drivers(backend: str) -> list[Driver]:
     """The backend's devices, best first. If it has none, a DeviceError gives the likely cause."""
-    found: list[Driver] = import_module(f"edgefuse.runtime.{backend}").drivers()
+    try:
+        module = import_module(f"edgefuse.runtime.{backend}")
+    except (ImportError, OSError) as error:
+        raise DeviceError(f"the {backend} backend cannot be loaded: {error}") from error
+    found: list[Driver] = module.drivers()
     return found
+
+
+def may_have_gpu(device_folder: Path = Path("/dev")) -> bool:
+    """False if there is surely no GPU. It opens no driver, which is slow and spoils a fork."""
+    return sys.platform != "linux" or any(any(device_folder.glob(node)) for node in _GPU_NODES)

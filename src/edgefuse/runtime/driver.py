@@ -5,11 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from edgefuse.dtypes import Array
 from edgefuse.program import Code
 from edgefuse.target import Target
+
+if TYPE_CHECKING:
+    from edgefuse.runtime.sharing import Sharing
 
 
 class Memory(ABC):
@@ -84,6 +87,8 @@ class Driver(ABC):
     target: Target
     alignment: int = 16
     """What kernels assume of the start of a tensor, in bytes."""
+    sharing: Sharing | None = None
+    """Made by `sharing_of`, at first use."""
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Memory: ...

@@ -1,0 +1,91 @@
+"""What the command line and the drop-ins need of a Model, beyond the public API."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from edgefuse import expr as E
+from edgefuse.api.device import Device
+from edgefuse.api.execution import Timings
+from edgefuse.api.feeds import checked_feeds
+from edgefuse.api.model import Feeds, Model
+from edgefuse.api.plan import PlannedKernel, launches, stage_kernels
+from edgefuse.dtypes import Array
+from edgefuse.errors import DeviceError
+from edgefuse.importers import ModelFile
+from edgefuse.program import Program
+from edgefuse.runtime import discovery
+from edgefuse.runtime.executable import Sizes
+
+
+@dataclass(frozen=True)
+class KernelProfile:
+    kernel: PlannedKernel
+    seconds: float
+    flops: int
+    traffic: int
+    """Bytes that it must read and write."""
+    is_integer: bool
+    """Whether its largest operand is, so that the peak to hold it against is the integer one."""
+
+
+def profile(model: Model, feeds: Feeds) -> list[KernelProfile]:
+    """One timed run, which leaves the state alone: an entry for each of `model.plan.kernels`.
+
+    The reference backend is timed as a whole, and that time goes to its first kernel.
+    """
+    engine = model._engine
+    timings: Timings = {}
+    data = checked_feeds(engine.interface, feeds, engine.drivers)
+    variant, sizes = instance = model._latest = engine.run(data, {}, model._state, timings)[1]
+    result = []
+    for position in range(len(variant.schedule.stages)):
+        executable = variant.executables.get(position)
+        integers = _integer_groups(executable.program, sizes) if executable else set()
+        for n, kernel in enumerate(stage_kernels(instance, position)):
+            group = executable.program.groups[n] if executable else None
+            counts = (group.flops, group.traffic) if group else (0, 0)
+            flops, traffic = (E.evaluate_size(count, sizes) for count in counts)
+            seconds = timings.get((position, n), 0.0)
+            result.append(KernelProfile(kernel, seconds, flops, traffic, n in integers))
+    return result
+
+
+def _integer_groups(program: Program, sizes: Sizes) -> set[int]:
+    largest: dict[int, tuple[int, bool]] = {}
+    for launch in launches(program.steps):
+        for tensor in map(program.tensors.__getitem__, launch.tensors):
+            entry = (E.evaluate_size(tensor.nbytes, sizes), not tensor.dtype.is_float)
+            largest[launch.group] = max(largest.get(launch.group, entry), entry)
+    return {group for group, (_, is_integer) in largest.items() if is_integer}
+
+
+def model_file(model: Model) -> ModelFile:
+    """The parsed file. After a cached load, this is what parses it."""
+    return model._engine.origin.open()
+
+
+def devices_of(model: Model) -> list[Device]:
+    """Where the model runs, the main device first."""
+    return [Device(driver) for driver in model._engine.drivers]
+
+
+def missing_backends() -> dict[str, str]:
+    """For each backend that has no device, the likely cause and its cure."""
+    reasons = {}
+    for backend in discovery.BACKENDS:
+        try:
+            discovery.drivers(backend)
+        except DeviceError as error:
+            reasons[backend] = str(error)
+    return reasons
+
+
+def share_variables(model: Model, owner: Model) -> None:
+    """From now on, `model` reads and writes the variables of `owner` that have the same names."""
+    model._state = owner._state
+
+
+def variables_of(model: Model) -> dict[str, Array]:
+    """Copies of the variables that a run has assigned since the last reset."""
+    return model._state.arrays()

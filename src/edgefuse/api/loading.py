@@ -1,0 +1,171 @@
+"""`ef.load`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Literal
+
+from edgefuse.api.arena import Arena, checked_arena
+from edgefuse.api.backends import Backend, Lineup, choose, label
+from edgefuse.api.compilation import Compilation
+from edgefuse.api.engine import Engine
+from edgefuse.api.model import Model
+from edgefuse.api.samples import checked_shapes, sample_for, shapes_are_known
+from edgefuse.api.source import Interface, Origin, Source
+from edgefuse.api.variant import Instance, sizes_for
+from edgefuse.api.workload import estimate
+from edgefuse.errors import InputError
+from edgefuse.graph import NeedsDataError
+from edgefuse.importers import Request
+from edgefuse.options import Options
+from edgefuse.runtime.quotas import usable_cpus
+
+CustomOps = Mapping[str, Callable[..., Any]]
+_MOST_THREADS = 256
+
+
+def load(
+    source: Source,
+    backend: Backend = "auto",
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    precision: Literal["fp32", "fp16"] = "fp32",
+    fast_math: bool = False,
+    threads: int | None = None,
+    fuse: bool = True,
+    tune: bool = False,
+    cache: bool | str | os.PathLike[str] = True,
+    arena: Arena | None = None,
+    signature: str | None = None,
+    outputs: Sequence[str] | None = None,
+    custom_ops: CustomOps | None = None,
+) -> Model:
+    """Opens a model and, if its shapes are known, compiles it.
+
+    Args:
+        source: A path, bytes, `hf://owner/repo/file`, or a Builder's graph.
+        backend: "auto", a backend's name, "opencl:1", a Device, or a list in order of preference.
+        shapes: Input shapes to compile for now. Others still run.
+        precision: "fp16" stores tensors as halves; inputs and outputs keep their types.
+        fast_math: Allows arithmetic that is faster and slightly less exact.
+        threads: For `cpu`. By default, as many as affinity and the container's quota allow.
+        fuse: False gives each node a kernel of its own.
+        tune: Measures candidate kernels on the device, and keeps the fastest.
+        cache: Whether to use the disk cache, or its folder.
+        arena: Working memory that this model shares with others.
+        signature: The TFLite signature to run, whose names are then used.
+        outputs: The names of any tensors to return in place of the model's outputs.
+        custom_ops: For operators that edgefuse lacks, functions of `ef.ops` or `ef.host_op`s.
+    """
+    recipe = Recipe(
+        source, backend, shapes, precision, fast_math, threads, fuse, tune, cache, arena,
+        signature, outputs, custom_ops,
+    )  # fmt: skip
+    return recipe.load()
+
+
+def request_for(
+    signature: str | None, outputs: Sequence[str] | None, custom_ops: CustomOps | None
+) -> Request:
+    if signature is not None and not isinstance(signature, str):
+        raise InputError(f"signature must be a name, not {signature!r}")
+    if outputs is not None and not (
+        isinstance(outputs, list | tuple) and outputs and all(isinstance(n, str) for n in outputs)
+    ):
+        raise InputError(f"outputs must be a list of tensor names, not {outputs!r}")
+    custom_ops = custom_ops or {}
+    if not (isinstance(custom_ops, Mapping) and all(map(callable, custom_ops.values()))):
+        raise InputError("custom_ops must be a dict from operator names to functions")
+    names = None if outputs is None else tuple(dict.fromkeys(outputs))
+    return Request(signature=signature, outputs=names, custom_ops=dict(custom_ops))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The arguments of `load`."""
+
+    source: Source
+    backend: Backend = "auto"
+    shapes: Mapping[str, Sequence[int]] | None = None
+    precision: Literal["fp32", "fp16"] = "fp32"
+    fast_math: bool = False
+    threads: int | None = None
+    fuse: bool = True
+    tune: bool = False
+    cache: bool | str | os.PathLike[str] = True
+    arena: Arena | None = None
+    signature: str | None = None
+    outputs: Sequence[str] | None = None
+    custom_ops: CustomOps | None = None
+
+    def load(self) -> Model:
+        model = self.open()
+        engine, interface = model._engine, model._engine.interface
+        if model._shapes or shapes_are_known(interface):
+            sample = sample_for(interface, {**interface.stored_shapes, **model._shapes})
+            shapes = {name: shape for name, (_, shape) in sample.types.items()}
+            with suppress(NeedsDataError):
+                variant = engine.instance(shapes, {}, lambda: sample).variant
+                sizes = sizes_for(variant.schedule, shapes, variant.observed)
+                model._latest = None if sizes is None else Instance(variant, sizes)
+        return model
+
+    def open(self) -> Model:
+        """The model, with nothing compiled yet."""
+        options = self._options()
+        origin = Origin(self.source, request_for(self.signature, self.outputs, self.custom_ops))
+        if origin.content and self.backend == "reference":
+            origin.content.hold()
+        interface = Interface.of(origin.open())
+        shapes = checked_shapes(interface, self.shapes or {})
+        compilation = Compilation(origin, options)
+        if self.arena is not None and self.backend == "auto":
+            driver = checked_arena(self.arena).device._driver
+            lineup = Lineup((driver,), (f"auto chose {label(driver)}: the arena is there.",))
+        else:
+            workload = partial(estimate, origin, interface, shapes)
+            lineup = choose(self.backend, options.threads, workload)
+        model = Model(Engine(origin, interface, lineup, compilation, self._pool(lineup)))
+        model._shapes = shapes
+        model._reload = replace(self, source=b"", arena=None)._for_another_process
+        return model
+
+    def _options(self) -> Options:
+        threads = min(usable_cpus(), _MOST_THREADS) if self.threads is None else self.threads
+        if not (isinstance(threads, Integral) and 1 <= threads <= _MOST_THREADS):
+            raise InputError(f"threads must be from 1 to {_MOST_THREADS}, not {threads!r}")
+        if self.precision not in ("fp32", "fp16"):
+            raise InputError(f'precision must be "fp32" or "fp16", not {self.precision!r}')
+        return Options(
+            precision=self.precision,
+            fast_math=bool(self.fast_math),
+            fuse=bool(self.fuse),
+            threads=int(threads),
+        )
+
+    def _pool(self, lineup: Lineup) -> Any:
+        if self.arena is None:
+            return None
+        arena = checked_arena(self.arena)
+        if arena.device._driver not in lineup.drivers:
+            raise InputError(
+                f"the arena is on {label(arena.device._driver)}, and the model runs on "
+                f"{label(lineup.drivers[0])}"
+            )
+        return arena._pool
+
+    def _for_another_process(self, origin: Origin) -> Callable[[], Model]:
+        """The file's bytes travel with it, unless it has data beside it."""
+        origin.check_unchanged()
+        content = origin.content
+        if content is None:
+            return replace(self, source=origin.open()).load
+        if origin.external:
+            return replace(self, source=content.address or Path(content.path or "")).load
+        return replace(self, source=bytes(content.view())).load

@@ -1,0 +1,62 @@
+"""The variables that a model keeps between runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from edgefuse.api.feeds import Data
+from edgefuse.dtypes import Array
+from edgefuse.errors import ModelError
+from edgefuse.runtime.driver import Driver
+from edgefuse.runtime.pool import Turn
+from edgefuse.runtime.region import Region
+from edgefuse.runtime.sharing import sharing_of
+
+
+class State:
+    """A run writes the next values beside the present ones, so a failed run changes nothing."""
+
+    def __init__(self) -> None:
+        self.turn = Turn()
+        """Held from reading the values to committing the next."""
+        self._values: dict[str, Data] = {}
+        self._spares: dict[str, Region] = {}
+
+    def read(self, name: str, first: Array) -> Data:
+        value = self._values.get(name, first)
+        if (value.shape, value.dtype) != (first.shape, first.dtype):
+            raise ModelError(
+                f'variable "{name}" holds {value.dtype} of shape {value.shape}, and these inputs '
+                f"need {first.dtype} of shape {first.shape}; call reset() first"
+            )
+        return value
+
+    def spare(self, name: str, like: Array, driver: Driver) -> Region:
+        """Device memory for the variable's next value."""
+        sharing, spare = sharing_of(driver), self._spares.get(name)
+        if not spare or (spare.sharing, spare.shape, spare.dtype) != (
+            sharing,
+            like.shape,
+            like.dtype,
+        ):
+            spare = self._spares[name] = sharing.empty(like.shape, like.dtype)
+        return spare
+
+    def commit(self, values: Mapping[str, Data]) -> None:
+        before, self._values = self._values, {**self._values, **values}
+        for name in values:
+            self._spares.pop(name, None)
+            if isinstance(old := before.get(name), Region):
+                self._spares[name] = old
+
+    def replace(self, values: Mapping[str, Array]) -> None:
+        with self.turn:
+            self._values = dict(values)
+
+    def arrays(self) -> dict[str, Array]:
+        """Copies of the values that are no longer the first."""
+        with self.turn:
+            return {
+                name: value.read() if isinstance(value, Region) else value.copy()
+                for name, value in self._values.items()
+            }

@@ -1,0 +1,104 @@
+"""Shares a model's nodes among devices: each goes to the first device that can run it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from edgefuse import expr as E
+from edgefuse.compiler.stages import Compute, Schedule, Slot, Stage
+from edgefuse.dtypes import F64
+from edgefuse.graph import Graph, Node, Value, detach
+from edgefuse.graph import primitives as P
+from edgefuse.target import Target
+
+_NAMES_SHOWN = 5
+
+
+def partition(schedule: Schedule, targets: Sequence[Target], names: Sequence[str]) -> Schedule:
+    """Cuts each stage where it must change device. `names` are the devices', for the notes."""
+    if len(targets) == 1:
+        return schedule
+    slots = list(schedule.slots)
+    stages: list[Stage] = []
+    moved: defaultdict[int, list[Node]] = defaultdict(list)
+    for stage in schedule.stages:
+        if not isinstance(stage, Compute):
+            stages.append(stage)
+            continue
+        assert isinstance(stage.work, Graph)
+        devices = {
+            node: _first_able(node, targets)
+            for node in stage.work.nodes
+            if not all(y.is_constant for y in node.outputs)
+        }
+        for node, device in devices.items():
+            moved[device].append(node)
+        stages += _cut(stage, stage.work, devices, len(targets), slots)
+    notes = [
+        f"{names[device]} runs {_listed(nodes)}, because {names[0]} has no float64."
+        for device, nodes in moved.items()
+        if device
+    ]
+    return replace(
+        schedule, stages=tuple(stages), slots=tuple(slots), notes=(*schedule.notes, *notes)
+    )
+
+
+def _first_able(node: Node, targets: Sequence[Target]) -> int:
+    if targets[0].has_float64 or not _uses_float64(node):
+        return 0
+    return next((n for n, target in enumerate(targets) if target.has_float64), 0)
+
+
+def _uses_float64(node: Node) -> bool:
+    if all(y.is_constant for y in node.outputs):
+        return False
+    op = node.op
+    return (
+        any(x.dtype is F64 for x in (*node.inputs, *node.outputs))
+        or (isinstance(op, P.Map) and any(part.dtype is F64 for part in E.postorder([op.expr])))
+        or (isinstance(op, P.Loop) and any(map(_uses_float64, op.body.nodes)))
+    )
+
+
+def _cut(
+    stage: Compute, graph: Graph, devices: dict[Node, int], count: int, slots: list[Slot]
+) -> Iterator[Compute]:
+    """The devices take turns, and each runs all that it can by then."""
+    turns: dict[Node, int] = {}
+    parts: defaultdict[int, list[Node]] = defaultdict(list)
+    for node, device in devices.items():
+        earliest = max((turns[x.node] for x in node.inputs if x.node in turns), default=0)
+        turns[node] = earliest + (device - earliest) % count
+        parts[turns[node]].append(node)
+    numbers = dict(
+        zip((*graph.inputs, *graph.outputs), (*stage.inputs, *stage.outputs), strict=True)
+    )
+
+    def slot(x: Value) -> int:
+        if x not in numbers:
+            numbers[x] = len(slots)
+            slots.append(Slot(x.name, x.dtype, E.exprs(x.shape)))
+        return numbers[x]
+
+    for turn, nodes in sorted(parts.items()):
+        inside = set(nodes)
+        read = dict.fromkeys(x for node in nodes for x in node.inputs)
+        inputs = tuple(x for x in read if not x.is_constant and x.node not in inside)
+        outputs = tuple(
+            y
+            for node in nodes
+            for y in node.outputs
+            if y in numbers or not inside.issuperset(graph.readers[y])
+        )
+        work = detach(Graph(inputs, outputs))
+        yield Compute(work, tuple(map(slot, inputs)), tuple(map(slot, outputs)), turn % count)
+
+
+def _listed(nodes: Sequence[Node]) -> str:
+    names = list(dict.fromkeys(name for node in nodes for name in node.origin))
+    shown = ", ".join(f'"{name}"' for name in names[:_NAMES_SHOWN]) or f"{len(nodes)} operations"
+    rest = len(names) - _NAMES_SHOWN
+    return f"{shown} and {rest} more nodes" if rest > 0 else shown

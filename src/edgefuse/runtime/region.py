@@ -1,0 +1,187 @@
+"""A tensor's place on a device: a buffer, an offset and strides."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from edgefuse.dtypes import Array
+from edgefuse.runtime.driver import Address
+
+if TYPE_CHECKING:
+    from edgefuse.runtime.sharing import Sharing
+
+
+def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
+
+
+def span(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
+    """Bytes from the start of the first element to the end of the last."""
+    reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return reach + itemsize if all(shape) else 0
+
+
+def elements_are_apart(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+    """Whether each axis steps over all of the axes inside it."""
+    reach = itemsize
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
+        if size > 1 and stride < reach:
+            return not all(shape)
+        reach += (size - 1) * stride
+    return True
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    sharing: Sharing
+    address: Address
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    strides: tuple[int, ...]
+    """In bytes, and never negative."""
+    host: Array | None = None
+    """All the bytes of `address.memory`, where the host and the device see the same ones."""
+
+    @cached_property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @cached_property
+    def array(self) -> Array | None:
+        """The elements themselves, if the host can reach them."""
+        if self.host is None:
+            return None
+        offset = self.address.offset if self.nbytes else 0
+        return np.ndarray(self.shape, self.dtype, self.host, offset, self.strides)
+
+    @cached_property
+    def is_dense(self) -> bool:
+        dense = dense_strides(self.shape, self.dtype.itemsize)
+        axes = zip(self.shape, self.strides, dense, strict=True)
+        return not self.nbytes or all(size == 1 or a == b for size, a, b in axes)
+
+    @property
+    def suits_kernels(self) -> bool:
+        return self.is_dense and self.address.offset % self.sharing.driver.alignment == 0
+
+    def viewed_as(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Region:
+        """A dense tensor that starts where this one does."""
+        strides = dense_strides(shape, dtype.itemsize)
+        return Region(self.sharing, self.address, tuple(shape), dtype, strides, self.host)
+
+    def part(self, origin: Sequence[int], shape: Sequence[int]) -> Region:
+        start = sum(n * stride for n, stride in zip(origin, self.strides, strict=True))
+        address = Address(self.address.memory, self.address.offset + start)
+        return replace(self, address=address, shape=tuple(shape))
+
+    def read(self, into: Array | None = None) -> Array:
+        """A copy of the elements, in `into` if that is given."""
+        if into is None:
+            into = np.empty(self.shape, self.dtype)
+        if self.array is not None:
+            into[...] = self.array
+        elif not into.flags.c_contiguous:
+            into[...] = self.read()
+        elif self.nbytes:
+            source = self.gathered()
+            source.address.memory.read(source.address.offset, into)
+        return into
+
+    def write(self, data: Array) -> None:
+        if self.array is not None:
+            self.array[...] = data
+        elif not self.is_dense:
+            dense = self.sharing.empty(self.shape, self.dtype)
+            dense.write(data)
+            dense.copy_to(self)
+        elif self.nbytes:
+            self.address.memory.write(self.address.offset, np.ascontiguousarray(data))
+
+    def gathered(self) -> Region:
+        return self if self.is_dense else self.copied()
+
+    def copied(self) -> Region:
+        """A dense copy on the same device."""
+        dense = self.sharing.empty(self.shape, self.dtype)
+        self.copy_to(dense)
+        return dense
+
+    def copy_to(self, other: Region) -> None:
+        """Copies the elements to a region of the same shape that does not overlap this one."""
+        if other.array is not None:
+            self.read(other.array)
+        elif self.array is not None or other.sharing is not self.sharing:
+            other.write(self.read() if self.array is None else self.array)
+        elif self.nbytes:
+            self.sharing.copy(_rows(self, other), self.address.memory, other.address.memory)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A strided copy as rectangles, which is what GPU drivers can copy."""
+
+    width: int
+    count: int
+    pitches: tuple[int, int]
+    starts: list[tuple[int, int]]
+    """For each rectangle, its offset in the source and in the destination."""
+
+
+def _rows(source: Region, target: Region) -> Rows:
+    axes = sorted(zip(target.strides, source.strides, source.shape, strict=True))
+    merged = [(1, 1, source.dtype.itemsize)]
+    for theirs, ours, size in axes:
+        inner_theirs, inner_ours, inner_size = merged[-1]
+        if (theirs, ours) == (inner_theirs * inner_size, inner_ours * inner_size):
+            merged[-1] = (inner_theirs, inner_ours, inner_size * size)
+        elif size > 1:
+            merged.append((theirs, ours, size))
+    (_, _, width), *outer = merged
+    tallest = max(
+        (axis for axis in outer if min(axis[:2]) >= width), key=lambda axis: axis[2], default=None
+    )
+    if tallest:
+        outer.remove(tallest)
+    starts = [(source.address.offset, target.address.offset)]
+    for theirs, ours, size in outer:
+        starts = [(a + n * ours, b + n * theirs) for a, b in starts for n in range(size)]
+    theirs, ours, count = tallest or (width, width, 1)
+    return Rows(width, count, (ours, theirs), starts)
+
+
+class Outline:
+    """Looks to NumPy like the region, were it at `pointer`. Its elements are never touched."""
+
+    def __init__(self, region: Region, pointer: int) -> None:
+        self.region = region
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": region.shape,
+            "strides": region.strides,
+            "typestr": region.dtype.str,
+            "data": (pointer, False),
+        }
+
+
+def overlap(a: Array | Region, b: Array | Region) -> bool:
+    """Whether the two share a byte. Parts that only interleave do not."""
+    (ours, x), (theirs, y) = _footprint(a), _footprint(b)
+    try:
+        return ours == theirs and np.shares_memory(x, y, max_work=1 << 16)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _footprint(x: Array | Region) -> tuple[object, Array]:
+    if not isinstance(x, Region):
+        return None, x
+    if x.array is not None:
+        return None, x.array
+    space, start = x.sharing.locate(x.address)
+    return space, np.asarray(Outline(x, start + 64))  # NumPy refuses a null pointer.

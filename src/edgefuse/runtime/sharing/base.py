@@ -1,0 +1,130 @@
+"""What a backend provides so that tensors can be made, copied, imported and exported."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgefuse.dtypes import Array
+from edgefuse.errors import DeviceError, InputError
+from edgefuse.runtime.driver import Address, Driver, Memory
+from edgefuse.runtime.region import Region, Rows, dense_strides, span
+
+PAGE = 4096
+_ALWAYS_FITS = 1 << 24
+"""Bytes for which it is not worth asking the system."""
+
+
+def host_bytes(nbytes: int, alignment: int) -> Array:
+    try:
+        raw = np.empty(nbytes + alignment, np.uint8)
+    except (MemoryError, ValueError) as error:
+        raise DeviceError(f"cannot allocate {nbytes:,} bytes of memory") from error
+    return raw[-raw.ctypes.data % alignment :][:nbytes]
+
+
+def refuse_if_over(nbytes: int, free: Callable[[], float], what: str, where: str) -> None:
+    if nbytes > _ALWAYS_FITS and nbytes > (most := free()):
+        raise DeviceError(
+            f"{what} needs {nbytes:,} bytes, and {where} has at most {int(most):,} to give"
+        )
+
+
+def require_aligned(pointer: int, alignment: int, who: str) -> None:
+    if pointer % alignment:
+        raise InputError(
+            f"it is misaligned: {who} needs an address that is a multiple of {alignment}, and "
+            f"this one is {pointer % alignment} past one"
+        )
+
+
+def is_dma_buf(fd: int) -> bool:
+    try:
+        return "\nexp_name:" in Path(f"/proc/self/fdinfo/{fd}").read_text(encoding="latin-1")
+    except OSError:
+        return False
+
+
+class Sharing(ABC):
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+
+    @property
+    @abstractmethod
+    def is_unified(self) -> bool:
+        """Whether the device works in ordinary host memory, at full speed."""
+
+    @property
+    @abstractmethod
+    def imports(self) -> tuple[str, ...]: ...
+
+    @property
+    @abstractmethod
+    def exports(self) -> tuple[str, ...]: ...
+
+    @abstractmethod
+    def free_bytes(self) -> float:
+        """An upper bound on what can still be allocated."""
+
+    @abstractmethod
+    def import_host(self, data: Array) -> Memory:
+        """The same bytes as device memory, or an InputError that says why they cannot be.
+
+        The caller keeps `data` alive for as long as it uses the result.
+        """
+
+    def import_fd(self, fd: int, mapped: Array) -> Memory:
+        """Like `import_host`, for a descriptor whose start the host has mapped."""
+        return self.import_host(mapped)
+
+    def import_native(self, x: object) -> tuple[Region, bool] | None:
+        """The region of an object that lives on this kind of device, and whether it is writable.
+
+        The region's memory keeps the object alive. None means that `x` is of another kind.
+        """
+        return None
+
+    @abstractmethod
+    def native(self, region: Region) -> Any:
+        """The backend's own object for the region's memory."""
+
+    def locate(self, address: Address) -> tuple[object, int]:
+        """An address space and a position in it, alike for all Memory objects of one buffer."""
+        return address.memory, address.offset
+
+    def dlpack_place(self, region: Region) -> tuple[int, int, int, int]:
+        """DLPack's device type, device number, data and byte offset, for memory off the host."""
+        raise NotImplementedError
+
+    def copy(self, rows: Rows, source: Memory, target: Memory) -> None:
+        """Copies within memory that the host cannot reach, and waits for that."""
+        raise NotImplementedError
+
+    def start_reading(self, source: Address, into: Array) -> Callable[[], None]:
+        """Starts to fill the dense array. The function returned waits for that."""
+        source.memory.read(source.offset, into)
+        return self.settle
+
+    def settle(self) -> None:  # noqa: B027
+        """Waits for work that the caller has queued where this device works."""
+
+    def check_room(self, nbytes: int, what: str) -> None:
+        refuse_if_over(nbytes, self.free_bytes, what, self.driver.name)
+
+    def empty(
+        self, shape: Sequence[int], dtype: np.dtype[Any], strides: Sequence[int] | None = None
+    ) -> Region:
+        """New memory, which the host sees too if the device is unified."""
+        strides = dense_strides(shape, dtype.itemsize) if strides is None else strides
+        nbytes = span(shape, strides, dtype.itemsize)
+        self.check_room(nbytes, "the tensor")
+        if self.is_unified and nbytes < self.driver.target.max_allocation:
+            host = host_bytes(-(-max(nbytes, 1) // 64) * 64, PAGE)
+            memory = self.import_host(host)
+        else:
+            host, memory = None, self.driver.allocate(nbytes)
+        return Region(self, Address(memory), tuple(shape), dtype, tuple(strides), host)

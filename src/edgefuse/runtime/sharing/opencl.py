@@ -1,0 +1,236 @@
+"""OpenCL buffers, host memory and dma-bufs as tensors."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from edgefuse.dtypes import Array
+from edgefuse.errors import DeviceError, InputError
+from edgefuse.runtime import dlpack
+from edgefuse.runtime.driver import Address, Memory
+from edgefuse.runtime.opencl.driver import OpenCLDriver
+from edgefuse.runtime.opencl.memory import OpenCLMemory, handle_of
+from edgefuse.runtime.opencl.native import check, library
+from edgefuse.runtime.region import Region, Rows, span
+from edgefuse.runtime.sharing.base import PAGE, Sharing, host_bytes, is_dma_buf, require_aligned
+
+_CACHE_LINE = 64
+_IMPORT_TYPE, _HOST, _DMA_BUF = 0x40B2, 0x40B3, 0x40B4
+"""From cl_arm_import_memory."""
+_pointer = ctypes.c_void_p
+ImportMemory = ctypes.CFUNCTYPE(
+    _pointer, _pointer, ctypes.c_uint64, _pointer, _pointer, ctypes.c_size_t, _pointer
+)
+
+
+class OpenCLSharing(Sharing):
+    """Imported memory is copied by the host, as Arm's drivers allow it in no copy command."""
+
+    driver: OpenCLDriver
+
+    def __init__(self, driver: OpenCLDriver) -> None:
+        super().__init__(driver)
+        self.extensions = driver.device.extensions.split()
+
+    @cached_property
+    def _alignment(self) -> int | None:
+        """What the address of host memory must be a multiple of, if it can be imported at all."""
+        if "cl_arm_import_memory_host" in self.extensions:
+            return _CACHE_LINE
+        if not self.driver.shares_host_memory:
+            return None
+        return next((n for n in (self.driver.alignment, PAGE) if self._works_in_place(n)), None)
+
+    def _works_in_place(self, alignment: int) -> bool:
+        """CL_MEM_USE_HOST_PTR allows a driver to keep a copy, so this watches what it does."""
+        block = host_bytes(4 * PAGE, PAGE)
+        length = PAGE if alignment == PAGE else PAGE - 4
+        source, target = (block[n * PAGE + alignment % PAGE :][:length] for n in (0, 2))
+        try:
+            with self.driver.session():
+                reading, writing = self._over(source), self._over(target)
+                for value in (1, 2):
+                    source[:], target[:] = value, 0
+                    cl.enqueue_copy(self.driver.queue, writing, reading).wait()
+                    if (target != value).any():
+                        return False
+        except DeviceError:
+            return False
+        return True
+
+    def _over(self, data: Array) -> cl.Buffer:
+        # By address: a recording that outlives the tensor must not pin the caller's object.
+        unowned: Any = (ctypes.c_ubyte * data.nbytes).from_address(data.ctypes.data)
+        flags = _access(data) | cl.mem_flags.USE_HOST_PTR
+        return cl.Buffer(self.driver.queue.context, flags, hostbuf=unowned)
+
+    @property
+    def is_unified(self) -> bool:
+        return self._alignment is not None
+
+    @property
+    def imports(self) -> tuple[str, ...]:
+        dma_buf = "cl_arm_import_memory_dma_buf" in self.extensions
+        return ("opencl", "dlpack", *("host", "fd") * self.is_unified, *("dma_buf",) * dma_buf)
+
+    @property
+    def exports(self) -> tuple[str, ...]:
+        return ("opencl", "dlpack", *("host",) * self.is_unified)
+
+    def free_bytes(self) -> float:
+        return self.driver.device.global_mem_size
+
+    def import_host(self, data: Array) -> Memory:
+        name = self.driver.name
+        if self._alignment is None:
+            raise InputError(f"{name} cannot work in host memory")
+        require_aligned(data.ctypes.data, self._alignment, name)
+        if self._alignment == PAGE and data.nbytes % _CACHE_LINE:
+            raise InputError(
+                f"its length of {data.nbytes:,} bytes is not a multiple of {_CACHE_LINE}, "
+                f"which {name} needs"
+            )
+        if data.nbytes > self.driver.target.max_allocation:
+            raise InputError(f"its length of {data.nbytes:,} bytes is more than {name} takes")
+        if "cl_arm_import_memory_host" in self.extensions:
+            return self._import_arm(_HOST, data.ctypes.data, data)
+        with self.driver.session():
+            return OpenCLMemory(self.driver, self._over(data), data.nbytes)
+
+    def import_fd(self, fd: int, mapped: Array) -> Memory:
+        if not is_dma_buf(fd):
+            return self.import_host(mapped)
+        if "dma_buf" in self.imports:
+            handle = ctypes.c_int(fd)
+            return self._import_arm(_DMA_BUF, ctypes.addressof(handle), mapped)
+        if self.driver.kind == "gpu":  # What a GPU makes of the host's mapping is undefined.
+            raise InputError(f"{self.driver.name} lacks cl_arm_import_memory_dma_buf")
+        return self.import_host(mapped)
+
+    @cached_property
+    def import_memory(self) -> Callable[..., int]:
+        """The driver's clImportMemoryARM."""
+        find = ctypes.CFUNCTYPE(_pointer, _pointer, ctypes.c_char_p)(
+            ("clGetExtensionFunctionAddressForPlatform", library)
+        )
+        address = find(self.driver.device.platform.int_ptr, b"clImportMemoryARM")
+        if not address:
+            raise InputError(f"{self.driver.name} lists cl_arm_import_memory, but lacks it")
+        return ImportMemory(address)
+
+    def _import_arm(self, kind: int, what: int, data: Array) -> Memory:
+        properties, status = (ctypes.c_ssize_t * 3)(_IMPORT_TYPE, kind, 0), ctypes.c_int()
+        with self.driver.session():
+            context = self.driver.queue.context.int_ptr
+            handle = self.import_memory(
+                context, _access(data), properties, what, data.nbytes, ctypes.byref(status)
+            )
+            try:
+                check(status.value, "clImportMemoryARM")
+            except DeviceError as error:
+                raise InputError(str(error)) from None
+            buffer: Any = cl.Buffer.from_int_ptr(handle, retain=False)
+        return OpenCLMemory(self.driver, buffer, data.nbytes)
+
+    def import_native(self, x: Any) -> tuple[Region, bool] | None:
+        if isinstance(x, cl.Buffer):
+            return self._adopt(x, 0, (x.size,), np.dtype(np.uint8), (1,))
+        if isinstance(getattr(x, "base_data", None), cl.Buffer):  # A pyopencl.array.Array.
+            return self._adopt(x.base_data, x.offset, x.shape, x.dtype, x.strides)
+        if (dlpack.device_of(x) or (None,))[0] != dlpack.OPENCL:
+            return None
+        lent = dlpack.borrow(x)
+        buffer: Any = cl.Buffer.from_int_ptr(lent.data)
+        return self._adopt(buffer, lent.offset, lent.shape, lent.dtype, lent.strides)
+
+    def _adopt(
+        self,
+        buffer: cl.Buffer,
+        offset: int,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        strides: tuple[int, ...],
+    ) -> tuple[Region, bool]:
+        if buffer.context != self.driver.queue.context:
+            raise InputError(
+                "the buffer belongs to another OpenCL context; use ef.Device.from_opencl(queue)"
+            )
+        if (
+            min(strides, default=0) < 0
+            or offset + span(shape, strides, dtype.itemsize) > buffer.size
+        ):
+            raise InputError(f"its strides {strides} are negative, or leave its buffer")
+        if buffer.flags & cl.mem_flags.WRITE_ONLY:
+            raise InputError("the buffer is write-only, and kernels may read what they write")
+        address = Address(OpenCLMemory(self.driver, buffer, buffer.size), offset)
+        writable = not buffer.flags & cl.mem_flags.READ_ONLY
+        return Region(self, address, shape, dtype, strides), writable
+
+    def native(self, region: Region) -> cl.Buffer:
+        return _buffer(region.address.memory)
+
+    def locate(self, address: Address) -> tuple[object, int]:
+        buffer = _buffer(address.memory)
+        whole = buffer.associated_memobject
+        return (whole or buffer).int_ptr, address.offset + (buffer.offset if whole else 0)
+
+    def dlpack_place(self, region: Region) -> tuple[int, int, int, int]:
+        return dlpack.OPENCL, 0, handle_of(region.address), region.address.offset
+
+    def copy(self, rows: Rows, source: Memory, target: Memory) -> None:
+        queue, ours, theirs = self.driver.queue, _buffer(source), _buffer(target)
+        with self.driver.session():
+            for start, to in rows.starts:
+                if rows.count == 1:
+                    place = {"src_offset": start, "dst_offset": to, "byte_count": rows.width}
+                    cl.enqueue_copy(queue, theirs, ours, **place)  # type: ignore[call-overload]
+                    continue
+                cl.enqueue_copy(
+                    queue,
+                    theirs,
+                    ours,
+                    src_origin=divmod(start, rows.pitches[0])[::-1],
+                    dst_origin=divmod(to, rows.pitches[1])[::-1],
+                    region=(rows.width, rows.count),
+                    src_pitches=rows.pitches[:1],
+                    dst_pitches=rows.pitches[1:],
+                )
+            queue.finish()
+
+    def start_reading(self, source: Address, into: Array) -> Callable[[], None]:
+        data, buffer = into.reshape(-1).view(np.uint8), _buffer(source.memory)
+        with self.driver.session():
+            # This kind of event holds the array, and waits if it is dropped too soon.
+            event = cl.enqueue_copy(
+                self.driver.queue, data, buffer, src_offset=source.offset, is_blocking=False
+            )
+            self.driver.queue.flush()
+
+        def wait() -> None:
+            with self.driver.session():
+                event.wait()
+
+        return wait
+
+    def settle(self) -> None:
+        with self.driver.session():
+            self.driver.finish()
+
+
+def _buffer(memory: Memory) -> cl.Buffer:
+    assert isinstance(memory, OpenCLMemory)
+    return memory.buffer
+
+
+def _access(data: Array) -> int:
+    return cl.mem_flags.READ_WRITE if data.flags.writeable else cl.mem_flags.READ_ONLY
+
+
+def open_sharing(driver: OpenCLDriver) -> Sharing:
+    return OpenCLSharing(driver)
