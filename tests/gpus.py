@@ -1,5 +1,7 @@
 """Runs Kernel IR on the GPU backends, and checks it for GPUs that are not present."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from edgefuse.printers.c import print_kernel
 from edgefuse.program import link
 from edgefuse.runtime.discovery import drivers
 from edgefuse.runtime.driver import Call, Port
+from edgefuse.target import Target
 from tests.backends import BACKENDS, require
 
 GPU_BACKENDS = [name for name in BACKENDS if name in ("opencl", "cuda")]
@@ -55,3 +58,37 @@ def compile_with_nvrtc(codes, target):
     except ef.DeviceError as error:
         pytest.skip(str(error))
     return compile_source(link(tuple(codes)), target.ptx)
+
+
+MALI_G610 = Target(
+    "Mali-G610",
+    "opencl",
+    has_float64=False,
+    dot4="khr",
+    compute_units=4,
+    local_memory_bytes=32 << 10,
+)
+MALI_G52 = Target(
+    "Mali-G52",
+    "opencl",
+    has_float64=False,
+    dot4="arm",
+    compute_units=2,
+    local_memory_bytes=32 << 10,
+)
+ADRENO = Target(
+    "Adreno 640", "opencl", has_float64=False, dot4="qcom", compute_units=2,
+    local_memory_bytes=32 << 10, has_fma=False,
+)  # fmt: skip
+RUSTICL = Target(
+    "Mesa rusticl", "opencl", has_float64=False, max_allocation=1 << 28, max_group_size=64,
+    max_group_shape=(64, 64, 64), has_fma=False,
+)  # fmt: skip
+DESKTOP = Target(
+    "Desktop", "opencl", dot4="khr", compute_units=32, busy_items=512, local_memory_bytes=64 << 10,
+    fast_local_memory=True,
+)  # fmt: skip
+HOPPER = replace(
+    DESKTOP, name="Hopper", dialect="cuda", dot4="ptx", compute_units=132,
+    local_memory_bytes=48 << 10, ptx=90,
+)  # fmt: skip

@@ -52,7 +52,7 @@ class Target:
 
     @property
     def has_tensor_cores(self) -> bool:
-        """Whether there are the `mma`, `load_matrix` and `copy_async` instructions."""
+        """Whether there are the `mma` and `copy_async` instructions."""
         return self.ptx >= 80
 
     @property

@@ -11,7 +11,7 @@ from edgefuse.dtypes import INDEX
 from edgefuse.expr import Expr
 from edgefuse.kernel import ir
 from edgefuse.printers.c_dialects import Cuda, OpenCL
-from edgefuse.printers.c_instructions import spell_instruction
+from edgefuse.printers.c_instructions import AWAIT_INPUTS, spell_instruction
 from edgefuse.printers.c_lanes import Splitter
 from edgefuse.printers.c_operations import PREFIX, SUM, Operations, Text, repeats_operands
 from edgefuse.program import Code
@@ -62,6 +62,8 @@ class _Printer:
             for axis in range(3)
             if f"{kind}{axis}" in used
         ]
+        if dialect.target.overlaps_launches and not any(AWAIT_INPUTS in x for x in self.lines):
+            opening.append(AWAIT_INPUTS)
         declarations = (*map(dialect.array, kernel.arrays), *opening, *coordinates)
         lines = [
             *(f"// {line}" for line in kernel.comment.splitlines()),

@@ -224,16 +224,13 @@ class Cuda(Dialect):
 
     def opening(self, kernel: ir.Kernel) -> tuple[str, list[str], list[str]]:
         overlapped = self.target.overlaps_launches
-        # The compiler may move a read through a restricted pointer ahead of the wait below.
+        # The compiler may move a read through a restricted pointer ahead of the wait for inputs.
         parameters = [
             self.pointer(buffer, self.stored_type(buffer.dtype))
             + ("" if overlapped and not buffer.writable else "__restrict__ ")
             + buffer.name
             for buffer in kernel.parameters
         ]
-        statements = [
-            'asm volatile("griddepcontrol.wait;" ::: "memory");',
-            'asm volatile("griddepcontrol.launch_dependents;");',
-        ]
+        statements = ['asm volatile("griddepcontrol.launch_dependents;");']
         prefix = f'extern "C" __global__ __launch_bounds__({math.prod(kernel.block)})'
         return prefix, parameters, statements if overlapped else []

@@ -1,4 +1,4 @@
-"""Spells the instructions of `kernel.warp` as inline PTX, which both dialects take."""
+"""Spells the instructions of `templates.gpu.instructions` as inline PTX, which both dialects take."""
 
 from __future__ import annotations
 
@@ -8,7 +8,13 @@ from edgefuse.dtypes import F32
 from edgefuse.kernel import ir
 from edgefuse.printers.c_dialects import Dialect
 
-_MMA = {"mma.f16": "m16n8k16.row.col.f32.f16.f16.f32", "mma.s8": "m16n8k32.row.col.s32.s8.s8.s32"}
+_MMA = {
+    "mma.f16": "m16n8k16.row.col.f32.f16.f16.f32",
+    "mma.s8": "m16n8k32.row.col.s32.s8.s8.s32",
+    "mma.tf32": "m16n8k8.row.col.f32.tf32.tf32.f32",
+}
+AWAIT_INPUTS = 'asm volatile("griddepcontrol.wait;" ::: "memory");'
+"""Waits for the kernel before this one, which may still be running."""
 
 
 def _operands(constraint: str, values: Iterable[str]) -> str:
@@ -40,12 +46,12 @@ def spell_instruction(
         return 'asm volatile("cp.async.commit_group;" ::: "memory");'
     if name == "await_copies":
         return f'asm volatile("cp.async.wait_group {instruction.args[0].value};" ::: "memory");'
+    if name == "await_inputs":
+        return AWAIT_INPUTS
+    if name == "warm_cache":
+        return f'asm volatile("prefetch.global.L2 [%0];" :: "l"({buffers[0].name} + {args[0]}));'
+    assert name == "copy_async", name
     address = dialect.local_address(f"{buffers[0].name} + {args[0]}")
-    if name == "copy_async":
-        text = "cp.async.cg.shared.global [%0], [%1], 16, %2;"
-        operands = f'"r"({address}), "l"({buffers[1].name} + {args[1]}), "r"({args[2]} ? 16 : 0)'
-        return f'asm volatile("{text}" :: {operands} : "memory");'
-    count, order = len(results), {"load_matrix": "", "load_matrix.transposed": ".trans"}[name]
-    text = f"ldmatrix.sync.aligned.m8n8.x{count}{order}.shared.b16 {_registers(0, count)}"
-    operands = f'{_operands("=r", results)} : "r"({address})'
-    return f'asm volatile("{text}, [%{count}];" : {operands} : "memory");'
+    text = "cp.async.cg.shared.global [%0], [%1], 16, %2;"
+    operands = f'"r"({address}), "l"({buffers[1].name} + {args[1]}), "r"({args[2]} ? 16 : 0)'
+    return f'asm volatile("{text}" :: {operands} : "memory");'

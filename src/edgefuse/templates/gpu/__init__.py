@@ -1,0 +1,40 @@
+"""Tuned templates for GPUs, chosen by the roles of a group's axes.
+
+Desktop GPUs stage tiles through local memory and fuse anchors through it. Those whose local memory
+is ordinary memory, as on Mali and Adreno, keep to register tiles and vectors of four.
+"""
+
+from __future__ import annotations
+
+from edgefuse.fusion import Group
+from edgefuse.graph import Value
+from edgefuse.graph import primitives as P
+from edgefuse.options import Options
+from edgefuse.target import Target
+from edgefuse.templates.gpu.attention import accepts_attention, emit_attention
+from edgefuse.templates.gpu.contraction import accepts_depthwise, emit_contraction
+from edgefuse.templates.gpu.rows import emit_rows
+from edgefuse.templates.gpu.windows import emit_windows, is_depthwise
+from edgefuse.templates.site import Site
+
+
+def accepts(first: Group, second: Group, tensor: Value, target: Target, options: Options) -> bool:
+    return target.fast_local_memory and (
+        accepts_depthwise(first, second, tensor, target, options)
+        or accepts_attention(first, second, tensor, target)
+    )
+
+
+def emit(site: Site) -> bool:
+    group = site.group
+    if group.upstream and any(isinstance(part.op, P.Reduce) for part in group.chain()):
+        emit_attention(site)
+    elif isinstance(group.op, P.Reduce):
+        return emit_rows(site)
+    elif isinstance(group.op, P.Pool) or (group.anchors and is_depthwise(group.anchors[0])):
+        emit_windows(site, group.anchors[0])
+    elif isinstance(group.op, P.Contract):
+        emit_contraction(site)
+    else:
+        return False
+    return True

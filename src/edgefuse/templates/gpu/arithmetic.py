@@ -1,0 +1,89 @@
+"""The ways that a GPU multiplies and adds, and which of them a contraction may use.
+
+Each consumes *chunks*: runs of consecutive elements along the summed axis, which for all but wide
+types are the four words of one vector load.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from edgefuse.dtypes import F16, F32, I8, I32, U8, Array, DType
+from edgefuse.graph import Node
+from edgefuse.graph import primitives as P
+from edgefuse.options import Options
+from edgefuse.target import Target
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    name: str
+    element: DType
+    total: DType
+
+    @property
+    def chunk(self) -> int:
+        """Elements in a chunk."""
+        return max(4, 16 // self.element.itemsize)
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether a warp of 32 work-items multiplies as one, on a tensor core."""
+        return self.name.startswith("mma")
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether the instruction takes a chunk as raw words."""
+        return self.name != "fma"
+
+
+DOT4 = Arithmetic("dot4", I8, I32)
+MMA_S8 = Arithmetic("mma.s8", I8, I32)
+MMA_F16 = Arithmetic("mma.f16", F16, F32)
+MMA_TF32 = Arithmetic("mma.tf32", F32, F32)
+
+_FEWEST_MATRIX_ROWS = 4
+
+
+def choose_arithmetic(
+    node: Node, rows: int, target: Target, options: Options, *, halves: bool, packs: bool
+) -> Arithmetic:
+    """`halves` says that both operands may be held as float16; `packs`, that the weights are known."""
+    assert isinstance(node.op, P.Contract)
+    (x, w), total = node.inputs, node.output.dtype
+    matrix = target.has_tensor_cores and rows >= _FEWEST_MATRIX_ROWS
+    if total is F32 and matrix and halves:
+        return MMA_F16
+    if total is F32 and matrix and (options.fast_math or options.precision == "fp16"):
+        return MMA_TF32
+    # The input's zero point multiplies the sum of the weights, which only constants have at hand.
+    if (
+        total is I32
+        and target.has_dot4
+        and {x.dtype, w.dtype} <= {I8, U8}
+        and (packs or not signed_zero(node.op.x_zero, x.dtype))
+    ):
+        return MMA_S8 if matrix else DOT4
+    return Arithmetic("fma", total if total.itemsize >= 4 else I32, total)
+
+
+def signed_zero(zero: int, dtype: DType) -> int:
+    """A zero point, once unsigned bytes have been moved down by 128."""
+    return zero - 128 * (dtype is U8)
+
+
+def as_half(data: Array, options: Options) -> Array | None:
+    """Weights as float16: if that loses nothing or, at that precision, only their last bits."""
+    if data.dtype != np.float32:
+        return None
+    with np.errstate(all="ignore"):
+        if options.precision != "fp16":
+            sample = data.flat[:64]
+            if not np.array_equal(sample.astype(np.float16), sample):
+                return None
+            half = data.astype(np.float16)
+            return half if np.array_equal(half, data) else None
+        largest = max(data.max(), -data.min())
+        return data.astype(np.float16) if 2.0**-10 <= largest <= np.finfo(np.float16).max else None

@@ -1,0 +1,34 @@
+"""Loops and work-group numbering that the GPU templates share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import TypeVar
+
+from edgefuse import expr as E
+from edgefuse.expr import Dim, Expr
+from edgefuse.graph import primitives as P
+from edgefuse.kernel import ir
+from edgefuse.templates.site import Site
+
+T = TypeVar("T")
+
+
+def unrolled(site: Site, stem: str, count: int, most: int = 256) -> AbstractContextManager[Expr]:
+    """A loop for the driver to unroll. One that runs on a processor would only build slowly."""
+    return site.builder.loop(stem, count, unroll=min(count, most) * (site.target.busy_items > 1))
+
+
+def place_group(site: Site, shape: Sequence[Dim]) -> tuple[P.Index, list[Expr]]:
+    """The work-group's index in `shape`, and the grid. Only a grid's first axis may be long."""
+    count = E.as_expr(E.volume(shape))
+    index = E.unflatten(ir.group_id(0, count), E.exprs(shape))
+    pairs = zip(index, shape, strict=True)
+    return tuple(site.builder.let("tile", at, below=n) for at, n in pairs), [count]
+
+
+def chosen(site: Site, ways: Sequence[T]) -> T:
+    """The way that the tuner picked; by default, and if there are too few, the first."""
+    choice = getattr(site, "choice", 0)
+    return ways[choice if choice < len(ways) else 0]

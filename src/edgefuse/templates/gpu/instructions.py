@@ -1,0 +1,54 @@
+"""Statements that only some GPUs have. `Target` says which; `printers.c_instructions` spells them."""
+
+from __future__ import annotations
+
+from edgefuse import expr as E
+from edgefuse.expr import Expr
+from edgefuse.kernel import ir
+from edgefuse.kernel.builder import Builder
+
+WARP = 32
+
+
+def multiply_matrices(builder: Builder, name: str, total: Expr, a: Expr, b: Expr) -> None:
+    """Adds a 16-row matrix times an 8-column one to `total`, across a warp.
+
+    Work-item `4 * g + t` holds these parts, where the summed axis is eight words long:
+    in `a`, word `t` of rows `g` and `g + 8`, and then word `t + 4` of both;
+    in `b`, words `t` and `t + 4` of column `g`;
+    in `total`, columns `2 * t` and `2 * t + 1` of row `g`, and then of row `g + 8`.
+    """
+    builder.emit(ir.Instruction(name, (total,), (a, b)))
+
+
+def exchange(builder: Builder, value: Expr, distance: int) -> Expr:
+    """The 32-bit `value` of the work-item of this warp whose number is ours xor `distance`."""
+    other = builder.register("other", value)
+    builder.emit(ir.Instruction("shuffle_xor", (other,), (value, E.const(distance))))
+    return other
+
+
+def copy_chunk(
+    builder: Builder, local: ir.Buffer, to: Expr, source: ir.Buffer, start: Expr, valid: Expr
+) -> None:
+    """Starts to copy 16 bytes into local memory, or zeros where not `valid`."""
+    builder.emit(ir.Instruction("copy_async", (), (to, start, valid), (local, source)))
+
+
+def commit_copies(builder: Builder) -> None:
+    """Makes one batch of the copies started since the last."""
+    builder.emit(ir.Instruction("commit_copies"))
+
+
+def await_copies(builder: Builder, pending: int) -> None:
+    """Waits for all of this work-item's batches but the latest `pending`."""
+    builder.emit(ir.Instruction("await_copies", (), (E.const(pending),)))
+
+
+def warm_cache(builder: Builder, buffer: ir.Buffer, index: Expr) -> None:
+    builder.emit(ir.Instruction("warm_cache", (), (index,), (buffer,)))
+
+
+def await_inputs(builder: Builder) -> None:
+    """Where launches overlap, what comes before this reads only constants, and runs early."""
+    builder.emit(ir.Instruction("await_inputs"))

@@ -1,0 +1,268 @@
+"""A contraction seen as a matrix product, whose operands are read a chunk at a time.
+
+A row is an output position, and the summed axis runs over the window and then the channels. A
+chunk is made of *pieces*, each of which lies under one tap of the window.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from edgefuse import expr as E
+from edgefuse.dtypes import F16, F32, I8, I32, U8, Array, DType
+from edgefuse.expr import Dim, Expr
+from edgefuse.graph import Node, Value
+from edgefuse.graph import primitives as P
+from edgefuse.kernel import ir
+from edgefuse.reference import fold
+from edgefuse.templates.generic import window_taps
+from edgefuse.templates.gpu.arithmetic import MMA_TF32, as_half, choose_arithmetic, signed_zero
+from edgefuse.templates.gpu.tiles import Problem
+from edgefuse.templates.site import Site, is_expanded
+
+_TF32_NUDGE = 1 + 0.72 * 2.0**-11
+"""Tensor cores cut a float short. Growing it first, by half a step on average, makes that rounding."""
+_LARGEST_TRIAL = 1 << 22
+"""Elements of expanded weights that are worth computing, to see whether they are just halves."""
+
+
+@dataclass(frozen=True)
+class Upstream:
+    """Supplies a contraction's input from within the kernel."""
+
+    tensor: Value
+    at: Callable[[P.Index], Expr]
+    """The element of `tensor` that the input needs at this index. Its lanes may run a little past
+    the last channel, unless their number is a multiple of four."""
+    loads: int
+
+
+def join(parts: Sequence[Expr]) -> Expr:
+    """One vector of the lanes of all the parts."""
+    result = parts[0]
+    for part in parts[1:]:
+        result = ir.shuffle(result, range(result.lanes + part.lanes), part)
+    return result
+
+
+def _loads(x: Expr) -> list[Expr]:
+    return [part for part in E.postorder([x]) if part.op == "load"]
+
+
+def _is_unit(load: Expr) -> bool:
+    return (E.lane_stride(load.args[0]) or (None, 2))[1] in (0, 1)
+
+
+def _narrowed(x: Expr, dtype: DType) -> Expr:
+    """`x` as `dtype`, undoing a cast from it."""
+    return x.args[0] if x.op == "cast" and x.args[0].dtype is dtype else x.cast(dtype)
+
+
+class Operands:
+    def __init__(self, site: Site, node: Node, upstream: Upstream | None = None) -> None:
+        assert isinstance(node.op, P.Contract)
+        self.site, self.node, self.op, self.upstream = site, node, node.op, upstream
+        self.x, self.w = node.inputs
+        self.groups, self.columns = self.w.shape[:2]
+        self.rows = E.volume(node.output.shape[:-2])
+        self.channels = self.x.shape[-1]
+        window = self.op.window
+        self.is_pointwise = E.exprs(self.x.shape[:-2]) == E.exprs(node.output.shape[:-2]) and all(
+            n == 1 for n in (*window.size, *window.stride)
+        )
+        self.data = self._known_weights()
+        """The weights, if they are to be packed."""
+        x_sample = None if upstream else self._sample(self.x, -1)
+        if self.data is None:
+            w_halves = self._is_half(self._sample(self.w, -1))
+        else:
+            w_halves = self.data.dtype == np.float16
+        x_halves = site.options.precision == "fp16" if x_sample is None else self._is_half(x_sample)
+        self.arithmetic = choose_arithmetic(
+            node,
+            E.hint(self.rows),
+            site.target,
+            site.options,
+            halves=x_halves and w_halves,
+            packs=self.data is not None,
+        )
+        self.piece = piece_of(self.channels, self.arithmetic.chunk)
+        self.pitch = E.ceil_div(self.channels, self.piece) * self.piece
+        """Channels under each tap, with their padding."""
+        self.depth = math.prod(window.size) * self.pitch
+        self.chunks = E.ceil_div(self.depth, self.arithmetic.chunk)
+        self.x_zero, self.w_zero = self.op.x_zero, self.op.w_zero
+        if self.arithmetic.element is I8:
+            self.x_zero = signed_zero(self.x_zero, self.x.dtype)
+            self.w_zero = signed_zero(self.w_zero, self.w.dtype)
+        self.by_columns = (
+            self.data is None
+            and not all(map(_is_unit, _loads(self._sample(self.w, -1))[:1]))
+            and all(map(_is_unit, _loads(self._sample(self.w, 1))[:1]))
+        )
+        """Whether unpacked weights have neighbouring columns next to each other."""
+        self._loads = self._count_loads(x_sample)
+
+    def _known_weights(self) -> Array | None:
+        w, options = self.w, self.site.options
+        if not w.is_constant:
+            return None
+        if not is_expanded(w):
+            half = as_half(data := fold(w), options)
+            return data if half is None else half
+        if w.dtype is F32 and E.hint(w.size) <= _LARGEST_TRIAL:
+            data = fold(w)
+            half = as_half(data, options)
+            return half if half is not None and np.array_equal(half, data) else None
+        return None
+
+    def _sample(self, value: Value, axis: int) -> Expr:
+        """A load with lanes along `axis`, to look at."""
+        index = list(P.axes_of(value.shape))
+        if isinstance(size := value.shape[axis], E.Size) or size >= 4:
+            index[axis] = E.coordinate("sample", E.as_expr(size // 4)) * 4 + E.lane(4)
+        return self.site.load(value, index)
+
+    def _is_half(self, x: Expr) -> bool:
+        if x.op == "cast" and x.args[0].dtype is F16:
+            return True
+        kinds = {load.dtype for load in _loads(x)}
+        return self.site.options.precision == "fp16" and F32 not in kinds and bool(kinds)
+
+    def _count_loads(self, sample: Expr | None) -> int:
+        pieces = self.arithmetic.chunk // self.piece
+        if sample is None:
+            return pieces * (self.upstream.loads if self.upstream else 1)
+        whole = E.as_expr(self.pitch) is E.as_expr(self.channels)
+        each = sum(1 if whole and _is_unit(load) else self.piece for load in _loads(sample))
+        return pieces * max(each, 1)
+
+    def problem(self) -> Problem:
+        sizes = E.hints((self.groups, self.rows, self.columns, self.chunks))
+        copies = False
+        if self._loads == 1 and self.data is not None and not self.upstream:
+            with self.site.rehearsal():
+                row = self.locate(E.coordinate("row", E.as_expr(self.rows)))
+                group, chunk = (E.coordinate(f"n{n}", E.as_expr(size))
+                                for n, size in enumerate((self.groups, self.chunks)))  # fmt: skip
+                copies = as_copy(self.input_chunk(row, group, chunk)) is not None
+            copies &= self.arithmetic.is_packed or self.data.itemsize == 4
+        kind = (not self.is_pointwise, self.data is not None, copies)
+        return Problem(self.arithmetic, *sizes, self._loads, *kind)
+
+    def locate(self, row: Expr) -> P.Index:
+        """A row's batch and spatial coordinates. A row past the end stands for the last."""
+        builder = self.site.builder
+        row = builder.let("row", E.minimum(row, self.rows - 1), below=self.rows)
+        shape = self.node.output.shape[:-2]
+        place = E.unflatten(row, E.exprs(shape))
+        if self.is_pointwise and not self.upstream:  # The divisions cancel in the address.
+            return place
+        return tuple(builder.let("at", at, below=n) for at, n in zip(place, shape, strict=True))
+
+    def _pieces(self, chunk: Expr) -> list[tuple[P.Index, Expr, Expr]]:
+        """For each piece of a chunk: its tap, its channels, and whether they exist."""
+        count, result = self.arithmetic.chunk // self.piece, []
+        shape = E.exprs((*self.op.window.size, self.pitch // self.piece))
+        for number in (chunk * count + n for n in range(count)):
+            valid = number < self.depth // self.piece
+            if self.upstream and valid is not E.TRUE:
+                last = self.depth // self.piece
+                number = self.site.builder.let("piece", E.minimum(number, last - 1), below=last)
+            *taps, first = E.unflatten(number, shape)
+            channels = first * self.piece + E.lane(self.piece)
+            if E.as_expr(self.pitch) is not E.as_expr(self.channels):
+                valid &= channels < self.channels
+            result.append((tuple(taps), channels, valid))
+        return result
+
+    def input_chunk(self, row: P.Index, group: Expr, chunk: Expr) -> Expr:
+        """Four lanes. What lies outside the input, or past the last chunk, adds nothing."""
+        site, parts = self.site, []
+        for taps, channels, valid in self._pieces(chunk):
+            place, inside = window_taps(self.op.window, self.x.shape, row, taps)
+            index, valid = (*place, group, channels), inside & valid
+            if self.upstream:
+                supplied = self.upstream.at(index)
+                site.supplied[self.upstream.tensor] = lambda *_, x=supplied: x  # type: ignore[misc]
+            x = site.load(self.x, index, valid)
+            parts.append(self._piece(x, valid, self.op.x_zero, self.x_zero))
+        return self._chunk(parts)
+
+    def weight_chunks(self, group: Expr, first: Expr, count: int, chunk: Expr) -> list[Expr]:
+        """Unpacked weights, for `count` columns from `first`, which is a multiple of it."""
+        builder, columns = self.site.builder, self.columns
+        width = common_width(columns, count) if self.by_columns else 1
+        result = []
+        for start in range(0, count, width):
+            runs = columns // width
+            run = builder.let("run", E.minimum((first + start) // width, runs - 1), below=runs)
+            parts: list[list[Expr]] = [[] for _ in range(width)]
+            for taps, channels, valid in self._pieces(chunk):
+                if width == 1:
+                    values = [self.site.load(self.w, (group, run, *taps, channels), valid)]
+                else:
+                    across, lines = run * width + E.lane(width), []
+                    for n in range(self.piece):
+                        one = {E.lane(self.piece): E.const(n)} if self.piece > 1 else {}
+                        channel, exists = (E.substitute(x, one) for x in (channels, valid))
+                        line = self.site.load(self.w, (group, across, *taps, channel), exists)
+                        lines.append(_narrowed(line, self._held(self.w)))
+                    values = [join([ir.shuffle(x, [n]) for x in lines]) for n in range(width)]
+                for part, value in zip(parts, values, strict=True):
+                    part.append(self._piece(value, valid, self.op.w_zero, 0))
+            result += map(self._chunk, parts)
+        return result
+
+    def _held(self, value: Value) -> DType:
+        return F16 if self.arithmetic.element is F16 else value.dtype
+
+    def _piece(self, x: Expr, valid: Expr, zero: int, fill: int) -> Expr:
+        """A piece as the arithmetic takes it. Packed integers keep their zero point, and take
+        `fill` where not valid."""
+        element, lanes, flip = self.arithmetic.element, self.piece, 0
+        if element is I8:
+            flip = 0x80 * (x.dtype is U8)
+        else:
+            x, fill = _narrowed(x, element) if element is F16 else x.cast(element) - zero, 0
+        if self.arithmetic is MMA_TF32:
+            x *= _TF32_NUDGE
+        plain = x.args[0] if x.op == "cast" else x
+        if plain.op == "load" and plain.args[1] is valid and not fill and not flip:
+            valid = E.TRUE
+        x = ir.splat(x, lanes)
+        if element.itemsize < 4 and valid.lanes == 1 and lanes * element.itemsize >= 4:
+            words = E.bitcast(x, I32) ^ flip * 0x01010101
+            return E.bitcast(E.select(valid, words, (fill & 0xFF) * 0x01010101), element)
+        return E.select(valid, E.bitcast(x ^ flip, I8) if flip else x, fill)
+
+    def _chunk(self, pieces: Sequence[Expr]) -> Expr:
+        return E.bitcast(join(pieces), I32) if self.arithmetic.is_packed else join(pieces)
+
+
+def piece_of(channels: Dim, chunk: int) -> int:
+    """The longest piece that needs no padding or, for odd counts, one that needs little."""
+    if isinstance(channels, E.Size):
+        return 4
+    return max(math.gcd(channels, chunk), min(4, 1 << (channels - 1).bit_length()))
+
+
+def common_width(extent: Dim, most: int) -> int:
+    """The widest vector of up to `most` lanes, a power of two, that always divides `extent`."""
+    terms, constant = E.terms_of(E.as_expr(extent))
+    return math.gcd(most, constant, *terms.values())
+
+
+def as_copy(chunk: Expr) -> tuple[ir.Buffer, Expr, Expr] | None:
+    """The buffer, start and validity of a chunk that is just 16 aligned bytes of global memory."""
+    load = chunk.args[0] if chunk.op == "bitcast" else chunk
+    if load.op != "load" or load.lanes * load.dtype.itemsize != 16 or load.args[1].lanes > 1:
+        return None
+    start, stride = E.lane_stride(load.args[0]) or (E.ZERO, 0)
+    if stride != 1 or load.attr.space != "global" or start % load.lanes is not E.ZERO:
+        return None
+    return load.attr, start, load.args[1]

@@ -1,0 +1,129 @@
+"""A contraction's weights, laid out in the order that one tile's work-items load them.
+
+A *slot* is one vector load. The slots of a tile run over: runs of `neighbours` chunks, a
+work-item's columns, `column_items`, and the chunks of the run. So neighbours read neighbouring slots.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from edgefuse import expr as E
+from edgefuse.dtypes import I8, I32, Array, DType
+from edgefuse.expr import Expr
+from edgefuse.kernel import ir
+from edgefuse.templates.gpu import instructions
+from edgefuse.templates.gpu.arithmetic import MMA_TF32
+from edgefuse.templates.gpu.operands import Operands
+from edgefuse.templates.gpu.seat import Seat
+from edgefuse.templates.gpu.tiles import STAGE_CHUNKS, Tile
+
+_CACHE_LINE = 128
+_MOST_WARMED = 16
+"""Cache lines that a work-item asks for ahead of time."""
+
+
+class Weights:
+    def __init__(self, operands: Operands, tile: Tile, seat: Seat) -> None:
+        self.operands, self.tile, self.seat, self.site = operands, tile, seat, operands.site
+        self._buffer: ir.Buffer | None = None
+        self._sums: ir.Buffer | None = None
+        if operands.data is None:
+            return
+        data = self._converted(operands.data)
+        self._tiles = -(-data.shape[1] // tile.columns)
+        grain = STAGE_CHUNKS if tile.stages else seat.neighbours
+        self._slots = -(-E.hint(operands.chunks) // grain) * grain * tile.columns
+        """Of one tile."""
+        self._buffer = self.site.constant("weights", self._packed(data), operands.w)
+        if operands.arithmetic.is_packed and operands.x_zero:
+            sums = data.reshape(*data.shape[:2], -1).sum(-1, np.int64) * -operands.x_zero
+            self._sums = self.site.constant("offsets", sums.astype(np.int32), operands.w)
+
+    def _converted(self, data: Array) -> Array:
+        arithmetic = self.operands.arithmetic
+        if arithmetic.element is I8:
+            return data if data.dtype == np.int8 else (data ^ 0x80).view(np.int8)
+        if arithmetic is MMA_TF32:
+            bits = np.ascontiguousarray(data, np.float32).view(np.uint32)
+            return np.where(np.isfinite(data), bits + 0x1000, bits).view(np.float32)
+        return data
+
+    def _packed(self, data: Array) -> Array:
+        operands, tile, size = self.operands, self.tile, self.operands.arithmetic.chunk
+        groups, columns, channels = *data.shape[:2], data.shape[-1]
+        chunks, pitch = self._slots // tile.columns, E.hint(operands.pitch)
+        padded = np.zeros((groups, self._tiles * tile.columns, chunks * size), data.dtype)
+        taps = data.reshape(groups, columns, -1, channels)
+        if pitch != channels:
+            taps = np.pad(taps, [(0, 0)] * 3 + [(0, pitch - channels)])
+        padded[:, :columns, : taps[0, 0].size] = taps.reshape(groups, columns, -1)
+        if operands.arithmetic.is_packed:
+            padded = padded.view(np.int32)
+        outer = (groups * self._tiles, tile.column_items)
+        if (
+            tile.is_matrix
+        ):  # Two columns share two slots, word about, as the instruction takes them.
+            split = padded.reshape(*outer, tile.item_columns // 2, 2, chunks // 4, 4, 2, 2)
+            return split.transpose(0, 4, 2, 6, 1, 5, 7, 3).copy()
+        near = self.seat.neighbours
+        split = padded.reshape(*outer, tile.item_columns, chunks // near, near, 4)
+        return split.transpose(0, 3, 2, 1, 4, 5).copy()
+
+    @property
+    def is_packed(self) -> bool:
+        return self._buffer is not None
+
+    def slot(self, group: Expr, column_tile: Expr, number: Expr) -> Expr:
+        """The four lanes of one of a tile's slots; zeros past its last."""
+        assert self._buffer is not None
+        first = (group * self._tiles + column_tile) * self._slots + number
+        value = ir.load(self._buffer, first * 4 + E.lane(4), number < self._slots)
+        arithmetic = self.operands.arithmetic
+        if arithmetic.is_packed:
+            return value
+        return value.cast(arithmetic.element) - self.operands.w_zero
+
+    def columns(self, step: Expr, read: Callable[[Expr], Expr]) -> list[Expr]:
+        """This work-item's chunk of each of its columns, given how to `read` a slot."""
+        tile, seat, near = self.tile, self.seat, self.seat.neighbours
+        chunk = step * tile.step_chunks + seat.chunk
+        first = chunk // near * near * tile.columns + seat.column * near + chunk % near
+        slots = [read(first + n * tile.column_items * near) for n in range(tile.item_columns)]
+        if not (tile.is_matrix and self.is_packed):
+            return slots
+        pairs = zip(slots[::2], slots[1::2], strict=True)
+        return [ir.shuffle(a, range(n, 8, 2), b) for a, b in pairs for n in (0, 1)]
+
+    def load(self, group: Expr, column_tile: Expr, step: Expr) -> list[Expr]:
+        """`columns`, from global memory."""
+        tile = self.tile
+        if self.is_packed:
+            return self.columns(step, lambda number: self.slot(group, column_tile, number))
+        first = column_tile * tile.columns + self.seat.column * tile.item_columns
+        chunk = step * tile.step_chunks + self.seat.chunk
+        return self.operands.weight_chunks(group, first, tile.item_columns, chunk)
+
+    def warm(self, group: Expr, column_tile: Expr) -> None:
+        """Asks for a tile's weights to be brought into the cache, if few other groups will."""
+        operands, tile, buffer = self.operands, self.tile, self._buffer
+        if buffer is None or E.hint(operands.rows) > 32 * tile.rows:
+            return
+        builder, line = self.site.builder, _CACHE_LINE // buffer.dtype.itemsize
+        stop = min(self._slots * 4, _MOST_WARMED * tile.items * line)
+        start = ir.item_id(0, tile.items) * line
+        with builder.loop("line", stop, start=start, step=tile.items * line) as at:
+            base = (group * self._tiles + column_tile) * self._slots * 4
+            instructions.warm_cache(builder, buffer, base + at)
+
+    def correction(self, group: Expr, column: Expr, dtype: DType) -> Expr:
+        """What the input's zero point adds to a sum of packed products."""
+        operands, tile = self.operands, self.tile
+        if self._sums is None:
+            return E.const(0, dtype)
+        advance = STAGE_CHUNKS if tile.stages else tile.step_chunks * tile.unroll
+        terms = -(-E.hint(operands.chunks) // advance) * advance * operands.arithmetic.chunk
+        both = E.const(terms * operands.x_zero * operands.w_zero, I32)
+        return ir.load(self._sums, group * operands.columns + column) + both

@@ -1,0 +1,182 @@
+"""The tile function of matrix products and convolutions: an implicit GEMM.
+
+A sum does not care in which order it meets its terms. So each work-item loads whole chunks, and
+a tensor core is simply told that they are the words that it expects. The weights are its 16-row
+operand, with their columns dealt out so that a work-item ends up with neighbouring channels.
+Neither operands nor results are ever transposed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from edgefuse import expr as E
+from edgefuse.dtypes import I32
+from edgefuse.expr import Expr
+from edgefuse.graph import primitives as P
+from edgefuse.kernel import ir
+from edgefuse.templates.gpu import instructions
+from edgefuse.templates.gpu.grid import unrolled
+from edgefuse.templates.gpu.operands import Operands, common_width, join
+from edgefuse.templates.gpu.packing import Weights
+from edgefuse.templates.gpu.seat import seat_of
+from edgefuse.templates.gpu.staging import pipeline
+from edgefuse.templates.gpu.tiles import Tile
+
+Store = Callable[[P.Index, Expr], None]
+"""Takes a point of the contraction's output, with lanes along its columns, and the sums there."""
+_ONES = 0x01010101
+
+
+class Product:
+    def __init__(self, operands: Operands, tile: Tile) -> None:
+        self.operands, self.tile, self.site = operands, tile, operands.site
+        self.arithmetic = operands.arithmetic
+        self.seat = seat_of(tile, ir.item_id(0, tile.items), spread=operands.by_columns)
+        self.weights = Weights(operands, tile, self.seat)
+        self._sums_rows = self.arithmetic.is_packed and bool(operands.w_zero)
+        """The weights' zero point multiplies the sum of each row: one more column, of ones."""
+        self._totals: list[list[Expr]] = []
+
+    def compute(
+        self, group: Expr, row_tile: Expr, column_tile: Expr, store: Store, *, first: bool = False
+    ) -> None:
+        """One tile, by the whole work-group. If it is `first`, the kernel has read nothing yet."""
+        builder, tile = self.site.builder, self.tile
+        span = 2 if tile.is_matrix else 1
+        zero = E.const(
+            0, self.arithmetic.total if self.arithmetic.is_packed else self.arithmetic.element
+        )
+        self._totals = [
+            [
+                builder.register("total", zero, span * span)
+                for _ in range(tile.item_columns // span + self._sums_rows)
+            ]
+            for _ in range(tile.item_rows)
+        ]
+        top, early = row_tile * tile.rows, first and self.site.target.overlaps_launches
+        if tile.stages:
+            pipeline(self.operands, self.weights, group, top, column_tile, self._multiply, early)
+        else:
+            self._stream(group, top, column_tile, early)
+
+        def finish(row: Expr, column: Expr, total: Expr) -> None:
+            self._finish(group, top + row, column_tile * tile.columns + column, total, store)
+
+        if tile.slices > 1:
+            self._join_slices(finish)
+        else:
+            self._hand_over(finish)
+
+    def _stream(self, group: Expr, top: Expr, column_tile: Expr, early: bool) -> None:
+        """Loads operands straight into registers."""
+        builder, tile, operands = self.site.builder, self.tile, self.operands
+        rows = [
+            operands.locate(top + n * tile.row_items + self.seat.row) for n in range(tile.item_rows)
+        ]
+        rounds = E.ceil_div(operands.chunks, tile.step_chunks * tile.unroll)
+        # Packed weights can be on their way while the kernel before this one still runs.
+        preloads = early and E.as_expr(rounds) is E.ONE and operands.data is not None
+        if early and not preloads:
+            self.weights.warm(group, column_tile)
+            instructions.await_inputs(builder)
+        with builder.loop("round", rounds, unroll=1) as round_:
+            steps = [round_ * tile.unroll + n for n in range(tile.unroll)]
+            weights = [
+                [builder.let("w", w) for w in self.weights.load(group, column_tile, step)]
+                for step in steps
+            ]
+            if preloads:
+                instructions.await_inputs(builder)
+            chunks = [step * tile.step_chunks + self.seat.chunk for step in steps]
+            inputs = [
+                [builder.let("x", operands.input_chunk(row, group, chunk)) for row in rows]
+                for chunk in chunks
+            ]
+            for xs, ws in zip(inputs, weights, strict=True):
+                self._multiply(xs, ws)
+
+    def _multiply(self, xs: Sequence[Expr], ws: Sequence[Expr]) -> None:
+        """One step: every row's chunk by every column's."""
+        builder, name = self.site.builder, self.arithmetic.name
+        if self._sums_rows:
+            ws = [*ws, *[ir.splat(E.const(_ONES, I32), 4)] * (1 + self.tile.is_matrix)]
+        if not self.tile.is_matrix:
+            for x, totals in zip(xs, self._totals, strict=True):
+                for w, total in zip(ws, totals, strict=True):
+                    value = total
+                    for a, b in ((ir.shuffle(x, [n]), ir.shuffle(w, [n])) for n in range(4)):
+                        value = E.fma(a, b, value) if name == "fma" else ir.dot(value, a, b, "s8s8")
+                    builder.assign(total, value)
+            return
+        for half in (0, 2):
+            for x, totals in zip(xs, self._totals, strict=True):
+                for n, total in enumerate(totals):
+                    pair = join([ir.splat(w, 4) for w in ws[2 * n : 2 * n + 2]])
+                    a = ir.shuffle(pair, [half, half + 4, half + 1, half + 5])
+                    b = ir.shuffle(ir.splat(x, 4), [half, half + 1])
+                    instructions.multiply_matrices(builder, name, total, a, b)
+
+    def _results(self) -> list[Expr]:
+        """This work-item's sums: a vector along the columns for each of its rows."""
+        rows = []
+        for totals in self._totals:
+            if self.tile.is_matrix:
+                rows += [[ir.shuffle(x, [n + m]) for x in totals for m in (0, 2)] for n in (0, 1)]
+            else:
+                rows.append(totals)
+        count, zero = self.tile.item_columns, self.operands.w_zero
+        return [join(row[:count]) - (row[-1] * zero if self._sums_rows else 0) for row in rows]
+
+    def _row_of(self, result: Expr) -> Expr:
+        """The row of the tile that the work-item's result with this number is for."""
+        span = 2 if self.tile.is_matrix else 1
+        return result // span * self.tile.row_items + self.seat.result_row + result % span
+
+    def _hand_over(self, finish: Callable[[Expr, Expr, Expr], None]) -> None:
+        # Through an array, so that the epilogue is written once.
+        site, count, results = self.site, self.tile.item_columns, self._results()
+        held = site.builder.array("sums", results[0].dtype, len(results) * count)
+        for n, result in enumerate(results):
+            site.builder.store(held, n * count + E.lane(count), result)
+        width = common_width(self.operands.columns, count)
+        with (
+            unrolled(site, "result", len(results)) as n,
+            unrolled(site, "run", count // width) as run,
+        ):
+            column = run * width + E.lane(width)
+            total = ir.load(held, n * count + column)
+            finish(self._row_of(n), self.seat.column * count + column, total)
+
+    def _join_slices(self, finish: Callable[[Expr, Expr, Expr], None]) -> None:
+        builder, tile, seat, results = self.site.builder, self.tile, self.seat, self._results()
+        parts = builder.array("parts", results[0].dtype, tile.slices * tile.slice_pitch, "local")
+        start = seat.slice * tile.slice_pitch + seat.column * tile.item_columns
+        for n, result in enumerate(results):
+            at = start + self._row_of(E.const(n)) * tile.row_pitch
+            builder.store(parts, at + E.lane(tile.item_columns), result)
+        builder.barrier()
+        share = max(1, tile.rows * tile.columns // tile.items)
+        width = common_width(self.operands.columns, min(share, tile.item_columns, 4))
+        runs = tile.rows * tile.columns // width
+        with unrolled(self.site, "turn", -(-runs // tile.items)) as turn:
+            run = turn * tile.items + ir.item_id(0, tile.items)
+            with builder.when(run < runs):
+                row, first = E.unflatten(run * width, E.exprs((tile.rows, tile.columns)))
+                column = first + E.lane(width)
+                total = builder.register("sum", E.const(0, parts.dtype), width)
+                with unrolled(self.site, "slice", tile.slices, most=16) as n:
+                    part = ir.load(parts, n * tile.slice_pitch + row * tile.row_pitch + column)
+                    builder.assign(total, total + part)
+                finish(row, column, total)
+
+    def _finish(self, group: Expr, row: Expr, column: Expr, total: Expr, store: Store) -> None:
+        builder, operands = self.site.builder, self.operands
+        width = column.lanes
+        run, runs = (column - E.lane(width)) // width, operands.columns // width
+        with builder.when((row < operands.rows) & (run < runs)):
+            row = builder.let("row", row, below=operands.rows)
+            column = builder.let("run", run, below=runs) * width + E.lane(width)
+            total += self.weights.correction(group, column, total.dtype)
+            place = E.unflatten(row, E.exprs(operands.node.output.shape[:-2]))
+            store((*place, group, column), total.cast(self.arithmetic.total))

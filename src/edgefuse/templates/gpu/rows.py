@@ -1,0 +1,196 @@
+"""Reductions in which a team of work-items shares each row: softmax, norms and global pools."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from edgefuse import expr as E
+from edgefuse.dtypes import F32, I32
+from edgefuse.expr import Expr
+from edgefuse.fusion import Group
+from edgefuse.graph import Node, Value
+from edgefuse.graph import primitives as P
+from edgefuse.kernel import ir
+from edgefuse.templates.gpu import instructions
+from edgefuse.templates.gpu.grid import chosen, unrolled
+from edgefuse.templates.gpu.instructions import WARP
+from edgefuse.templates.gpu.operands import common_width
+from edgefuse.templates.rows import spans_row
+from edgefuse.templates.site import Site
+from edgefuse.templates.sweep import shape_text, spread
+
+_HELD = 16
+"""Elements of a row that a work-item keeps in registers from one pass to the next."""
+_RUN = 256
+"""Terms of a long sum that are added up apart, so that rounding errors do not pile up."""
+_FAN_IN = 16
+
+
+@dataclass(frozen=True)
+class Team:
+    """Work-items that share a row. They lie `stride` apart in a work-group of `items`."""
+
+    size: int
+    stride: int
+    items: int
+    lanes: int
+    """Of the vectors that each takes along the row."""
+
+    @property
+    def member(self) -> Expr:
+        return ir.item_id(0, self.items) // self.stride % self.size
+
+
+class Rows:
+    """The tile function: one row of a group of reductions."""
+
+    def __init__(
+        self,
+        site: Site,
+        group: Group,
+        axes: Sequence[int],
+        team: Team,
+        prepare: Callable[[P.Index], None] = lambda point: None,
+    ) -> None:
+        """`prepare` is told of each point before anything is evaluated there."""
+        self.site, self.group, self.axes, self.team, self.prepare = site, group, axes, team, prepare
+        self.units = E.volume(group.domain[n] for n in axes) // team.lanes
+        self.turns = E.ceil_div(self.units, team.size)
+        self._held: list[tuple[Expr, Expr]] = []
+        if isinstance(self.turns, int) and self.turns * team.lanes <= _HELD:
+            self._held = [self._unit(E.const(turn)) for turn in range(self.turns)]
+
+    def _unit(self, turn: Expr) -> tuple[Expr, Expr]:
+        """This member's position at a turn, moved into the row, and whether it was inside."""
+        unit = turn * self.team.size + self.team.member
+        inside = self.site.builder.let("unit", E.minimum(unit, self.units - 1), below=self.units)
+        return inside * self.team.lanes + E.lane(self.team.lanes), unit < self.units
+
+    def walk(
+        self,
+        row: P.Index,
+        visit: Callable[[P.Index, Expr], None],
+        flush: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Visits this member's points, saying of each whether it counts."""
+
+        def at(position: Expr, counts: Expr) -> None:
+            point = spread(list(row), self.axes, position, self.group.domain)
+            self.prepare(point)
+            visit(point, counts)
+
+        if self._held:
+            for unit in self._held:
+                at(*unit)
+            flush()
+            return
+        builder = self.site.builder
+        runs = E.ceil_div(self.turns, _RUN)
+        with builder.loop("run", runs) as run:
+            with builder.loop("turn", E.minimum(self.turns - run * _RUN, _RUN)) as turn:
+                at(*self._unit(run * _RUN + turn))
+            flush()
+
+    def reduce(self, row: P.Index) -> dict[Value, Expr]:
+        """The anchors' outputs, known to every member."""
+        results: dict[Value, Expr] = {}
+        for anchor in self.group.anchors:
+            results[anchor.output] = self._reduce(anchor, row, results)
+        return results
+
+    def _reduce(self, anchor: Node, row: P.Index, results: dict[Value, Expr]) -> Expr:
+        assert isinstance(anchor.op, P.Reduce)
+        builder, kind, (x,) = self.site.builder, anchor.op.kind, anchor.inputs
+        start, across = E.identity(kind, x.dtype), max(at.lanes for at in row)
+        total, part = (builder.register(stem, start, across) for stem in ("total", "part"))
+
+        def visit(point: P.Index, counts: Expr) -> None:
+            term = self.site.evaluate(self.group, x, point, results)
+            if self.team.lanes > 1:
+                term = ir.fold_lanes(kind, ir.splat(term, self.team.lanes))
+            builder.assign(part, E.binary(kind, part, E.select(counts, term, start)))
+
+        def flush() -> None:
+            builder.assign(total, E.binary(kind, total, part))
+            builder.assign(part, start)
+
+        self.walk(row, visit, flush)
+        return builder.let("result", self._share(kind, total))
+
+    def _share(self, kind: str, total: Expr) -> Expr:
+        """Combines the members' totals."""
+        builder, team, done = self.site.builder, self.team, 1
+        if self.site.target.ptx and team.stride == total.lanes == 1 and total.dtype in (F32, I32):
+            while done < min(team.size, WARP):
+                other = instructions.exchange(builder, total, done)
+                builder.assign(total, E.binary(kind, total, other))
+                done *= 2
+        item, lanes = ir.item_id(0, team.items), total.lanes
+        while done < team.size:
+            # Each run of `done` members agrees on its total. Make that so of longer runs.
+            count = min(team.size // done, _FAN_IN)
+            shared = builder.array("totals", total.dtype, team.items * lanes, "local")
+            builder.store(shared, item * lanes + E.lane(lanes), total)
+            builder.barrier()
+            builder.assign(total, E.identity(kind, total.dtype))
+            first = item - team.member // done % count * done * team.stride
+            with unrolled(self.site, "member", count) as n:
+                other = ir.load(shared, (first + n * done * team.stride) * lanes + E.lane(lanes))
+                builder.assign(total, E.binary(kind, total, other))
+            done *= count
+        return total
+
+    def store(self, row: P.Index, exists: Expr, results: dict[Value, Expr]) -> None:
+        site, group = self.site, self.group
+        with site.builder.when(exists & self.team.member.eq(0)):
+            site.store(row, results, lambda y: not spans_row(group, y))
+
+        def visit(point: P.Index, counts: Expr) -> None:
+            with site.builder.when(exists & counts):
+                site.store(point, results, lambda y: spans_row(group, y))
+
+        if any(spans_row(group, y) for y in group.stored):
+            self.walk(row, visit)
+
+
+def _power_below(n: float) -> int:
+    return 1 << max(int(n).bit_length() - 1, 0)
+
+
+def emit_rows(site: Site) -> bool:
+    """False where one work-item to a row is best."""
+    group, target, builder = site.group, site.target, site.builder
+    assert isinstance(group.op, P.Reduce)
+    domain = group.domain
+    order = [n for n in site.storage.order(group.anchors[0].inputs[0]) if domain[n] != 1]
+    axes, kept = ([n for n in order if (n in group.op.axes) == side] for side in (True, False))
+    along = order[-1] in axes
+    width = common_width(domain[order[-1]], 4)
+    wanted = target.compute_units * target.busy_items
+    itemsizes = sum(anchor.output.dtype.itemsize for anchor in group.anchors)
+    if not along and (itemsizes > 4 or E.hint(E.volume(domain)) < 16 * wanted):
+        width = 1
+    lanes, across = (width, 1) if along else (1, width)
+    rows = E.volume(domain[n] for n in kept) // across
+    units = E.hint(E.volume(domain[n] for n in axes)) // lanes
+    room = target.local_memory_bytes // (2 * itemsizes * across)
+    most = _power_below(min(target.max_group_size, 256, room))
+    size = max(wanted // E.hint(rows), WARP * (along and target.fast_local_memory))
+    side = 1 if along else min(8, _power_below(E.hint(rows)), most)
+    limit = min(most // side, _power_below(units if along else units // 2))
+    size = min(_power_below(size), limit)
+    if size == 1 or target.busy_items == 1:
+        return False
+    others = [n for n in (size // 2, size * 2, size // 4, size * 4, size // 8) if 2 <= n <= limit]
+    size = chosen(site, [size, *others])
+    items = max(size * side, min(64, most))
+    team, count = Team(size, 1 if along else items // size, items, lanes), items // size
+    groups, item = E.as_expr(E.ceil_div(rows, count)), ir.item_id(0, items)
+    number = ir.group_id(0, groups) * count + (item // size if along else item % count)
+    inside = builder.let("row", E.minimum(number, rows - 1), below=rows)
+    row = spread([E.ZERO] * len(domain), kept, inside * across + E.lane(across), domain)
+    template = Rows(site, group, axes, team)
+    template.store(row, number < rows, template.reduce(row))
+    site.launch("rows", f"rows of {shape_text(domain)}, {size} work-items each", [groups], [items])
+    return True

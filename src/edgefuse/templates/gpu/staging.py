@@ -1,0 +1,138 @@
+"""Passes a tile's operands through local memory, so that the group loads each of them once.
+
+Where the GPU can copy by itself, several stages are in flight. Elsewhere the next stage waits in
+registers while this one is multiplied.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from edgefuse import expr as E
+from edgefuse.dtypes import I32
+from edgefuse.expr import Expr
+from edgefuse.kernel import ir
+from edgefuse.templates.gpu import instructions
+from edgefuse.templates.gpu.grid import unrolled
+from edgefuse.templates.gpu.operands import Operands, as_copy
+from edgefuse.templates.gpu.packing import Weights
+from edgefuse.templates.gpu.tiles import STAGE_CHUNKS
+
+Multiply = Callable[[Sequence[Expr], Sequence[Expr]], None]
+_Move = tuple[Expr, Expr, Expr]
+"""Whether this work-item takes part, a slot of a stage, and the chunk that goes there."""
+
+
+def pipeline(
+    operands: Operands,
+    weights: Weights,
+    group: Expr,
+    top: Expr,
+    column_tile: Expr,
+    multiply: Multiply,
+    early: bool,
+) -> None:
+    """Calls `multiply` with this work-item's chunks at every step."""
+    stages = _Stages(operands, weights, group, top, column_tile)
+    if early:
+        weights.warm(group, column_tile)
+        instructions.await_inputs(operands.site.builder)
+    if operands.problem().copies and operands.site.target.has_tensor_cores:
+        stages.by_copies(multiply)
+    else:
+        stages.by_registers(multiply)
+
+
+class _Stages:
+    """A stage holds the chunks of each row in turn, and then the weights' slots."""
+
+    def __init__(
+        self, operands: Operands, weights: Weights, group: Expr, top: Expr, column_tile: Expr
+    ) -> None:
+        self.operands, self.weights, self.tile = operands, weights, weights.tile
+        self.builder, self.group, self.column_tile = operands.site.builder, group, column_tile
+        tile, arithmetic = self.tile, operands.arithmetic
+        self.item = ir.item_id(0, tile.items)
+        self.rounds = E.ceil_div(operands.chunks, STAGE_CHUNKS)
+        self.split, self.size = (n * STAGE_CHUNKS for n in (tile.rows, tile.rows + tile.columns))
+        dtype = I32 if arithmetic.is_packed else arithmetic.element
+        self.local = self.builder.array("stages", dtype, tile.stages * self.size * 4, "local")
+        self.rows = {
+            slot: operands.locate(top + slot // STAGE_CHUNKS) for slot in self._mine(self.split)
+        }
+
+    def _mine(self, count: int) -> list[Expr]:
+        return [self.item + first for first in range(0, count, self.tile.items)]
+
+    def _moves(self, round_: Expr) -> list[_Move]:
+        operands, weights, tile = self.operands, self.weights, self.tile
+        chunk, count = round_ * STAGE_CHUNKS + self.item % STAGE_CHUNKS, self.size - self.split
+        moves = [
+            (slot < self.split, slot, operands.input_chunk(row, self.group, chunk))
+            for slot, row in self.rows.items()
+        ]
+        for slot in self._mine(count):
+            if weights.is_packed:
+                value = weights.slot(self.group, self.column_tile, round_ * count + slot)
+                moves.append((slot < count, self.split + slot, value))
+            else:
+                column = self.column_tile * tile.columns + slot // STAGE_CHUNKS
+                (value,) = operands.weight_chunks(self.group, column, 1, chunk)
+                moves.append((slot < count, self.split + self._unpacked(slot), value))
+        return moves
+
+    def _unpacked(self, slot: Expr) -> Expr:
+        """Where a chunk goes that is number `slot` when each column's come in turn."""
+        tile, near = self.tile, self.weights.seat.neighbours
+        shape = (tile.column_items, tile.item_columns, STAGE_CHUNKS // near, near)
+        run, column, outer, inner = E.unflatten(slot, E.exprs(shape))
+        return (outer * tile.columns + column * tile.column_items + run) * near + inner
+
+    def _position(self, round_: Expr, slot: Expr) -> Expr:
+        return (round_ % self.tile.stages * self.size + slot) * 4
+
+    def _consume(self, round_: Expr, multiply: Multiply) -> None:
+        builder, tile, seat = self.builder, self.tile, self.weights.seat
+
+        def read(slot: Expr) -> Expr:
+            return builder.let("v", ir.load(self.local, self._position(round_, slot) + E.lane(4)))
+
+        with unrolled(self.operands.site, "step", STAGE_CHUNKS // tile.step_chunks) as step:
+            ws = self.weights.columns(step, lambda slot: read(self.split + slot))
+            rows = [n * tile.row_items + seat.row for n in range(tile.item_rows)]
+            multiply([read(row * STAGE_CHUNKS + step + seat.chunk) for row in rows], ws)
+
+    def by_registers(self, multiply: Multiply) -> None:
+        builder = self.builder
+        with builder.loop("round", self.rounds + 1, unroll=1) as round_:
+            coming = builder.let("next", E.minimum(round_, self.rounds - 1), below=self.rounds)
+            moves = [(*move, builder.let("v", value)) for *move, value in self._moves(coming)]
+            with builder.when(round_ > 0):
+                self._consume(round_ + (self.tile.stages - 1), multiply)
+            for takes_part, slot, value in moves:
+                with builder.when(takes_part):
+                    builder.store(self.local, self._position(round_, slot) + E.lane(4), value)
+            builder.barrier()
+
+    def by_copies(self, multiply: Multiply) -> None:
+        builder, ahead = self.builder, self.tile.stages - 1
+
+        def start(round_: Expr) -> None:
+            with builder.when(round_ < self.rounds):
+                coming = builder.let("next", round_, below=self.rounds)
+                for takes_part, slot, value in self._moves(coming):
+                    source, to = as_copy(value), self._position(round_, slot)
+                    with builder.when(takes_part):
+                        if source is None:
+                            builder.store(self.local, to + E.lane(4), value)
+                        else:
+                            instructions.copy_chunk(builder, self.local, to, *source)
+            instructions.commit_copies(builder)
+
+        with builder.loop("round", ahead, unroll=ahead) as round_:
+            start(round_)
+        with builder.loop("round", self.rounds, unroll=1) as round_:
+            instructions.await_copies(builder, ahead - 1)
+            builder.barrier()
+            start(round_ + ahead)
+            self._consume(round_, multiply)

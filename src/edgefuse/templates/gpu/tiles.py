@@ -1,0 +1,191 @@
+"""How a contraction is divided among work-groups and work-items, and what each way should cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+
+from edgefuse.target import Target
+from edgefuse.templates.gpu.arithmetic import Arithmetic
+from edgefuse.templates.gpu.instructions import WARP
+
+STAGE_CHUNKS = 4
+"""How far along the summed axis one stage in local memory reaches."""
+_KEPT = 24
+"""Tilings that the tuner may choose among."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`groups` products of `rows` by `columns`, summed over `chunks`, at today's sizes."""
+
+    arithmetic: Arithmetic
+    groups: int
+    rows: int
+    columns: int
+    chunks: int
+    loads: int = 1
+    """Accesses that one chunk of the input takes."""
+    windowed: bool = False
+    packed: bool = True
+    """Whether the weights are constants, laid out for the tile."""
+    copies: bool = False
+    """Whether both operands can be copied to local memory as they are."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The part of the output that one work-group computes."""
+
+    is_matrix: bool
+    item_rows: int
+    item_columns: int
+    """With `item_rows`, the chunks that a work-item loads at each step."""
+    row_items: int
+    column_items: int
+    """With `row_items`, how many of those lie side by side. A warp has eight of each."""
+    slices: int = 1
+    """Parts of the sum that are computed apart, and then added in local memory."""
+    unroll: int = 1
+    """Steps whose loads are all in flight together."""
+    stages: int = 0
+    """Buffers in local memory that operands pass through. With none they go straight to registers."""
+
+    @property
+    def rows(self) -> int:
+        return self.item_rows * self.row_items
+
+    @property
+    def columns(self) -> int:
+        return self.item_columns * self.column_items
+
+    @property
+    def items(self) -> int:
+        return self.row_items * self.column_items * self.slices // (2 if self.is_matrix else 1)
+
+    @property
+    def step_chunks(self) -> int:
+        """How far along the summed axis the whole group gets in one step."""
+        return self.slices * (4 if self.is_matrix else 1)
+
+    @property
+    def row_pitch(self) -> int:
+        """Of partial sums in local memory. The padding here and below spreads them over its banks."""
+        return self.columns + 4 * self.is_matrix
+
+    @property
+    def slice_pitch(self) -> int:
+        return self.rows * self.row_pitch + min(self.item_columns, 4)
+
+    def local_bytes(self, itemsize: int) -> int:
+        if self.slices > 1:
+            return self.slices * self.slice_pitch * itemsize
+        return self.stages * (self.rows + self.columns) * STAGE_CHUNKS * 16
+
+    def __str__(self) -> str:
+        parts = [f"tile {self.rows}x{self.columns}", f"item {self.item_rows}x{self.item_columns}"]
+        counts = {"slices": self.slices, "steps at once": self.unroll, "stages": self.stages}
+        return ", ".join(parts + [f"{n} {name}" for name, n in counts.items() if n > 1])
+
+
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _powers(low: int, high: int) -> list[int]:
+    """The powers of two from `low`, up to the first that reaches `high`."""
+    return [1 << n for n in range(low.bit_length() - 1, (max(high, low) - 1).bit_length() + 1)]
+
+
+def _registers(problem: Problem, tile: Tile) -> int:
+    totals = tile.item_rows * tile.item_columns * (2 if tile.is_matrix else 1)
+    operands = 4 * (tile.item_rows * min(problem.loads, 3) + tile.item_columns) * tile.unroll
+    return 20 + totals + operands + 2 * tile.item_rows * problem.windowed * (not tile.stages)
+
+
+def _shapes(problem: Problem, target: Target) -> Iterator[Tile]:
+    """Every tile, before the choice of how its operands arrive."""
+    matrix, desktop = problem.arithmetic.is_matrix, target.fast_local_memory
+    unit, largest = (8 if matrix else 1), (8 if desktop else 4)
+    sizes = [n for n in ((64, 128, 256) if desktop else (64,)) if n <= target.max_group_size]
+    sizes = sizes or [1 << (target.max_group_size.bit_length() - 1)]
+    for item_rows, item_columns in product(
+        _powers(1, min(largest, _ceil(problem.rows, unit))),
+        _powers(1 + matrix, min(largest, _ceil(problem.columns, unit))),
+    ):
+        if not matrix and item_columns < min(problem.columns, 4) and problem.rows > 4:
+            continue
+        for items, column_items in product(
+            sizes, _powers(unit, min(64, _ceil(problem.columns, item_columns)))
+        ):
+            rest = items * (1 + matrix) // column_items
+            for slices in _powers(1, min(problem.chunks // (4 if matrix else 1), 256)):
+                row_items = rest // slices
+                spare = row_items > unit and row_items * item_rows >= 2 * problem.rows
+                if row_items >= unit and not (spare and items > sizes[0]):
+                    yield Tile(matrix, item_rows, item_columns, row_items, column_items, slices)
+                if target.busy_items == 1:
+                    break
+
+
+def candidates(problem: Problem, target: Target) -> Iterator[Tile]:
+    itemsize = problem.arithmetic.element.itemsize
+    for shape in _shapes(problem, target):
+        fields = (shape.is_matrix, shape.item_rows, shape.item_columns)
+        fields += (shape.row_items, shape.column_items, shape.slices)
+        tiles = [shape]
+        if target.fast_local_memory:
+            steps = _ceil(problem.chunks, shape.step_chunks)
+            unrolls = {_ceil(steps, _ceil(steps, most)) for most in (2, 3, 5)} - {1}
+            tiles += [Tile(*fields, unroll=n) for n in sorted(unrolls) if problem.loads <= 4]
+            if shape.slices == 1 and itemsize <= 4 and min(shape.rows, shape.columns) >= 16:
+                room = target.local_memory_bytes // Tile(*fields, stages=1).local_bytes(4)
+                deep = problem.copies and target.has_tensor_cores
+                tiles.append(Tile(*fields, stages=max(2, min(room, 4 if deep else 2))))
+        for tile in tiles:
+            fits = tile.local_bytes(max(itemsize, 4)) <= target.local_memory_bytes
+            if fits and _registers(problem, tile) <= (168 if tile.unroll > 1 else 240):
+                yield tile
+
+
+def cycles(problem: Problem, tile: Tile, target: Target) -> float:
+    """A compute unit's time: what its busiest resource needs, and the latency that it cannot hide."""
+    groups = problem.groups * _ceil(problem.rows, tile.rows) * _ceil(problem.columns, tile.columns)
+    share, warps = _ceil(groups, target.compute_units), tile.items / WARP
+    resident = min(
+        2048 // tile.items,
+        max(1, 65536 // (tile.items * _registers(problem, tile))),
+        4 * target.local_memory_bytes // max(tile.local_bytes(4), 1),
+    )
+    advance = STAGE_CHUNKS if tile.stages else tile.step_chunks * tile.unroll
+    rounds = _ceil(problem.chunks, advance)
+    steps = rounds * advance / tile.step_chunks
+    fetched = tile.item_rows * steps
+    if tile.stages:
+        fetched = rounds * _ceil(tile.rows * STAGE_CHUNKS, tile.items)
+    pairs = tile.item_rows * tile.item_columns
+    accesses = fetched * problem.loads + steps * (
+        tile.item_columns + tile.item_rows * bool(tile.stages)
+    )
+    issued = (
+        steps * pairs * (6 if tile.is_matrix else 4)
+        + 2 * accesses
+        + fetched * (8 * problem.windowed + 12 * (problem.loads - 1))
+        + pairs * (2 if tile.is_matrix else 1) * (8 + 3 * (tile.slices > 1))
+        + 60
+    )
+    traffic = 16 * problem.chunks * (tile.rows + tile.columns)
+    busy = share * max(warps * issued / 4, warps * accesses * 4, traffic / 32)
+    trip = 500 / max(tile.stages - 1, 1)
+    waiting = _ceil(share, resident) * (800 + rounds * trip + issued + 200 * (tile.slices > 1))
+    return math.hypot(busy, waiting * min(1, target.busy_items / 256))
+
+
+@lru_cache(maxsize=1024)
+def ranked(problem: Problem, target: Target) -> tuple[Tile, ...]:
+    """The tiles worth trying, from the one that should be fastest."""
+    tiles = sorted(candidates(problem, target), key=lambda tile: cycles(problem, tile, target))
+    return tuple(tiles[:_KEPT])

@@ -1,0 +1,107 @@
+"""Runs the kernels that other GPUs would get on the OpenCL device at hand.
+
+Their dot-product extensions become plain functions, written from the extensions' specifications.
+NVIDIA's warp instructions become exchanges through local memory, written from the PTX manual.
+"""
+
+import math
+import random
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from unittest.mock import patch
+
+from edgefuse.compiler import assembly
+from edgefuse.printers import c
+from edgefuse.runtime.discovery import drivers
+from edgefuse.templates.gpu import contraction, tiles
+
+_STAND_INS = """
+#define DOT(a, b) (a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w)
+#define arm_dot(a, b) DOT((a), (b))
+#define dot_4x8packed_ss_int(a, b) DOT(as_char4(a), as_char4(b))
+#define qcom_dot8_acc(a, b, total) (DOT(as_char4(a), as_uchar4(b)) + total)
+static inline float half_at(int word, int n) { return vload_half(n, (const half *)&word); }
+#define f16(a, b) (half_at(a, 0) * half_at(b, 0) + half_at(a, 1) * half_at(b, 1))
+#define tf32(a, b) (as_float(a & -8192) * as_float(b & -8192))
+#define s8(a, b) dot_4x8packed_ss_int(a, b)
+#define MMA(kind, T) __attribute__((noinline)) T##4 mma_##kind(__local int8 *all, int8 mine) { \\
+  const int me = get_local_id(0), warp = me & -32; \\
+  T##4 sum = 0; \\
+  all[me] = mine; \\
+  barrier(CLK_LOCAL_MEM_FENCE); \\
+  for (int t = 0; t < 4; t++) { \\
+    const int8 a = all[(me & -4) + t]; \\
+    const int8 p = all[warp + me % 4 * 8 + t], q = all[warp + me % 4 * 8 + 4 + t]; \\
+    sum.x += kind(a.s0, p.s4) + kind(a.s2, p.s5); sum.y += kind(a.s0, q.s4) + kind(a.s2, q.s5); \\
+    sum.z += kind(a.s1, p.s4) + kind(a.s3, p.s5); sum.w += kind(a.s1, q.s4) + kind(a.s3, q.s5); \\
+  } \\
+  barrier(CLK_LOCAL_MEM_FENCE); \\
+  return sum; \\
+}
+MMA(f16, float) MMA(tf32, float) MMA(s8, int)
+"""
+_BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
+
+
+def _spell(instruction, results, args, dialect):
+    name = instruction.name
+    kind = dialect.type(instruction.results[0].dtype) if results else ""
+    if name.startswith("mma."):
+        adds = " ".join(f"{total} += sum.s{n};" for n, total in enumerate(results))
+        return f"{{ {kind}4 sum = mma_{name[4:]}(warps, (int8)({', '.join(args)}, 0, 0)); {adds} }}"
+    if name == "shuffle_xor":
+        publish = f"warps[get_local_id(0)].s0 = as_int({args[0]}); {_BARRIER}"
+        other = f"as_{kind}(warps[get_local_id(0) ^ {args[1]}].s0)"
+        return f"{publish} {results[0]} = {other}; {_BARRIER}"
+    if name == "copy_async":
+        local, source = (buffer.name for buffer in instruction.buffers)
+        value = f"{args[2]} ? *(__global const int4 *)({source} + {args[1]}) : (int4)(0)"
+        return f"*(__local int4 *)({local} + {args[0]}) = {value};"
+    return dialect.barrier if name == "barrier" else ""
+
+
+def _print(kernel, target):
+    plain = replace(target, ptx=0, dot4=target.dot4.replace("ptx", "khr"))
+    with patch.object(c, "spell_instruction", _spell):
+        code = c.print_kernel(kernel, plain)
+    source = code.source
+    if "warps" in source:
+        source = source.replace(
+            ") {\n", f") {{\n  __local int8 warps[{math.prod(code.block)}];\n", 1
+        )
+    stand_ins = _STAND_INS if target.ptx else _STAND_INS.partition("static")[0]
+    return replace(code, source=source, preamble=(stand_ins, *code.preamble))
+
+
+@contextmanager
+def simulating(target):
+    """Within it, the `opencl` backend generates kernels for `target`."""
+    with ExitStack() as stack:
+        driver = drivers("opencl")[0]
+        stack.enter_context(patch.object(driver, "target", replace(target, dialect="opencl")))
+        stack.enter_context(patch.object(assembly, "print_kernel", _print))
+        yield
+
+
+KINDS = {
+    "best": None,
+    "direct": lambda tile: tile.slices == 1 and not tile.stages,
+    "sliced": lambda tile: tile.slices > 1,
+    "staged": lambda tile: tile.stages,
+}
+
+
+@contextmanager
+def tiling(kind, seed=0, largest=64):
+    """Within it, contractions take a random tile of this kind, where they have one."""
+
+    def ranked(problem, target):
+        found = [
+            tile
+            for tile in tiles.candidates(problem, target)
+            if KINDS[kind](tile) and tile.item_rows * tile.item_columns * tile.unroll <= largest
+        ]
+        return [random.Random(seed).choice(found)] if found else tiles.ranked(problem, target)
+
+    with patch.object(contraction, "ranked", ranked if KINDS[kind] else tiles.ranked):
+        yield
