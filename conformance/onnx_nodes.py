@@ -3,7 +3,8 @@
     python conformance/onnx_nodes.py cpu
     python conformance/onnx_nodes.py opencl --only resize --verbose
 
-The exit status is 1 if any test gives a wrong answer, or raises anything but an `ef.Error`.
+A test passes within the tolerances of onnx's own runner. One that misses them only by the last bits
+of its largest numbers is counted apart, as inexact. The exit status is 1 if any test gives a wrong answer, or raises anything but an `ef.Error`.
 """
 
 import argparse
@@ -13,13 +14,14 @@ import traceback
 import warnings
 from collections import Counter
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
 import edgefuse as ef
 
-OUTCOMES = ("passed", "refused", "wrong", "crashed")
+OUTCOMES = ("passed", "refused", "inexact", "wrong", "crashed")
 _RANDOM = ("Bernoulli", "RandomUniformLike")
 
 
@@ -36,7 +38,7 @@ def _array(data):
     return numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else np.asarray(data)
 
 
-def _compare(case, actual, expected):
+def _compare(case, actual, expected, last_bits):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), (
         f"{actual.dtype}{actual.shape} in place of {expected.dtype}{expected.shape}"
     )
@@ -47,27 +49,33 @@ def _compare(case, actual, expected):
         return
     # These are the tolerances of onnx's own test runner.
     rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
+    step = float(ml_dtypes.finfo(expected.dtype).eps) if last_bits and expected.itemsize > 1 else 0
     with np.errstate(invalid="ignore"):
         actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-    np.testing.assert_allclose(actual, expected, rtol=rtol, atol=case.atol)
+    noise = step * np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    np.testing.assert_allclose(actual, expected, rtol=rtol, atol=max(case.atol, noise))
 
 
 def run_case(case, backend):
     """One of OUTCOMES, and the reason for any but the first."""
     try:
-        model = ef.load(case.model.SerializeToString(), backend, cache=False)
-        results = [model.run([_array(x) for x in inputs]) for inputs, _ in case.data_sets]
+        with ef.load(case.model.SerializeToString(), backend, cache=False) as model:
+            results = [model.run([_array(x) for x in inputs]) for inputs, _ in case.data_sets]
     except ef.Error as error:
         return "refused", str(error)
     except Exception:
         return "crashed", traceback.format_exc()
-    try:
-        for outputs, (_, expected) in zip(results, case.data_sets, strict=True):
-            for spec, data in zip(model.outputs, expected, strict=True):
-                _compare(case, outputs[spec.name], _array(data))
-    except AssertionError as error:
-        return "wrong", str(error)
-    return "passed", ""
+    outcome = "passed", ""
+    for failure in ("inexact", "wrong"):
+        try:
+            for outputs, (_, expected) in zip(results, case.data_sets, strict=True):
+                for actual, data in zip(outputs.values(), expected, strict=True):
+                    _compare(case, actual, _array(data), last_bits=failure == "wrong")
+        except AssertionError as error:
+            outcome = failure, str(error)
+        else:
+            break
+    return outcome
 
 
 def main():

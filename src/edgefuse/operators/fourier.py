@@ -41,7 +41,7 @@ def _times(real: Value, imaginary: Value | None, by: Complex) -> Complex:
 
 
 def dft(real: Value, imaginary: Value | None, bins: int | None = None) -> Complex:
-    """The first `bins` frequencies along the last axis. Swap the parts, in and out, to invert it."""
+    """The first `bins` frequencies along the last axis."""
     length = int(real.shape[-1])
     if not 0 < length <= _LONGEST:
         raise ModelError(f"a Fourier transform takes 1 to {_LONGEST:,} samples, not {length:,}")

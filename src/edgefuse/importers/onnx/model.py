@@ -51,6 +51,12 @@ class OnnxFile(ModelFile):
         self.operators = Counter(_operators(self._graph))
         self.metadata = {
             "producer": f"{text(proto.producer_name)} {text(proto.producer_version)}".strip(),
+            "producer_name": text(proto.producer_name),
+            "graph_name": text(proto.graph.name),
+            "domain": text(proto.domain),
+            "description": text(proto.doc_string),
+            "graph_description": text(proto.graph.doc_string),
+            "version": proto.model_version if proto.HasField("model_version") else None,
             "opsets": self._opsets,
             "properties": {text(entry.key): text(entry.value) for entry in proto.metadata_props},
         }

@@ -1,9 +1,9 @@
 """The operators that the importer knows, by domain and opset version.
 
 An operator is a function. Its positional parameters are the node's inputs, and its keyword-only
-parameters the attributes, whose annotations are checked against the file. Two keywords are no
-attributes: `opset` is the domain's version unless the node states one, and `outputs` the number of the node's outputs. It
-returns one result, or a tuple of them.
+parameters the attributes, whose annotations are checked against the file. Two keywords are
+special: `opset` is the domain's version unless the node states one, and `outputs` is the number of
+the node's outputs. It returns one result, or a tuple of them.
 """
 
 from __future__ import annotations

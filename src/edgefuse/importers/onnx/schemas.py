@@ -6,6 +6,7 @@ Loading the schemas takes time and memory, so only operators that the registry l
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,8 @@ def standard_function(
         for name, attribute in schema.attributes.items()
         if attribute.default_value.type
     }
-    return Function(function.body, function.opsets, defaults)
+    wanted = replace(function.body, outputs=function.body.outputs[: len(node.outputs)])
+    return Function(wanted, function.opsets, defaults)
 
 
 def _nearest(versions: Sequence[int], opset: int) -> int:

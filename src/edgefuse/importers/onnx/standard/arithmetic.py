@@ -15,7 +15,7 @@ from edgefuse.graph import Value, apply
 from edgefuse.importers.onnx.registry import choose, operator
 
 _SAME_NAME = (
-    *("Abs", "Neg", "Not", "Ceil", "Floor", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "Sigmoid"),
+    *("Abs", "Neg", "Not", "Ceil", "Floor", "Sqrt", "Exp", "Expm1", "Log1p", "Sigmoid"),
     *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh"),
     "Atanh",
 )

@@ -1,4 +1,4 @@
-"""Attention, always spelled as a product, a softmax and a product, so that it runs as one kernel."""
+"""Attention, spelled as a product, a softmax and a product, so that it runs as one kernel."""
 
 from __future__ import annotations
 

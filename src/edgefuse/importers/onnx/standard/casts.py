@@ -27,6 +27,9 @@ def convert(x: Value, dtype: DType, saturate: int = 1, round_mode: str = "up") -
     if saturate and dtype.is_float and dtype.bits == 8:
         largest = float(ml_dtypes.finfo(dtype.numpy).max)
         x = ops.clip(ops.cast(x, x.dtype.wide if x.dtype.is_float else F32), -largest, largest)
+    if x.dtype.is_float and dtype.is_integer and dtype.is_narrow:
+        # The standard leaves the result open for a number out of range; its reference gives 0.
+        x = ops.where((x > dtype.lowest - 1) & (x < dtype.highest + 1), x, 0)
     return ops.cast(x, dtype)
 
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from edgefuse import expr as E
 from edgefuse import operators as ops
-from edgefuse.dtypes import F32, I64, Array, dtype_of
+from edgefuse.dtypes import F32, I32, I64, Array, dtype_of
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value, apply, constant
+from edgefuse.graph import primitives as P
 from edgefuse.importers.onnx.registry import Floats, Ints, operator
 from edgefuse.importers.onnx.tensors import element_type
 
@@ -59,19 +60,39 @@ def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
     return ops.generate((rows, columns), lambda row, column: (column - row).eq(k).cast(wanted))
 
 
+def _whole(x: Value) -> Value | None:
+    """One number as an int64, if it is known to have no fraction."""
+    source = x
+    while isinstance(source.op, P.Reshape):
+        source = source.inputs[0]
+    if isinstance(source.op, P.Map) and len(source.inputs) == 1:
+        (before,) = source.inputs
+        if source.op.expr is P.operand(0, before.dtype).cast(F32) and before.dtype.is_integer:
+            x = before
+    if x.dtype.is_float and not (x.is_constant and _is_small_integer(ops.data_of(x).item())):
+        return None
+    return ops.reshape(ops.cast(x, I64), ())
+
+
+def _is_small_integer(number: float) -> bool:
+    return float(number).is_integer() and abs(number) <= I32.highest
+
+
 @operator("Range")
 def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     dtype = start.dtype
+    # Exporters count to a size in floats too. Counted in integers, the size stays the same symbol.
+    whole = [x for x in map(_whole, (start, limit, delta)) if x is not None]
     start, limit, delta = (ops.reshape(ops.cast(x, dtype.wide), ()) for x in (start, limit, delta))
-    if dtype.is_float:
+    if len(whole) == 3:
+        (span,), (step,) = ops.sizes_of(whole[1] - whole[0]), ops.sizes_of(whole[2])
+        if step == 0:
+            raise ModelError("the range has step 0")
+        count = E.ceil_div(span, step) if step > 0 else E.ceil_div(-span, -step)
+    else:
         steps = apply(lambda a, b, step: E.unary("ceil", (b - a) / step), start, limit, delta)
         if steps.is_constant and not math.isfinite(ops.data_of(steps)):
             raise ModelError("the range has no end")
         (count,) = ops.sizes_of(ops.cast(steps, I64))
-    else:
-        span, step = ops.sizes_of(ops.stack([limit - start, delta], 0))
-        if step == 0:
-            raise ModelError("the range has step 0")
-        count = E.ceil_div(span, step) if step > 0 else E.ceil_div(-span, -step)
     count = count if count > 0 else 0
     return ops.cast(ops.iota([count], 0, start.dtype) * delta + start, dtype)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.dtypes import I32, I64
@@ -13,6 +15,7 @@ from edgefuse.operators.indexing import ScatterKind
 _REDUCTIONS: dict[str, ScatterKind] = {
     "none": "set",
     "add": "add",
+    "mean": "add",
     "mul": "mul",
     "min": "min",
     "max": "max",
@@ -38,17 +41,37 @@ def gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return ops.gather_nd(data, indices, batch_dims=batch_dims)
 
 
+def _scattered(
+    scatter: Callable[[Value, Value, ScatterKind], Value],
+    data: Value,
+    updates: Value,
+    reduction: str,
+) -> Value:
+    kind = choose("reduction", reduction, _REDUCTIONS)
+    if reduction != "mean":
+        return scatter(data, updates, kind)
+    wide = data.dtype.wide if data.dtype.is_float or data.dtype.bits == 64 else I64
+    totals = scatter(ops.cast(data, wide), ops.cast(updates, wide), kind)
+    counts = scatter(ops.full(data.shape, 1, wide), ops.full(updates.shape, 1, wide), kind)
+    return ops.cast(totals / counts if wide.is_float else totals // counts, data.dtype)
+
+
 @operator("Scatter", "ScatterElements")
 def scatter_elements(
     data: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
-    kind = choose("reduction", reduction, _REDUCTIONS)
-    return ops.scatter_along(data, indices, updates, axis, kind)
+    def scatter(x: Value, values: Value, kind: ScatterKind) -> Value:
+        return ops.scatter_along(x, indices, values, axis, kind)
+
+    return _scattered(scatter, data, updates, reduction)
 
 
 @operator("ScatterND")
 def scatter_nd(data: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
-    return ops.scatter_nd(data, indices, updates, choose("reduction", reduction, _REDUCTIONS))
+    def scatter(x: Value, values: Value, kind: ScatterKind) -> Value:
+        return ops.scatter_nd(x, indices, values, kind)
+
+    return _scattered(scatter, data, updates, reduction)
 
 
 @operator("TensorScatter")

@@ -18,9 +18,11 @@ def matmul(a: Value, b: Value) -> Value:
 
 
 def gemm_operands(a: Value, b: Value, flip_a: int, flip_b: int) -> tuple[Value, Value]:
-    if (a.ndim, b.ndim) != (2, 2):
-        raise ModelError(f"it multiplies matrices, not shapes {a.shape} and {b.shape}")
-    return ops.transpose(a) if flip_a else a, ops.transpose(b) if flip_b else b
+    if b.ndim != 2:
+        raise ModelError(f"its second input must be a matrix, not of shape {b.shape}")
+    return ops.move_axis(a, -1, -2) if flip_a and a.ndim > 1 else a, ops.transpose(
+        b
+    ) if flip_b else b
 
 
 @operator("Gemm")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from edgefuse import expr as E
@@ -11,7 +11,7 @@ from edgefuse import operators as ops
 from edgefuse.dtypes import I64
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim, Expr, Shape
-from edgefuse.graph import Value, apply
+from edgefuse.graph import Like, Value, apply
 from edgefuse.graph import primitives as P
 from edgefuse.importers.onnx.registry import Ints, operator
 from edgefuse.importers.onnx.standard.convolution import padding_of
@@ -23,10 +23,8 @@ _MOST_TAPS_WITH_INDICES = 1024
 class _Windows:
     window: P.Window
     outputs: Shape
-    pads: list[tuple[Dim, Dim]]
-    """As the file states them."""
     reach: list[tuple[Dim, Dim]]
-    """With what `ceil_mode` adds."""
+    """The padding, with what `ceil_mode` adds."""
 
     def pool(self, kind: P.ReduceKind, x: Value) -> Value:
         size, stride, dilation = self.window.size, self.window.stride, self.window.dilation
@@ -63,17 +61,15 @@ def windows_of(
         _, outputs = ops.sliding_window(
             extents, kernel_shape, window.stride, window.dilation, reach
         )
-    return _Windows(window, outputs, list(padding), reach)
+    return _Windows(window, outputs, reach)
 
 
 @operator("AveragePool", attributes_of=windows_of)
 def average_pool(x: Value, *, count_include_pad: int = 0, **attributes: Any) -> Value:
     windows, wide = windows_of(x, **attributes), x.dtype.wide
-    window, extents = windows.window, x.shape[2:]
-    if count_include_pad:
-        window = replace(window, before=(0,) * len(extents))
-        extents = tuple(a + size + b for size, (a, b) in zip(extents, windows.pads, strict=True))
-    counts = ops.window_counts(window, extents, windows.outputs, wide)
+    counts: Like = E.volume(windows.window.size)
+    if not count_include_pad:
+        counts = ops.window_counts(windows.window, x.shape[2:], windows.outputs, wide)
     return ops.channels_first(ops.cast(windows.pool("add", ops.cast(x, wide)) / counts, x.dtype))
 
 

@@ -11,6 +11,7 @@ from edgefuse import operators as ops
 from edgefuse.dtypes import F32, F64, I64
 from edgefuse.expr import Dim
 from edgefuse.graph import Value, apply
+from edgefuse.graph import primitives as P
 from edgefuse.graph.primitives import ReduceKind
 from edgefuse.importers.onnx.registry import Ints, operator
 from edgefuse.importers.onnx.standard.movement import sizes_or_none
@@ -27,10 +28,33 @@ def _sum_of_squares(x: Value, axes: Sequence[int]) -> Value:
     return ops.reduce("add", x * x, axes)
 
 
+def _log_of_sum(terms: Value, axes: Sequence[int]) -> Value:
+    """The largest term of a softmax is 1. Kept apart, it cannot swallow the small ones."""
+    is_one = ops.equal(terms, 1)
+    ones = ops.reduce("add", ops.cast(is_one, terms.dtype), axes)
+    rest = ops.reduce("add", ops.where(is_one, 0, terms), axes)
+    return ops.where(ones > 0, ops.unary("log1p", ones - 1 + rest), ops.unary("log", rest))
+
+
+def log_softmax(x: Value, axis: int) -> Value:
+    wide = ops.cast(x, x.dtype.wide)
+    shifted = wide - ops.reduce("max", wide, [axis])
+    return ops.cast(shifted - _log_of_sum(ops.unary("exp", shifted), [axis]), x.dtype)
+
+
+@operator("Log")
+def log(x: Value) -> Value:
+    is_rounding = isinstance(x.op, P.Map) and x.op.expr is P.operand(0, F32).cast(x.dtype)
+    total = x.inputs[0] if is_rounding else x
+    if isinstance(total.op, P.Reduce) and total.op.kind == "add" and x.dtype.is_float:
+        return ops.cast(_log_of_sum(total.inputs[0], total.op.axes), x.dtype)
+    return ops.unary("log", x)
+
+
 def log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
     x = _real(x)
     peak = apply(lambda a: E.select(abs(a) < math.inf, a, 0), ops.reduce("max", x, axes))
-    return ops.unary("log", ops.reduce("add", ops.unary("exp", x - peak), axes)) + peak
+    return _log_of_sum(ops.unary("exp", x - peak), axes) + peak
 
 
 _REDUCTIONS: dict[str, Reduction] = {

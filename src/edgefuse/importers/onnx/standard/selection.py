@@ -34,7 +34,7 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
 
 
 def _occurrences(rows: Array, *, in_order: bool) -> list[Array]:
-    """Where each distinct row is first, which of them each row is, and how many there are of each."""
+    """Where each distinct row is first, which of them each row is, and how many are like each."""
     axis = None if rows.ndim == 1 else 0
     _, first, inverse, counts = np.unique(rows, True, True, True, axis=axis)
     inverse = inverse.ravel()

@@ -1,0 +1,88 @@
+"""Scales, zero points, ties and saturation, where arithmetic goes wrong."""
+
+import numpy as np
+import pytest
+
+from tests.importers.onnx.builder import Graph, integers, normal, optimized
+
+SCALES = np.array([0.0002, 0.02, 0.001, 0.005], np.float32)
+
+
+def dequantized(g, weights, axis):
+    return g.DequantizeLinear(weights, SCALES, np.zeros(4, np.int8), axis=axis)
+
+
+def test_per_channel_scales_follow_their_axis(backend):
+    g = Graph()
+    grid = 0.05, np.uint8(120)
+    image = g.DequantizeLinear(g.input(integers(np.uint8, 1, 4, 4, 4)), *grid)
+    rows = g.DequantizeLinear(g.input(integers(np.uint8, 4, 4)), *grid)
+    results = (
+        g.Conv(image, dequantized(g, integers(np.int8, 4, 1, 3, 3), 0), group=4),
+        g.Gemm(rows, dequantized(g, integers(np.int8, 4, 4), 0), transB=1),
+        g.MatMul(rows, dequantized(g, integers(np.int8, 4, 4), 1)),
+    )
+    spread = g.ConvTranspose(
+        image, dequantized(g, integers(np.int8, 4, 4, 2, 2), 1), strides=[2, 2]
+    )
+    rounded = [g.QuantizeLinear(y, 0.11, np.uint8(128)) for y in results]
+    g.check(backend, *rounded, spread, oracle=optimized)
+
+
+def test_scales_along_the_axis_that_is_summed(quick_backend):
+    g = Graph()
+    rows = g.DequantizeLinear(g.input(integers(np.uint8, 4, 4)), 0.05, np.uint8(120))
+    g.check(quick_backend, g.MatMul(rows, dequantized(g, integers(np.int8, 4, 4), 0)))
+
+
+@pytest.mark.parametrize("zero", [np.int8(-128), np.int8(37)])
+def test_padding_is_the_zero_point(backend, zero):
+    g = Graph()
+    x, weights = g.input(integers(np.int8, 1, 3, 4, 4)), integers(np.int8, 2, 3, 3, 3)
+    padded = g.QuantizeLinear(g.Pad(g.DequantizeLinear(x, 0.1, zero), [0, 0, 1, 1] * 2), 0.1, zero)
+    filtered = g.QLinearConv(x, 0.1, zero, weights, 0.01, np.int8(0), 0.7, zero, pads=[1] * 4)
+    g.check(backend, padded, filtered)
+
+
+def test_rounding_on_the_way_to_an_integer(backend):
+    g = Graph()
+    pixels = g.input(np.arange(256, dtype=np.float32))
+    unit = g.Sub(g.Div(pixels, 127.5), 1.0)
+    g.check(
+        backend,
+        g.QuantizeLinear(unit, 2 / 255, np.uint8(128)),
+        g.QuantizeLinear(g.Div(pixels, 255.0), 1 / 255, np.int8(-128)),
+        g.QuantizeLinear(g.Sub(pixels, 128.0), 2.0, np.int8(1)),
+        g.QuantizeLinear(g.Mul(pixels, 0.15), 0.3, np.uint8(0)),
+    )
+
+
+def test_ties_in_requantization(backend):
+    g = Graph()
+    values = np.arange(256, dtype=np.uint8)
+    column, row = g.input(values[:, None]), g.input(values[None, :])
+    operands = column, 0.02, np.uint8(7), row, 0.03, np.uint8(130)
+    g.check(
+        backend,
+        g.QLinearMatMul(*operands, 0.06, np.uint8(128)),
+        g.microsoft("QLinearAdd", *operands, 0.04, np.uint8(101)),
+        g.microsoft("QLinearMul", *operands, 0.06, np.uint8(101)),
+    )
+
+
+def test_saturating_functions_give_no_nan(backend):
+    g = Graph()
+    x = g.input(np.array([-1e4, -100, 100, 1e4], np.float32))
+    gelus = g.Gelu(x), g.Gelu(x, approximate="tanh")
+    others = g.Tanh(x), g.Sigmoid(x), g.Softplus(x), g.Mish(x), g.Elu(x)
+    g.check(
+        backend, g.Concat(*gelus, *others, axis=0), g.Softmax(x), g.LogSoftmax(x), tolerance=1e-9
+    )
+
+
+def test_norms_of_values_far_from_zero(backend):
+    g = Graph()
+    ones = g.input(np.ones(100_000, np.float16))
+    x = g.input((normal(2, 64) * 20 + 300).astype(np.float16))
+    norm = g.LayerNormalization(x, np.ones(64, np.float16))
+    g.check(backend, g.ReduceMean(ones), norm, tolerance=2**-10)
