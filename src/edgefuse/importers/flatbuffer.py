@@ -129,6 +129,10 @@ class Table:
         setattr(self, name, value)
         return value
 
+    def read_as(self, layout: Layout) -> Table:
+        """The same table, for a format that gives some of its slots other meanings."""
+        return Table(self._reader, layout, self._position if self._slots else None)
+
     def _locate(self, slot: int) -> int | None:
         if slot >= self._slots:
             return None

@@ -25,8 +25,10 @@ def options(name, **fields):
     return table
 
 
-def serialize(model, identifier=b"TFL3"):
+def serialize(model, identifier=b"TFL3", *, defaults=False):
+    """With `defaults`, fields are written even when they have their default value."""
     builder = flatbuffers.Builder(1024)
+    builder.ForceDefaults(defaults)
     builder.Finish(model.Pack(builder), identifier)
     return bytes(builder.Output())
 

@@ -144,6 +144,8 @@ class _Parser:
             raise ModelError(f'tensor "{name}" has over {limits.MAX_RANK} axes, which is the limit')
         if self._dialect is schema.TFLITE and table.external_buffer:
             raise ModelError(f'tensor "{name}" is stored in another file, which is not supported')
+        if self._dialect is schema.CIRCLE and table.read_as(schema.CIRCLE_TENSOR).compression_type:
+            raise ModelError(f'tensor "{name}" is compressed, which is not supported')
         stored, dynamic = table.shape.tolist(), table.shape_signature.tolist()
         if min(stored, default=0) < -1:
             raise self._damaged(f'tensor "{name}" has the shape {stored}')
@@ -175,9 +177,9 @@ class _Parser:
         return tensor
 
     def _blocks(self, name: str, parameters: Table | None) -> Blocks | None:
-        if parameters is None or parameters.details.tag < schema.BLOCKWISE_TAG:
+        if parameters is None or parameters.details.tag < 2:
             return None
-        if self._dialect is not schema.TFLITE or parameters.details.tag != schema.BLOCKWISE_TAG:
+        if parameters.details.tag != self._dialect.blockwise_tag:
             raise ModelError(f'tensor "{name}" has a kind of quantization that is not supported')
         blocks = parameters.details.read(schema.BLOCKWISE)
         return Blocks(blocks.scales, blocks.zero_points, blocks.block_size)

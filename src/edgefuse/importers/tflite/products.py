@@ -8,7 +8,7 @@ import numpy as np
 
 from edgefuse import expr as E
 from edgefuse import operators as ops
-from edgefuse.dtypes import F32, I8, I32, I64, U8, Array, DType
+from edgefuse.dtypes import F32, I8, I16, I32, I64, U8, Array, DType
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim
 from edgefuse.graph import Value
@@ -28,6 +28,17 @@ def exact_multiplier(source: Tensor, weights: Tensor, output: Tensor, channels: 
     """From the accumulator's scale to the output's, in float64."""
     scales = channel_scales(weights, channels).astype(np.float64)
     return np.asarray(float(source.scale) * scales / float(output.scale))
+
+
+def offset_weights(w: Value, weights: Tensor) -> tuple[Value, int]:
+    """Weights whose first axis is the outputs, and the one zero point that is left to subtract.
+
+    Only Circle's quantizer gives each channel a zero point of its own.
+    """
+    if weights.zero_points.size <= 1 or not weights.zero_points.any():
+        return w, weights.zero_point
+    zero_points = weights.zero_points.astype(np.int32).reshape(-1, *[1] * (w.ndim - 1))
+    return ops.cast(ops.cast(w, I32) - zero_points, I16 if w.dtype.bits <= 8 else I32), 0
 
 
 def accumulator(x: Value, w: Value, depth: Dim) -> DType:

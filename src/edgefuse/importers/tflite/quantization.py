@@ -84,6 +84,11 @@ def rescale(x: Value, real: npt.ArrayLike, *, double: bool = True) -> Value:
     return apply(lambda a, m, s: (((a * m >> (s - 1)) + 1) >> 1).cast(I32), x, short, shift)
 
 
+def scale_ratio(source: Tensor, output: Tensor) -> float:
+    """From the steps of one tensor to those of another, divided in float64."""
+    return float(source.scale) / float(output.scale)
+
+
 def centered(x: Value, tensor: Tensor) -> Value:
     """`x` less its zero point, in int32."""
     return apply(lambda a: a.cast(I32) - tensor.zero_point, x)

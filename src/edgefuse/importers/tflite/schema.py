@@ -6,13 +6,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from edgefuse.errors import ModelError
 from edgefuse.importers.flatbuffer import Layout
 
 VERSION = 3
 PADDINGS: Mapping[int, Literal["same", "valid"]] = {0: "same", 1: "valid"}
 
+
+def padding_named(number: int) -> Literal["same", "valid"]:
+    if number not in PADDINGS:
+        raise ModelError(f"the padding {number} is unknown")
+    return PADDINGS[number]
+
+
 BLOCKWISE = Layout("BlockwiseQuantization", "scales:i32 zero_points:i32 block_size:i32")
-BLOCKWISE_TAG = 2
 QUANTIZATION = Layout(
     "QuantizationParameters",
     "_ _ scale:[f32] zero_point:[i64] details:union quantized_dimension:i32",
@@ -36,6 +43,7 @@ TENSOR = Layout(
     QUANTIZATION,
     SPARSITY,
 )
+CIRCLE_TENSOR = Layout("Tensor", f"{'_ ' * 10}compression_type:i8")
 OPERATOR = Layout(
     "Operator",
     "opcode_index:u32 inputs:[i32] outputs:[i32] builtin_options:union custom_options:[u8] _ _ "
@@ -112,18 +120,25 @@ class Dialect:
     format: str
     operators: Mapping[int, str]
     tensor_types: Mapping[int, str]
+    blockwise_tag: int
+    """Among the kinds of quantization. From 2 up, every other one changes what the data means."""
 
 
 TFLITE = Dialect(
-    "tflite", dict(enumerate(_OPERATORS.split())), dict(enumerate(_TENSOR_TYPES.split()))
+    "tflite", dict(enumerate(_OPERATORS.split())), dict(enumerate(_TENSOR_TYPES.split())), 2
 )
 _CIRCLE_OPERATORS = (
     "INSTANCE_NORM BCQ_FULLY_CONNECTED BCQ_GATHER GRU RMS_NORM ROPE RUN_MODEL ATTENTION"
 )
+_CIRCLE_TYPES = "uint4 ggml_q4_0 ggml_q4_1 ggml_q8_0 ggml_q8_1 mxfp4 mxint8"
 CIRCLE = Dialect(
     "circle",
     {**TFLITE.operators, **{-n: name for n, name in enumerate(_CIRCLE_OPERATORS.split(), 2)}},
-    TFLITE.tensor_types,
+    {
+        **dict(enumerate(_TENSOR_TYPES.split()[:19])),
+        **{-n: name for n, name in enumerate(_CIRCLE_TYPES.split(), 1)},
+    },
+    3,
 )
 DIALECTS = {b"TFL3": TFLITE, b"CIR0": CIRCLE}
 """By file identifier."""

@@ -19,6 +19,7 @@ from edgefuse.importers.tflite.quantization import (
     quantized_range,
     rescale,
     saturate,
+    scale_ratio,
 )
 from edgefuse.importers.tflite.registry import FLOAT_OR_QUANTIZED, Options, operator
 from edgefuse.importers.tflite.tracer import Node
@@ -39,7 +40,7 @@ def _register_clamp(name: str, low: int, high: int | None, types: str) -> None:
             return ops.clip(x, low, high)
         source, output = node.input(0), node.output
         if not source.is_quantized_like(output):
-            x = rescale(centered(x, source), source.scale / output.scale) + output.zero_point
+            x = rescale(centered(x, source), scale_ratio(source, output)) + output.zero_point
         return ops.cast(ops.clip(x, *quantized_range(output, low, high)), output.dtype)
 
 
@@ -47,30 +48,27 @@ for _name, _parameters in _CLAMPS.items():
     _register_clamp(_name, *_parameters)
 
 
-def _two_slopes(node: Node, x: Value, negative_part: Value) -> Value:
-    """`x` where it is not negative, and elsewhere a part that is at the output's scale."""
+def _two_slopes(node: Node, x: Value, slopes: Value | int, slope_scale: float) -> Value:
+    """`x` where it is not negative, and elsewhere `x * slopes * slope_scale`."""
     source, output = node.input(0), node.output
-    x = centered(x, source)
-    steps = ops.where(x >= 0, rescale(x, source.scale / output.scale), negative_part)
+    x, real = centered(x, source), float(source.scale) * slope_scale / float(output.scale)
+    steps = ops.where(x >= 0, rescale(x, scale_ratio(source, output)), rescale(x * slopes, real))
     return saturate(steps + output.zero_point, output)
 
 
 @operator("LEAKY_RELU", Options("LeakyReluOptions", 75, "alpha:f32"), types=FLOAT_OR_QUANTIZED)
 def leaky_relu(node: Node, x: Value) -> Value:
-    alpha, source = node.options.alpha, node.input(0)
+    alpha = node.options.alpha
     if x.dtype.is_float:
         return ops.leaky_relu(x, alpha)
-    real = source.scale * np.float32(abs(alpha)) / node.output.scale
-    return _two_slopes(node, x, rescale(centered(x, source) * (-1 if alpha < 0 else 1), real))
+    return _two_slopes(node, x, -1 if alpha < 0 else 1, abs(alpha))
 
 
 @operator("PRELU", types=_FLOAT_OR_BYTES)
 def prelu(node: Node, x: Value, alpha: Value) -> Value:
     if x.dtype.is_float:
         return ops.leaky_relu(x, alpha)
-    source, slopes = node.input(0), node.input(1)
-    real = source.scale * slopes.scale / node.output.scale
-    return _two_slopes(node, x, rescale(centered(x, source) * centered(alpha, slopes), real))
+    return _two_slopes(node, x, centered(alpha, node.input(1)), float(node.input(1).scale))
 
 
 @operator("LOGISTIC", types=f"{FLOAT_OR_QUANTIZED} float16")

@@ -89,7 +89,7 @@ def multiply(node: Node, a: Value, b: Value) -> Value:
     if not _is_quantized(node):
         return activate(a * b, activation)
     left, right, output = node.input(0), node.input(1), node.output
-    real = left.scale * right.scale / output.scale
+    real = float(left.scale) * float(right.scale) / float(output.scale)
     return requantize(centered(a, left) * centered(b, right), real, output, activation)
 
 
@@ -99,7 +99,7 @@ def divide(node: Node, a: Value, b: Value) -> Value:
     if not _is_quantized(node):
         return activate(a / _nonzero(b), activation)
     left, right, output = node.input(0), node.input(1), node.output
-    multiplier = Multiplier.of(left.scale / (right.scale * output.scale))
+    multiplier = Multiplier.of(float(left.scale) / (float(right.scale) * float(output.scale)))
 
     def quotient(x: Expr, y: Expr) -> Expr:
         x = E.select(y < 0, -x, x)

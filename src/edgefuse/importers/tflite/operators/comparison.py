@@ -30,7 +30,9 @@ def _comparable(x: Value, tensor: Tensor) -> Value:
 def _register(name: str, relation: Callable[[Value, Value], Value], types: str) -> None:
     @operator(name, types=types)
     def compare(node: Node, a: Value, b: Value) -> Value:
-        if a.dtype.bits == 8 and node.input(0).is_quantized:
+        # LiteRT orders int16 tensors by their integers alone.
+        most_bits = 16 if name in ("EQUAL", "NOT_EQUAL") else 8
+        if a.dtype.bits <= most_bits and node.input(0).is_quantized:
             a, b = _comparable(a, node.input(0)), _comparable(b, node.input(1))
         return relation(a, b)
 

@@ -16,6 +16,7 @@ from edgefuse.importers.tflite.quantization import (
     real_value,
     requantize,
     round_away,
+    scale_ratio,
 )
 from edgefuse.importers.tflite.registry import FLOAT, FLOAT_OR_QUANTIZED, Options, operator
 from edgefuse.importers.tflite.tensors import COMPLEX_PARTS
@@ -30,7 +31,7 @@ def quantize(node: Node, x: Value) -> Value:
         return ops.quantize(x / scale, zero_point, output.dtype, ties="away")
     if source.scale == output.scale:
         return ops.saturate(centered(x, source) + output.zero_point, output.dtype)
-    return requantize(centered(x, source), float(source.scale) / float(output.scale), output)
+    return requantize(centered(x, source), scale_ratio(source, output), output)
 
 
 @operator("DEQUANTIZE", types="float16 bfloat16 int2 int4 uint4 uint8 int8 int16")

@@ -8,13 +8,13 @@ from functools import partial
 import numpy as np
 
 from edgefuse import operators as ops
-from edgefuse.dtypes import F32, I8, I16, I32, I64, U8
+from edgefuse.dtypes import F32, I8, I16, I32, I64
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value
 from edgefuse.importers.tflite import products
 from edgefuse.importers.tflite.quantization import activate, requantize
 from edgefuse.importers.tflite.registry import FLOAT, FLOAT_OR_QUANTIZED, Options, operator
-from edgefuse.importers.tflite.schema import PADDINGS
+from edgefuse.importers.tflite.schema import padding_named
 from edgefuse.importers.tflite.tensors import Tensor
 from edgefuse.importers.tflite.tracer import Node
 
@@ -47,11 +47,13 @@ def _quantized(
     bias: Value | None,
 ) -> Value:
     weights, output = node.input(1), node.output
+    # LiteRT takes signed filters to be symmetric, whatever the file says.
+    w, w_zero = products.offset_weights(w, weights) if w.dtype.kind == "uint" else (w, 0)
     total = convolve(
         x,
         w,
         x_zero=source.zero_point,
-        w_zero=weights.zero_point if w.dtype is U8 else 0,
+        w_zero=w_zero,
         dtype=products.accumulator(x, w, products.window_volume(w)),
     )
     if x.dtype is I16:  # The width of the accumulator decides how it is rounded.
@@ -65,7 +67,7 @@ def _convolve(node: Node, x: Value, w: Value, bias: Value | None, *, asymmetric:
     options = node.options
     stride = options.stride_h, options.stride_w
     dilation = options.dilation_h_factor, options.dilation_w_factor
-    padding = PADDINGS[options.padding]
+    padding = padding_named(options.padding)
     convolve = partial(
         ops.conv, stride=stride, dilation=dilation, groups=int(x.shape[3] // w.shape[3])
     )
@@ -121,7 +123,7 @@ def _transposed(
 ) -> Callable[..., Value]:
     """The transpose of the convolution that would take an image of `shape` to the input."""
     extents = tuple(ops.sizes_of(shape)[1:-1])
-    padding = PADDINGS[node.options.padding]
+    padding = padding_named(node.options.padding)
     window, _ = ops.sliding_window(extents, w.shape[1:-1], stride, dilation, padding)
     return partial(
         ops.conv_transpose, stride=stride, dilation=dilation, before=window.before, extents=extents
@@ -163,7 +165,7 @@ def _steps_3d(node: Node) -> tuple[Sequence[int], Sequence[int]]:
 def conv_3d(node: Node, x: Value, w: Value, bias: Value | None = None) -> Value:
     _check_rank(5, x, w)
     stride, dilation = _steps_3d(node)
-    padding = PADDINGS[node.options.padding]
+    padding = padding_named(node.options.padding)
     total = ops.conv(x, ops.move_axis(w, -1, 0), stride=stride, dilation=dilation, padding=padding)
     return _finish(node, total, bias)
 

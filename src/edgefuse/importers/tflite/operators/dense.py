@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from edgefuse import operators as ops
 from edgefuse.dtypes import F32, I16, I32, I64
 from edgefuse.errors import ModelError
@@ -51,16 +49,17 @@ def fully_connected(node: Node, x: Value, w: Value, bias: Value | None = None) -
 
 def _quantized(node: Node, x: Value, w: Value, bias: Value | None) -> Value:
     source, weights, output = node.input(0), node.input(1), node.output
+    w, w_zero = products.offset_weights(w, weights)
     total = ops.matmul(
         x,
         ops.transpose(w),
         a_zero=source.zero_point,
-        b_zero=weights.zero_point,
+        b_zero=w_zero,
         dtype=products.accumulator(x, w, w.shape[1]),
     )
     total, activation = products.add_bias(total, bias), node.options.fused_activation_function
     real = products.exact_multiplier(source, weights, output, w.shape[0])
-    if w.dtype is I16:
+    if weights.dtype is I16:
         return requantize(ops.cast(total, I64), real, output, activation)
     steps = rounded_product(total, real, output.dtype)
     return saturate(steps + output.zero_point, output, activation)
@@ -100,8 +99,8 @@ def batch_matmul(node: Node, a: Value, b: Value) -> Value:
     if a.dtype.is_float:
         return ops.matmul(a, b)
     dtype = products.accumulator(a, b, a.shape[-1])
+    if output.dtype is I32:  # The product of the integers themselves, zero points and all.
+        return ops.matmul(a, b, dtype=I32)
     total = ops.matmul(a, b, a_zero=left.zero_point, b_zero=right.zero_point, dtype=dtype)
-    if output.dtype is I32:
-        return ops.cast(total, I32)
-    real = np.asarray(float(left.scale * right.scale) / float(output.scale))
+    real = float(left.scale) * float(right.scale) / float(output.scale)
     return requantize(ops.cast(total, I64) if a.dtype is I16 else total, real, output)

@@ -10,7 +10,7 @@ from edgefuse.dtypes import I16, Array
 from edgefuse.expr import Expr
 from edgefuse.graph import Value, apply
 from edgefuse.importers.tflite import fixed_point, lookup
-from edgefuse.importers.tflite.quantization import centered, real_value, requantize
+from edgefuse.importers.tflite.quantization import centered, real_value, requantize, scale_ratio
 from edgefuse.importers.tflite.registry import FLOAT, operator
 from edgefuse.importers.tflite.tracer import Node
 
@@ -50,7 +50,7 @@ def absolute(node: Node, x: Value) -> Value:
     source, output = node.input(0), node.output
     if not source.is_quantized or x.dtype.bits == 32:
         return abs(x)
-    return requantize(abs(centered(x, source)), source.scale / output.scale, output)
+    return requantize(abs(centered(x, source)), scale_ratio(source, output), output)
 
 
 @operator("EXP", types=_SIGNED)
@@ -78,7 +78,8 @@ def sqrt(node: Node, x: Value) -> Value:
 
     def quantized(q: Value) -> Value:
         root = ops.unary("sqrt", ops.relu(real_value(q, source)))
-        return ops.quantize(root / output.scale, output.zero_point, output.dtype, ties="away")
+        steps = ops.unary("trunc", root / output.scale)
+        return ops.saturate(steps + output.zero_point, output.dtype)
 
     return lookup.tabulated(quantized, x)
 

@@ -28,12 +28,13 @@ def reshape(node: Node, x: Value, shape: Value | None = None) -> Value:
 
 
 def _joinable(x: Value, source: Tensor, output: Tensor) -> Value:
-    """Only uint8 parts may have other scales than the whole. LiteRT converts them in float."""
-    if x.dtype is not U8 or not output.is_quantized or source.is_quantized_like(output):
+    """A part at another scale than the whole is converted in float, as LiteRT does for uint8."""
+    quantized = x.dtype.bits <= 16 and source.is_quantized and output.is_quantized
+    if not quantized or source.is_quantized_like(output):
         return x
     scale = source.scale * (np.float32(1) / output.scale)
     bias = np.float32(-source.zero_point) * scale
-    return ops.quantize(ops.cast(x, F32) * scale + bias, output.zero_point, U8, ties="away")
+    return ops.quantize(ops.cast(x, F32) * scale + bias, output.zero_point, x.dtype, ties="away")
 
 
 @operator(

@@ -14,7 +14,7 @@ from edgefuse.graph.primitives import Index, Window
 from edgefuse.importers.tflite.products import add_bias
 from edgefuse.importers.tflite.quantization import activate
 from edgefuse.importers.tflite.registry import FLOAT, operator
-from edgefuse.importers.tflite.schema import PADDINGS
+from edgefuse.importers.tflite.schema import padding_named
 from edgefuse.importers.tflite.tracer import Node
 
 
@@ -32,7 +32,7 @@ def transpose_conv_with_bias(node: Node, x: Value, w: Value, bias: Value) -> Val
     padding, *steps = _fields(node, 3)
     stride, before, extents = steps[::-1], [], []
     for extent, size, step in zip(x.shape[1:-1], w.shape[1:-1], stride, strict=True):
-        cut = E.larger(size - 1 - (extent - 1) % step, 0) if PADDINGS[padding] == "same" else 0
+        cut = E.larger(size - 1 - (extent - 1) % step, 0) if padding_named(padding) == "same" else 0
         before.append(int(cut) // 2)
         extents.append(step * (extent - 1) + size - int(cut))
     return add_bias(ops.conv_transpose(x, w, stride=stride, before=before, extents=extents), bias)
@@ -55,8 +55,8 @@ def _windows(x: Value, window: Window, outputs: E.Shape) -> Value:
 def max_pool_with_argmax(node: Node, x: Value) -> tuple[Value, Value]:
     padding, stride_w, stride_h, width, height, activation = _fields(node, 6)
     size, stride = (height, width), (stride_h, stride_w)
-    window, outputs = ops.sliding_window(x.shape[1:-1], size, stride, None, PADDINGS[padding])
-    largest = ops.pool("max", x, size, stride=stride, padding=PADDINGS[padding])
+    window, outputs = ops.sliding_window(x.shape[1:-1], size, stride, None, padding_named(padding))
+    largest = ops.pool("max", x, size, stride=stride, padding=padding_named(padding))
     taps = ops.arg_extreme("max", _windows(x, window, outputs), 3, keepdims=False, dtype=F32)
     # The tenth lets a reader truncate the position, even after it was stored in half precision.
     return activate(largest, activation), taps + 0.1

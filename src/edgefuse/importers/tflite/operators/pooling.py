@@ -9,7 +9,7 @@ from edgefuse.graph import Value, apply
 from edgefuse.graph.primitives import ReduceKind
 from edgefuse.importers.tflite.quantization import Activation, activate, saturate
 from edgefuse.importers.tflite.registry import FLOAT, FLOAT_OR_QUANTIZED, Options, operator
-from edgefuse.importers.tflite.schema import PADDINGS
+from edgefuse.importers.tflite.schema import padding_named
 from edgefuse.importers.tflite.tracer import Node
 
 _POOL = Options(
@@ -27,7 +27,7 @@ def _pool(node: Node, kind: ReduceKind, x: Value) -> tuple[Value, Value]:
         (options.filter_height, options.filter_width),
         (options.stride_h, options.stride_w),
     )
-    padding = PADDINGS[options.padding]
+    padding = padding_named(options.padding)
     window, outputs = ops.sliding_window(x.shape[1:-1], size, stride, None, padding)
     counts = ops.window_counts(window, x.shape[1:-1], outputs, x.dtype)
     return ops.pool(kind, x, size, stride=stride, padding=padding), counts

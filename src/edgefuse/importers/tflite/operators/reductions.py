@@ -16,6 +16,7 @@ from edgefuse.importers.tflite.quantization import (
     requantize,
     rescale,
     saturate,
+    scale_ratio,
 )
 from edgefuse.importers.tflite.registry import FLOAT_OR_QUANTIZED, Options, operator
 from edgefuse.importers.tflite.tracer import Node
@@ -40,16 +41,12 @@ def _is_quantized(node: Node) -> bool:
     return node.input(0).is_quantized and node.input(0).dtype.bits < 32
 
 
-def _scale_ratio(node: Node) -> float:
-    return float(node.input(0).scale) / float(node.output.scale)
-
-
 @operator("SUM", _REDUCER, types=_NUMBERS)
 def reduce_sum(node: Node, x: Value, axes: Value) -> Value:
     if not _is_quantized(node):
         return _reduce(node, "add", x, axes)
     total = _reduce(node, "add", centered(x, node.input(0)), axes)
-    return requantize(total, _scale_ratio(node), node.output)
+    return requantize(total, scale_ratio(node.input(0), node.output), node.output)
 
 
 @operator("MEAN", _REDUCER, types=_NUMBERS)
@@ -59,7 +56,10 @@ def mean(node: Node, x: Value, axes: Value) -> Value:
     if not _is_quantized(node):
         return ops.cast(_reduce(node, "add", ops.cast(x, I64), axes) / _count(x, axes), x.dtype)
     # LiteRT folds the division into the multiplier, and truncates that.
-    count, ratio = max(int(_count(x, axes)), 1), Multiplier.of(_scale_ratio(node))
+    count, ratio = (
+        max(int(_count(x, axes)), 1),
+        Multiplier.of(scale_ratio(node.input(0), node.output)),
+    )
     extra = min(count.bit_length() - 1, 31 + ratio.exponent.item())
     mantissa, shift = (ratio.mantissa.item() << extra) // count, 31 - ratio.exponent.item() + extra
     total = _reduce(node, "add", centered(x, node.input(0)), axes)

@@ -47,9 +47,10 @@ def _sum_of_powers(powers: Array, steps: Value) -> Value:
 def softmax(node: Node, x: Value) -> Value:
     if x.dtype.is_float:
         return ops.softmax(x * node.options.beta)
+    step = float(node.input(0).scale) * node.options.beta
     if x.dtype is I16:
-        return _softmax_int16(x, float(node.input(0).scale * np.float32(node.options.beta)))
-    _, powers = _tables(float(node.input(0).scale) * node.options.beta)
+        return _softmax_int16(x, step)
+    _, powers = _tables(step)
     steps, dtype = _below_maximum(x), node.output.dtype
     total = _sum_of_powers(powers, steps)
     inverse = apply(lambda a: fixed_point.reciprocal(a, 12)[0], total)

@@ -1,0 +1,84 @@
+import itertools
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from tests.importers.tflite.builder import options
+from tests.importers.tflite.layers import SCHEMES, layer_operands
+from tests.importers.tflite.variations import ACTIVATIONS, cases
+
+
+@cases(scheme=SCHEMES)
+def test_fully_connected(graph, scheme):
+    shapes = [((1, 4), 1), ((2, 3, 4, 2), 17), ((2, 3, 32), 5), ((1, 700), 3), ((50, 20), 33)]
+    for n, (shape, units) in enumerate(shapes):
+        depth = 8 if n == 1 else shape[-1]
+        x, w, bias, output = layer_operands(graph, scheme, shape, (units, depth))
+        table = options(
+            "FullyConnected",
+            fused_activation_function=ACTIVATIONS[n % 4],
+            keep_num_dims=n == 2,
+            asymmetric_quantize_inputs=n % 2 == 0,
+        )
+        operands = [x, w, None if n == 3 else bias]
+        graph.case("FULLY_CONNECTED", operands, table=table, label=n, version=9, **output)
+
+
+@cases(dtype=["uint8", "int8", "int16"])
+def test_fully_connected_ties(graph, dtype):
+    """A weight of one step, and multipliers that put many products on or beside a half."""
+    info = np.iinfo(dtype)
+    middle, kind = (128, dtype) if dtype == "uint8" else (0, "int8")
+    levels = np.arange(max(info.min, -999), min(info.max, 999) + 1).astype(dtype)[:, None]
+    x = graph.input(levels, scale=1.0, zero_point=middle)
+    for weight_scale, scale in [(1, 0.4), (0.1, 1), (1, 6), (0.3, 0.6), (1, 4)]:
+        w = graph.constant(np.ones((1, 1), kind), scale=weight_scale)
+        table = options("FullyConnected")
+        graph.case(
+            "FULLY_CONNECTED",
+            [x, w, None],
+            dtype,
+            table,
+            label=scale,
+            scale=scale,
+            zero_point=middle,
+        )
+
+
+@cases(kernels={"reference": False})
+def test_blockwise_weights(graph):
+    x, units, depth = graph.operand((3, 96), "float32"), 8, 96
+    scales = graph.constant(graph.random((units, depth // 32), "float16", 0.01, 0.2))
+    w = graph.constant(graph.random((units, depth), "int8", -7, 7), "int4")
+    graph.graph.tensors[w].quantization = schema.QuantizationParametersT(
+        detailsType=schema.QuantizationDetails.BlockwiseQuantization,
+        details=schema.BlockwiseQuantizationT(scales=scales, zeroPoints=-1, blockSize=32),
+    )
+    operands = [x, w, graph.constant(graph.random((units,)))]
+    graph.case("FULLY_CONNECTED", operands, "float32", options("FullyConnected"), version=12)
+
+
+@cases(
+    types=[
+        "float32 float32 float32",
+        "float32 int8 float32",
+        "int8 int8 int8",
+        "int8 int8 int32",
+        "int16 int16 int16",
+    ]
+)
+def test_batch_matmul(graph, types):
+    left, right, output = types.split()
+    batches = [((), ()), ((2, 1), (3,)), ((3,), ()), ((1, 3), (1, 3))]
+    flips = itertools.product((False, True), repeat=2)
+    for (outer, inner), (adj_x, adj_y) in zip(batches, flips, strict=True):
+        a = graph.operand((*outer, *(5, 9)[:: 1 - 2 * adj_x]), left)
+        shape = (*inner, *(9, 7)[:: 1 - 2 * adj_y])
+        if left == right:
+            b = graph.operand(shape, right)
+        else:
+            b = graph.constant(graph.random(shape, right, -127), scale=0.01)
+        table = options("BatchMatMul", adj_x=adj_x, adj_y=adj_y, asymmetric_quantize_inputs=adj_y)
+        graph.case(
+            "BATCH_MATMUL", [a, b], output, table, label=outer, **graph.quantization(output, 40)
+        )

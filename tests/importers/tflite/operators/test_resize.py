@@ -1,0 +1,17 @@
+from tests.importers.tflite.builder import options
+from tests.importers.tflite.variations import QUANTIZED, cases
+
+MODES = [(False, False), (True, False), (False, True)]
+SIZES = [((1, 5), (3, 1)), ((3, 5), (6, 10)), ((4, 20), (6, 6))]
+"""4 to 6 and 20 to 6 land on exact ties."""
+
+
+@cases(name=["NearestNeighbor", "Bilinear"], dtype=["float32", *QUANTIZED])
+def test_resize(graph, name, dtype):
+    operator = "RESIZE_BILINEAR" if name == "Bilinear" else "RESIZE_NEAREST_NEIGHBOR"
+    for before, after in SIZES:
+        x = graph.operand((2, *before, 7), dtype)
+        for corners, half in MODES:
+            table = options(f"Resize{name}", align_corners=corners, half_pixel_centers=half)
+            inputs, label = [x, graph.constant(after)], (after, corners, half)
+            graph.case(operator, inputs, dtype, table, label=label, **graph.parameters_of(x))
