@@ -5,7 +5,7 @@ import numpy as np
 from edgefuse.api.model import Model
 from edgefuse.dtypes import dtype_of
 from edgefuse.fusion import fuse, groups_of
-from edgefuse.graph import Graph, Value
+from edgefuse.graph import Graph, Trace, Value, tracing
 from edgefuse.importers import ModelFile, TensorSpec
 from edgefuse.options import Options
 from edgefuse.passes import simplify
@@ -44,7 +44,8 @@ def run_function(function, arrays, backend, **options):
 
 def graph_of(function, arrays):
     inputs = tuple(Value(x.shape, dtype_of(x.dtype)) for x in arrays)
-    results = function(*inputs)
+    with tracing(Trace()):
+        results = function(*inputs)
     return Graph(inputs, (results,) if isinstance(results, Value) else tuple(results))
 
 

@@ -450,6 +450,34 @@ def branch(draw):
     return ops.cond(taken, lambda: [x + y, x], lambda: [-x, ops.flip(x, range(x.ndim))])
 
 
+@step(2)
+def shuffle_state(draw):
+    """Carried tensors that overwrite one another, through a nested branch or loop at times."""
+    x, flags = draw.tensor(F32, I32, rank=1), draw.tensor(I8, U8)
+    other = draw.tensor(x.dtype, such=lambda y: y.shape == x.shape)
+    taken = ops.cast(ops.reduce("add", flags, keepdims=False), I32)
+    updates = [
+        lambda a, b, n: a,
+        lambda a, b, n: a + b,
+        lambda a, b, n: ops.maximum(a, 1) - b,
+        lambda a, b, n: ops.flip(a, [0]) - b,
+        lambda a, b, n: ops.reduce("max", a, [-1]) - b,
+        lambda a, b, n: ops.cond((taken + n) % 2, lambda: [a - b], lambda: [b])[0],
+        lambda a, b, n: ops.loop(lambda _, c: ([c[0] - c[1], c[1]], []), [a, b], count=2)[0][0],
+    ]
+    plan = [(draw.choice(updates), draw.randrange(3 + k), draw.randrange(3 + k)) for k in range(4)]
+    picks = draw.choices(range(7), k=4)
+
+    def body(n, carried):
+        values = list(carried)
+        for update, a, b in plan:
+            values.append(update(values[a], values[b], n))
+        return [values[k] for k in picks[:3]], [values[picks[3]]]
+
+    carried, rows = ops.loop(body, [x, other, x], count=3)
+    return [*carried, *rows]
+
+
 @step(1)
 def count_down(draw):
     x, flags = draw.tensor(F32, I32), draw.tensor(I8, U8)

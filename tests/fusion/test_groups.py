@@ -97,6 +97,22 @@ def test_blocks_run_no_copy_or_elementwise_kernel(block, axis):
     assert_kernels(lambda x: block(Layers(axis), x), [noise(1, 8, 8, 8)], BLOCKS[block])
 
 
+def test_a_recurrence_updates_its_state_in_place():
+    def lstm(x):
+        def step(n, carried):
+            gates = ops.matmul(carried[0], constant(noise(8, 24))) + ops.take(
+                x, n, 0, negative="clamp"
+            )
+            keep, new, show = (ops.unary("tanh", gate) for gate in ops.split(gates, [8] * 3, 1))
+            cell = carried[1] * keep + new
+            return [cell * show, cell], [cell * show]
+
+        return ops.loop(step, [ops.full((2, 8), 0, x.dtype)] * 2, count=5)[1][0] * 2
+
+    # The two first states, the counter's start and step, the gates, and the doubling.
+    assert_kernels(lstm, [noise(5, 2, 24)], {"Contract": 1, "Map": 6})
+
+
 def mean(x, keepdims=True):
     result = ops.mean(x, [-1], keepdims=keepdims)
     return result if keepdims else ops.expand_dims(result, [-1])

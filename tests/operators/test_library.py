@@ -132,6 +132,47 @@ def test_branches_run_only_when_taken(rows, backend):
         model.run([X, np.int64(-9)])
 
 
+def test_nested_branches_are_traced_once_each(backend):
+    traced = []
+
+    def nested(x, n, depth=10):
+        traced.append(depth)
+        if not depth:
+            return [x]
+        return ops.cond(n < depth, lambda: nested(x + 1, n, depth - 1), lambda: [-x])
+
+    assert_matches(run_function(nested, [X, np.int64(7)], backend)[0], -(X + 3))
+    assert len(traced) == 11
+
+
+def test_a_branch_changes_a_variable_only_when_taken(backend):
+    def count(n):
+        total = ops.variable("total", np.zeros((), np.int64))
+
+        def add():
+            total.value += n
+            return []
+
+        ops.cond(n > 0, add, list)
+        return total.value
+
+    model = load_function(count, [np.int64(0)], backend)
+    assert [model.run([np.int64(n)])["y0"] for n in (3, -5, 4)] == [3, 3, 7]
+
+
+def test_a_size_read_from_a_sum_leaves_the_length_of_its_terms_free(kernel_backend):
+    traced = []
+
+    def repeated(counts):
+        traced.append(counts.shape)
+        return ops.full(ops.sizes_of(ops.reduce("add", counts)), 1, F32)
+
+    model = load_function(repeated, [INDEX], kernel_backend)
+    for length in range(3, 9):
+        assert model.run([np.full(length, 2)])["y0"].shape == (2 * length,)
+    assert len(traced) <= 3
+
+
 def test_host_step_binds_a_size(backend):
     def positives(x):
         (kept,) = ops.host("Filter", lambda a: [a[a > 0]], [x + 1], [((None,), F32)])

@@ -12,11 +12,12 @@ from typing import Any
 
 from edgefuse.dtypes import BOOL, INDEX
 from edgefuse.expr import node as _node
-from edgefuse.expr.node import FALSE, ONE, TRUE, ZERO, Expr, const, make, var
+from edgefuse.expr.node import FALSE, ONE, TRUE, ZERO, Expr, const, make, remembered, var
 
 Terms = dict[Expr, int]
 
 
+@remembered
 def coordinate(name: str, extent: Expr) -> Expr:
     """A variable that runs over `range(extent)`."""
     if extent.hi <= 1:
@@ -57,6 +58,7 @@ def _order(x: Expr) -> int:
     return x.order
 
 
+@remembered
 def add(a: Expr, b: Expr, scale: int = 1) -> Expr:
     """`a + scale * b`."""
     if b is ZERO:
@@ -86,6 +88,7 @@ def _monomial(factors: Sequence[Expr]) -> Expr:
     return make("product", INDEX, tuple(sorted(factors, key=_order)), bounds=bounds)
 
 
+@remembered
 def multiply(a: Expr, b: Expr) -> Expr:
     if a.op == "const":
         a, b = b, a
@@ -164,6 +167,7 @@ def _floor(bound: Any, divisor: int) -> Any:
     return bound if isinstance(bound, float) else bound // divisor
 
 
+@remembered
 def divide(x: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     """`divmod(x, divisor)`."""
     if divisor.op != "const":
@@ -213,6 +217,7 @@ def not_negative(x: Expr) -> bool:
     return x.lo >= 0 or is_negative(add(const(-1), x, -1))
 
 
+@remembered
 def less(a: Expr, b: Expr) -> Expr:
     gap = add(a, b, -1)
     if is_negative(gap):
@@ -240,6 +245,7 @@ def equal(a: Expr, b: Expr) -> Expr:
     return make("eq", BOOL, (a, b))
 
 
+@remembered
 def extreme(op: str, a: Expr, b: Expr) -> Expr:
     """`min` or `max`."""
     for low, high in ((a, b), (b, a)):
@@ -254,6 +260,7 @@ def _divisions(x: Expr) -> int:
     return sum(part.op in ("floordiv", "mod") for part in _node.postorder([x]))
 
 
+@remembered
 def recombine(x: Expr) -> Expr:
     """Joins `y // d * d + y % d` back into `y`, as addresses of reshaped tensors need."""
     while True:
@@ -285,6 +292,11 @@ def linear(index: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
 
 def flatten(index: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
     """The row-major position of `index` in `shape`."""
+    return _flatten(tuple(index), tuple(shape))
+
+
+@remembered
+def _flatten(index: tuple[Expr, ...], shape: tuple[Expr, ...]) -> Expr:
     total = ZERO
     for position, extent in zip(index, shape, strict=True):
         total = add(multiply(total, extent), position)
@@ -303,6 +315,7 @@ def unflatten(position: Expr, shape: Sequence[Expr]) -> tuple[Expr, ...]:
     return tuple(index)
 
 
+@remembered
 def lane_stride(x: Expr) -> tuple[Expr, int] | None:
     """`(base, stride)` if the lanes of `x` are `base + stride * lane`."""
     if x.lanes == 1:

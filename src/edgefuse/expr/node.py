@@ -155,7 +155,11 @@ class Expr:
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
 
 
-@lru_cache(maxsize=4096)
+remembered = lru_cache(maxsize=4096)
+"""For pure functions of expressions. Kernels ask for the same index arithmetic over and over."""
+
+
+@remembered
 def _text_order(text: str) -> int:
     return zlib.crc32(text.encode())
 
@@ -190,18 +194,23 @@ def make(
 
 def const(value: Any, dtype: DType = INDEX) -> Expr:
     """A constant, rounded or wrapped to `dtype`."""
-    if dtype.is_float:
-        with np.errstate(all="ignore"):
-            number = float(np.array(float(value)).astype(dtype.numpy))
-        # The key is text because 0.0 == -0.0 and nan != nan.
-        return make("const", dtype, (), number.hex(), bounds=(number, number))
-    if dtype is BOOL:
-        number = bool(value)
-    else:
-        number = int(value)
-        if dtype is not INDEX:
-            low = int(dtype.lowest)
-            number = (number - low) % (1 << dtype.bits) + low
+    if dtype.is_float:  # Floats are keyed by text because 0.0 == -0.0 and nan != nan.
+        return _float_const(float(value).hex(), dtype)
+    return _integer_const(bool(value) if dtype is BOOL else int(value), dtype)
+
+
+@remembered
+def _float_const(text: str, dtype: DType) -> Expr:
+    with np.errstate(all="ignore"):
+        number = float(np.array(float.fromhex(text)).astype(dtype.numpy))
+    return make("const", dtype, (), number.hex(), bounds=(number, number))
+
+
+@remembered
+def _integer_const(number: int, dtype: DType) -> Expr:
+    if dtype is not INDEX and dtype is not BOOL:
+        low = int(dtype.lowest)
+        number = (number - low) % (1 << dtype.bits) + low
     return make("const", dtype, (), number, bounds=(number, number))
 
 
@@ -231,8 +240,13 @@ def postorder(roots: Iterable[Expr], known: Container[Expr] = ()) -> Iterator[Ex
             yield node
         elif node not in seen and node not in known:
             seen.add(node)
+            if not node.args:
+                yield node
+                continue
             stack.append((node, True))
-            stack.extend([(arg, False) for arg in reversed(node.args)])
+            for arg in node.args[::-1]:
+                if arg not in seen:
+                    stack.append((arg, False))
 
 
 def transform(
@@ -242,6 +256,8 @@ def transform(
 
     `done` holds replacements to start with, and remembers every result.
     """
+    if root in done:
+        return done[root]
     for node in postorder([root], done):
         args = tuple([done[arg] for arg in node.args])
         rebuilt = node if args == node.args else scalar.rebuild(node, args)

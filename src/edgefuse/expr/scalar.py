@@ -12,7 +12,7 @@ from typing import Any
 from edgefuse.dtypes import BOOL, I32, I64, INDEX, DType
 from edgefuse.expr import index
 from edgefuse.expr.evaluate import apply_numpy
-from edgefuse.expr.node import FALSE, ONE, TRUE, Expr, Operand, const, make
+from edgefuse.expr.node import FALSE, ONE, TRUE, Expr, Operand, const, make, remembered
 
 TRANSCENDENTAL = frozenset(
     {"exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "pow", "atan2"}
@@ -33,6 +33,8 @@ def as_expr(x: Operand, dtype: DType = INDEX) -> Expr:
     """`x` itself, or a number or symbolic size as an expression of `dtype`."""
     if isinstance(x, Expr):
         return x
+    if type(x) is int:
+        return const(x, dtype)
     if hasattr(x, "expr"):
         return cast(x.expr, dtype)
     if dtype.is_integer and isinstance(x, float):
@@ -275,6 +277,7 @@ def floor_modulo(x: Operand, y: Operand) -> Expr:
     return select(rest.ne(0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
 
 
+@remembered
 def rebuild(node: Expr, args: tuple[Expr, ...]) -> Expr:
     """`node` with other arguments, simplified again."""
     op = node.op

@@ -173,7 +173,7 @@ def hints(shape: Iterable[Dim]) -> tuple[int, ...]:
 
 
 def exprs(shape: Iterable[Dim]) -> tuple[Expr, ...]:
-    return tuple([scalar.as_expr(size) for size in shape])
+    return tuple([size.expr if isinstance(size, Size) else scalar.as_expr(size) for size in shape])
 
 
 def volume(shape: Iterable[Dim]) -> Dim:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 
 from edgefuse import expr as E
 from edgefuse.dtypes import I32, INDEX
 from edgefuse.fusion.epilogues import grow
-from edgefuse.fusion.group import Fused, Group, Home, Repetition, Step
+from edgefuse.fusion.group import Fused, Home, Repetition, Step
 from edgefuse.fusion.inlining import settle
 from edgefuse.fusion.ordering import Accepts, link_chains, merge_elementwise, order_for_memory
-from edgefuse.fusion.placement import place
+from edgefuse.fusion.overwriting import overwrite_carried, overwrite_dead_inputs
+from edgefuse.fusion.placement import copy_of, place
 from edgefuse.graph import Graph, Node, Value, add_node, rewrite
 from edgefuse.graph import primitives as P
 from edgefuse.options import Options
@@ -41,7 +41,7 @@ class _Fuser:
             groups = merge_elementwise(groups, fused, placement.forced)
             groups = link_chains(groups, fused, placement.forced, self.accepts)
         groups = order_for_memory(groups, fused)
-        self._reuse_in_place(groups, placement.forced)
+        overwrite_dead_inputs(groups, fused, placement.forced)
         steps: list[Step] = []
         for group in groups:
             steps += self._loop(group.anchors[0]) if isinstance(group.op, P.Loop) else [group]
@@ -57,21 +57,6 @@ class _Fuser:
             )
             start += piece.shape[axis]
 
-    def _reuse_in_place(self, groups: Sequence[Group], forced: set[Value]) -> None:
-        """Lets an elementwise kernel overwrite a tensor that it is the last to read."""
-        written = {y for group in groups if not isinstance(group.op, P.Loop) for y in group.stored}
-        unread = Counter(x for group in groups for x in group.reads)
-        for group in groups:
-            unread.subtract(group.reads.keys())
-            if group.anchors or len(group.stored) != 1 or group.stored[0] in forced:
-                continue
-            (y,) = group.stored
-            for x, paths in group.reads.items():
-                spare = x in written and x not in forced and not unread[x]
-                if spare and paths == {()} and x.dtype is y.dtype:
-                    self.fused.homes[y] = Home(self.fused.root(x))
-                    break
-
     def _loop(self, node: Node) -> list[Step]:
         op, homes = node.op, self.fused.homes
         assert isinstance(op, P.Loop)
@@ -79,26 +64,37 @@ class _Fuser:
         inner = rewrite(op.body, inputs={x: Value(x.shape, x.dtype) for x in op.body.inputs})
         step, *parameters = inner.inputs
 
-        def scalar(expr: E.Expr, *inputs: Value) -> Value:
-            return add_node(P.Map(expr), inputs, [((), I32)], node.origin).output
-
-        (counter,), setup = self.region(Graph((), (scalar(E.const(0, I32)),)))
+        (counter,), setup = self.region(Graph((), (_scalar(E.const(0, I32), node.origin),)))
         homes[step] = Home(counter)
-        homes.update(
-            (x, Home(outer)) for x, outer in zip(parameters, node.inputs, strict=True)
-        )
+        homes.update((x, Home(outer)) for x, outer in zip(parameters, node.inputs, strict=True))
         results, body = self.region(inner)
         for row, stack in zip(results[op.carried :], node.outputs[op.carried :], strict=True):
             homes[row] = Home(stack, lambda at, load: (load(step, (), E.TRUE).cast(INDEX), *at))
 
-        # The body may read any carried tensor until its end, so the new values are copied after.
-        *following, number = [Value(x.shape, x.dtype) for x in (*results[: op.carried], step)]
-        homes.update(
-            zip([*following, number], map(Home, (*results[: op.carried], step)), strict=True)
-        )
-        advance = scalar(P.operand(0, I32) + 1, number)
-        copies, commit = self.region(Graph((*following, number), (*following, advance)))
+        pairs = list(zip(parameters[: op.carried], results, strict=False))
+        if self.options.fuse:
+            overwrite_carried(body, self.fused, pairs)
+        late = [(present, following) for present, following in pairs if following not in homes]
+        commit = self._commit(late, step, node.origin)
         carried = node.inputs[: op.carried]
-        homes.update(zip(copies, map(Home, (*carried, counter)), strict=True))
         homes.update(zip(node.outputs, map(Home, carried), strict=False))
         return [*setup, Repetition(body + commit, op.count, carried[0] if op.conditional else None)]
+
+    def _commit(
+        self, pairs: Sequence[tuple[Value, Value]], step: Value, origin: tuple[str, ...]
+    ) -> list[Step]:
+        """Ends a round: copies each next value over the present one, and counts the step."""
+        targets, sources = zip(*pairs, (step, step), strict=True)
+        *aliases, number = [Value(x.shape, x.dtype) for x in sources]
+        self.fused.homes.update(zip([*aliases, number], map(Home, sources), strict=True))
+        results = (
+            *(copy_of(x, origin) for x in aliases),
+            _scalar(P.operand(0, I32) + 1, origin, number),
+        )
+        copies, steps = self.region(Graph((*aliases, number), results))
+        self.fused.homes.update(zip(copies, map(Home, targets), strict=True))
+        return steps
+
+
+def _scalar(expr: E.Expr, origin: tuple[str, ...], *inputs: Value) -> Value:
+    return add_node(P.Map(expr), inputs, [((), I32)], origin).output

@@ -74,7 +74,7 @@ def _order_after(node: Node, orders: dict[Value, Order]) -> Order | None:
         return tuple(op.perm.index(axis) for axis in orders[x])
     if isinstance(op, P.Reshape):
         depth = dict.fromkeys(range(y.ndim), -1)
-        for ours, theirs in P.matching_axes(x.shape, y.shape):
+        for ours, theirs in P.matching_axes(E.exprs(x.shape), E.exprs(y.shape)):
             depth.update(dict.fromkeys(theirs, orders[x].index(ours[-1]) if ours else -1))
         return tuple(sorted(depth, key=depth.__getitem__))
     if x.ndim != y.ndim or (isinstance(op, P.Map) and E.hint(x.size) < E.hint(y.size)):

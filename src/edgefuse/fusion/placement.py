@@ -96,28 +96,27 @@ class _Placer:
             return not isinstance(node.op, P.View)
         return any(reader.origin != node.origin for reader in self.graph.readers[node.output])
 
-    def _companion(self, piece: Value, inputs: Sequence[Value]) -> Value | None:
-        shape = E.exprs(piece.shape)
-        alike = [x for x in inputs if x in self._anchored and E.exprs(x.shape) == shape]
-        return None if piece in self._anchored or not alike else alike[-1]
+    def _companions(self, pieces: Sequence[Value]) -> dict[Value, Value]:
+        last = {E.exprs(x.shape): x for x in pieces if x in self._anchored}
+        others = [(x, E.exprs(x.shape)) for x in pieces if x not in self._anchored]
+        return {x: last[shape] for x, shape in others if shape in last}
 
     def _should_place(self, node: Node, inputs: Sequence[Value]) -> bool:
         if sum(self._pieces.get(x, 1) for x in inputs) > _MOST_PIECES:
             return True
         if not self.fuse or not any(x in self._anchored for x in inputs):
             return False
+        companions = self._companions(inputs)
         return node.output in self._returned or all(
-            x in self._anchored or self._is_free(x) or self._companion(x, inputs) is not None
-            for x in inputs
+            x in self._anchored or self._is_free(x) or x in companions for x in inputs
         )
 
     def _place(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        pieces = []
+        pieces, companions = [], self._companions(inputs)
         for old, x in zip(node.inputs, inputs, strict=True):
             piece = self.claim(copy_of(x, node.origin) if old in self._returned else x, node.origin)
-            companion = self._companion(x, inputs)
-            if piece is not x and piece.node is not None and companion is not None:
-                self.result.companions[piece.node] = companion
+            if piece is not x and piece.node is not None and x in companions:
+                self.result.companions[piece.node] = companions[x]
             pieces.append(piece)
         new = clone(node, pieces)
         self.result.placed.add(new)

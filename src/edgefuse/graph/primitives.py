@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Literal
 
 from edgefuse import expr as E
@@ -17,6 +19,7 @@ Index = tuple[Expr, ...]
 ReduceKind = Literal["add", "mul", "min", "max"]
 
 
+@lru_cache(maxsize=256)
 def operand(position: int, dtype: DType) -> Expr:
     """Stands for the element of a node's input, in a `Map`, `Gather` or `Scatter`."""
     return E.var(f"in{position}", dtype)
@@ -24,7 +27,12 @@ def operand(position: int, dtype: DType) -> Expr:
 
 def axes_of(shape: Shape) -> Index:
     """Stands for the coordinates of the element being computed."""
-    return tuple(E.coordinate(f"axis{n}", size) for n, size in enumerate(E.exprs(shape)))
+    return _axes(E.exprs(shape))
+
+
+@lru_cache(maxsize=1024)
+def _axes(extents: Index) -> Index:
+    return tuple(E.coordinate(f"axis{n}", extent) for n, extent in enumerate(extents))
 
 
 class Primitive:
@@ -59,27 +67,36 @@ class Rearrangement(View):
         raise NotImplementedError
 
 
-def matching_axes(before: Shape, after: Shape) -> list[tuple[list[int], list[int]]]:
+@lru_cache(maxsize=1024)
+def matching_axes(old: Index, new: Index) -> Sequence[tuple[Sequence[int], Sequence[int]]]:
     """Splits a reshape into independent ones: pairs of axis runs that hold equally many elements.
 
     Axes of extent one belong to no run.
     """
-    old, new = E.exprs(before), E.exprs(after)
-    left = [axis for axis, size in enumerate(old) if size is not E.ONE]
-    right = [axis for axis, size in enumerate(new) if size is not E.ONE]
-    runs: list[tuple[list[int], list[int]]] = []
-    while left and right:
-        ours, theirs = [left.pop(0)], [right.pop(0)]
-        while left or right:
-            a, b = E.volume(before[n] for n in ours), E.volume(after[n] for n in theirs)
-            if E.as_expr(a) is E.as_expr(b):
-                break
-            if left and (E.hint(a) <= E.hint(b) or not right):
-                ours.append(left.pop(0))
-            else:
-                theirs.append(right.pop(0))
-        runs.append((ours, theirs))
-    return runs + [(left, right)] * bool(left or right)
+    left = [axis for axis, extent in enumerate(old) if extent is not E.ONE]
+    right = [axis for axis, extent in enumerate(new) if extent is not E.ONE]
+    ends = {_volume(new, right[:count]): count for count in range(len(right), 0, -1)}
+    runs, start, first = [], 0, 0
+    for count in range(1, len(left)):
+        end = ends.get(_volume(old, left[:count]), 0)
+        if first < end < len(right):
+            runs.append((left[start:count], right[first:end]))
+            start, first = count, end
+    return runs + [(left[start:], right[first:])] * bool(left or right)
+
+
+def _volume(extents: Index, axes: Sequence[int]) -> Expr:
+    return math.prod([extents[axis] for axis in axes], start=E.ONE)
+
+
+@lru_cache(maxsize=4096)
+def _reshaped(index: Index, old: Index, new: Index) -> Index:
+    result = [E.ZERO] * len(new)
+    for ours, theirs in matching_axes(old, new):
+        position = E.flatten([index[n] for n in ours], [old[n] for n in ours])
+        for axis, part in zip(theirs, E.unflatten(position, [new[n] for n in theirs]), strict=True):
+            result[axis] = part
+    return tuple(result)
 
 
 @dataclass(frozen=True)
@@ -88,13 +105,7 @@ class Reshape(Rearrangement):
         return self.destination(index, after, before), E.TRUE
 
     def destination(self, index: Index, before: Shape, after: Shape) -> Index:
-        result = [E.ZERO] * len(after)
-        for ours, theirs in matching_axes(before, after):
-            position = E.flatten([index[n] for n in ours], E.exprs(before[n] for n in ours))
-            parts = E.unflatten(position, E.exprs(after[n] for n in theirs))
-            for axis, part in zip(theirs, parts, strict=True):
-                result[axis] = part
-        return tuple(result)
+        return _reshaped(tuple(index), E.exprs(before), E.exprs(after))
 
 
 @dataclass(frozen=True)

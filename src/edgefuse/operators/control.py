@@ -112,9 +112,10 @@ def _device_loop(
 ) -> Results:
     initial, shown = [*first, *_hidden_state()], len(first)
     moving = list(range(len(initial)))
-    while True:  # Values that the body hands back unchanged are traced again as themselves.
-        start = add_node(P.Primitive(), [], []).serial
-        step = Value((), I32)
+    # Values that the body hands back unchanged are traced again as themselves, so that they fold.
+    # Deeply nested loops go without: each level would double the time.
+    while True:
+        start, step = _now(), Value((), I32)
         current = [
             Value(x.shape, x.dtype, x.name) if n in moving else x for n, x in enumerate(initial)
         ]
@@ -125,22 +126,42 @@ def _device_loop(
         if not _alike(following, initial) or (rows and (conditional or count is None)):
             raise NotInLoopError
         changed = [n for n in moving if following[n] is not current[n] or (conditional and n == 0)]
-        if changed == moving or all(n >= shown for n in set(moving) - set(changed)):
+        idle = set(moving) - set(changed)
+        if all(n >= shown for n in idle) or current_trace().loop_depth > 1:
             break
         moving = changed
-    fixed = [n for n in moving if n not in changed]
-    own = [step, *(current[n] for n in changed), *(current[n] for n in fixed)]
-    results = [*(following[n] for n in changed), *rows]
-    captured = _captured(results, own, start)
-    graph = detach(Graph((*own, *captured), tuple(results)))
-    specs = [(initial[n].shape, initial[n].dtype) for n in changed]
-    specs += [((count or 0, *row.shape), row.dtype) for row in rows]
-    inputs = [*(initial[n] for n in changed + fixed), *captured]
-    outputs = add_node(P.Loop(graph, len(changed), count, conditional), inputs, specs).outputs
+    passed = changed + [n for n in moving if n not in changed]
+    own, given = [step, *(current[n] for n in passed)], [initial[n] for n in passed]
+    outputs = _add_loop(
+        own, [following[n] for n in changed], rows, given, start, count, conditional
+    )
     for n, value in zip(changed, outputs, strict=False):
         initial[n] = value
     _set_hidden_state(initial[shown:])
     return initial[:shown], outputs[len(changed) :]
+
+
+def _now() -> int:
+    """A serial above that of every node so far."""
+    return add_node(P.Primitive(), [], []).serial
+
+
+def _add_loop(
+    own: Sequence[Value],
+    following: Sequence[Value],
+    rows: Sequence[Value],
+    given: Sequence[Value],
+    start: int,
+    count: Dim | None,
+    conditional: bool,
+) -> Sequence[Value]:
+    """The outputs of a `Loop` whose body was traced since `start`, on the inputs `own`."""
+    results = (*following, *rows)
+    captured = _captured(results, own, start)
+    op = P.Loop(detach(Graph((*own, *captured), results)), len(following), count, conditional)
+    specs = [(x.shape, x.dtype) for x in given[: len(following)]]
+    specs += [((count or 0, *row.shape), row.dtype) for row in rows]
+    return add_node(op, [*given, *captured], specs).outputs
 
 
 def _captured(results: Sequence[Value], own: Sequence[Value], start: int) -> list[Value]:
@@ -199,12 +220,26 @@ def cond(
 def _device_cond(
     taken: Value, then: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]]
 ) -> Sequence[Value]:
-    _, shapes = _trace_apart(lambda: ([], then()), _hidden_state())
-    results: Sequence[Value] = [full(y.shape, 0, y.dtype) for y in shapes]
-    for runs, branch in ((taken, then), (~taken, otherwise)):
-
-        def once(*_: object, branch: Callable[[], Sequence[Value]] = branch) -> Results:
-            return [constant(False), *branch()], []
-
-        results = _device_loop(once, [runs, *results], 1, True)[0][1:]
-    return results
+    """Each branch is traced once, so that nested ones take no more than linear time."""
+    start, hidden = _now(), _hidden_state()
+    first, second = (
+        _trace_apart(lambda branch=branch: (branch(), []), hidden)[0]  # type: ignore[misc]
+        for branch in (then, otherwise)
+    )
+    if not _alike(first, second):
+        raise NotInLoopError
+    shown = len(first) - len(hidden)
+    before = [*(full(y.shape, 0, y.dtype) for y in first[:shown]), *hidden]
+    if not _alike(first, before):
+        raise NotInLoopError
+    values = list(before)
+    for runs, results in ((taken, first), (~taken, second)):
+        changed = [n for n, y in enumerate(results) if y is not before[n]]
+        carried = [runs, *(values[n] for n in changed)]
+        own = [Value((), I32), *(Value(x.shape, x.dtype) for x in carried)]
+        following = [constant(False), *(results[n] for n in changed)]
+        outputs = _add_loop(own, following, [], carried, start, 1, True)
+        for n, value in zip(changed, outputs[1:], strict=True):
+            values[n] = value
+    _set_hidden_state(values[shown:])
+    return values[:shown]

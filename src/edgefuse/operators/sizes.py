@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -163,7 +163,7 @@ class _DependsOnDataError(Exception):
 def _symbolic_elements(x: Value) -> list[Expr] | None:
     """Each element as an expression of symbols, or None if one needs input data."""
     memo: dict[tuple[Value, P.Index], Expr] = {}
-    depth = 0
+    depth, unrolled = 0, list(x.shape)
 
     def load(value: Value, index: P.Index, valid: Expr) -> Expr:
         nonlocal depth
@@ -183,12 +183,13 @@ def _symbolic_elements(x: Value) -> list[Expr] | None:
             return element(value.node, index, valid, load)
         if isinstance(op, P.Reduce) and E.hint(value.inputs[0].size) <= _MOST_SYMBOLIC_ELEMENTS:
             (source,) = value.inputs
+            unrolled.extend(source.shape[axis] for axis in op.axes)
             ranges = [
-                map(E.const, range(int(size))) if axis in op.axes else [index[axis]]
-                for axis, size in enumerate(source.shape)
+                map(E.const, range(size)) if axis in op.axes else [index[axis]]
+                for axis, size in enumerate(E.hints(source.shape))
             ]
             terms = [load(source, place, valid) for place in itertools.product(*ranges)]
-            return reduce(lambda a, b: E.binary(op.kind, a, b), terms)
+            return reduce(partial(E.binary, op.kind), terms, E.identity(op.kind, value.dtype))
         raise _DependsOnDataError
 
     if E.hint(x.size) > limits.MAX_SHAPE_ELEMENTS:
@@ -198,7 +199,8 @@ def _symbolic_elements(x: Value) -> list[Expr] | None:
         parts = [load(x, tuple(map(E.const, place)), E.TRUE) for place in places]
     except _DependsOnDataError:
         return None
-    int(x.size)  # The number of parts is now fixed.
+    for size in unrolled:  # The parts hold only while these extents stay as they are.
+        int(size)
     return parts
 
 

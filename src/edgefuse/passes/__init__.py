@@ -8,6 +8,7 @@ from dataclasses import replace
 from edgefuse.graph import Graph, Node, Value, add_node, rewrite
 from edgefuse.graph import primitives as P
 from edgefuse.options import Options
+from edgefuse.passes.flatten_concats import flatten_concats
 from edgefuse.passes.fold_affine import fold_affine
 from edgefuse.passes.fold_padding import fold_padding
 from edgefuse.passes.map_before_concat import map_before_concat
@@ -35,5 +36,6 @@ def simplify(graph: Graph, options: Options, *, in_loop: bool = False) -> Graph:
     graph = multiply_by_reciprocals(graph, strict_outputs=in_loop)
     if options.fast_math:
         graph = requantize_in_float(graph)
+    graph = flatten_concats(graph)
     graph = map_before_concat(graph)
     return nest_concats(graph)
