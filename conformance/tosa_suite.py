@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,8 @@ from typing import Any
 import numpy as np
 
 import edgefuse as ef
+from edgefuse.exporters.tosa.writing import serialize
+from edgefuse.importers.tosa.parsing import parse
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,19 @@ class Tools:
             shutil.move(f"{scratch}/out", folder)
 
 
+def with_first_operand_fed(data: bytes) -> tuple[bytes, dict[str, Any]]:
+    """A graph of constants alone is worked out while it loads, and would test no backend."""
+    blocks = parse(memoryview(data), "the test")
+    main = blocks["main"]
+    constants = {op.name: op for op in main.operations if op.operator == "CONST"}
+    fed = [op.inputs[0] for op in main.operations if op.inputs and op.inputs[0] in constants][:1]
+    operations = tuple(op for op in main.operations if op.name not in fed)
+    tensors = {**main.tensors, **{x.name: replace(x, data=b"") for x in main.declared(fed)}}
+    blocks["main"] = replace(main, operations=operations, tensors=tensors, inputs=tuple(fed))
+    named = [replace(block, name=name) for name, block in blocks.items()]
+    return serialize(named), {x.name: x.array() for x in main.declared(fed)}
+
+
 @dataclass(frozen=True)
 class Case:
     """One test: a folder with a graph, its inputs and a description."""
@@ -101,11 +116,18 @@ class Case:
         names, files = self.description[f"{side}_name"], self.description[f"{side}_file"]
         return {name: self.folder / file for name, file in zip(names, files, strict=True)}
 
-    def run(self, backend: str) -> dict[str, Any]:
-        model = ef.load(self.folder / self.description["tosa_file"], backend, cache=False)
+    def graph(self) -> tuple[bytes, dict[str, Any]]:
+        """The file and its inputs. If it has none, its first operand is made one."""
+        data = (self.folder / self.description["tosa_file"]).read_bytes()
         if self.is_invalid:
-            return {}
-        return model.run({name: np.load(file) for name, file in self.files("ifm").items()})
+            return data, {}
+        feeds = {name: np.load(file) for name, file in self.files("ifm").items()}
+        return (data, feeds) if feeds else with_first_operand_fed(data)
+
+    def run(self, backend: str) -> dict[str, Any]:
+        data, feeds = self.graph()
+        model = ef.load(data, backend, cache=False)
+        return {} if self.is_invalid else model.run(feeds)
 
     def differences(self, outputs: dict[str, Any]) -> str | None:
         for name, file in self.files("ofm").items():
@@ -165,10 +187,9 @@ def run_suite(name: str, cases: list[Case], backend: str, tools: Tools) -> bool:
         if fault is not None:
             print(f"FAILED {case.folder.name}: {' '.join(fault.split())[:300]}", flush=True)
     total = Counter(case.is_invalid for case in cases)
-    fed = sum(bool(case.files("ifm")) for case in cases if not case.is_invalid)
     print(
-        f"{name} on {backend}: {passed[False]} of {total[False]} valid graphs pass ({fed} have "
-        f"inputs), and {passed[True]} of {total[True]} invalid ones are refused",
+        f"{name} on {backend}: {passed[False]} of {total[False]} valid graphs pass, "
+        f"and {passed[True]} of {total[True]} invalid ones are refused",
         flush=True,
     )
     needed = SUITES[name].needed
@@ -183,6 +204,7 @@ def main() -> int:
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--match", default="*", help="run only tests whose names fit this pattern")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="for the generator")
     parser.add_argument("--tools", type=Path, default=os.environ.get("EDGEFUSE_TOSA_TOOLS"))
     arguments = parser.parse_args()
     if arguments.tools is None:
@@ -192,7 +214,7 @@ def main() -> int:
         folder = arguments.folder.absolute() / name
         if not folder.exists():
             print(f"Generating {folder}", flush=True)
-            tools.generate(SUITES[name], folder)
+            tools.generate(SUITES[name], folder, arguments.jobs)
         results.append(run_suite(name, cases_in(folder, arguments.match), arguments.backend, tools))
     return 0 if all(results) else 1
 

@@ -27,8 +27,8 @@ def run_in_arm(data, runs):
     The reference model also refuses a graph that breaks a rule of the specification.
     """
     tools, main = arm_tools(), parse(memoryview(data), "the file")["main"]
-    kept = {x.variable: x.array() for x in main.tensors.values() if x.variable}
-    sides = {"ifm": main.inputs, "ofm": main.outputs, "variable": list(kept)}
+    kept = [name for name, tensor in main.tensors.items() if tensor.variable]
+    sides = {"ifm": main.inputs, "ofm": main.outputs, "variable": kept}
     files = {side: [f"{side}{n}.npy" for n in range(len(sides[side]))] for side in sides}
     description = {"tosa_file": "graph.tosa"}
     for side, names in sides.items():

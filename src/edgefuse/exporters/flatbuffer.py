@@ -16,7 +16,7 @@ _DATA_ALIGNMENT = 8
 
 
 def write_root(layout: Layout, fields: Mapping[str, Any], identifier: bytes) -> bytes:
-    """A table is a mapping, a vector of bytes is a buffer, and a union is `(tag, layout, table)`."""
+    """Tables are mappings, byte vectors are buffers, and a union is `(tag, layout, table)`."""
     builder = flatbuffers.Builder()
     try:
         builder.Finish(_table(builder, layout, fields), identifier)

@@ -12,9 +12,10 @@ from edgefuse.errors import ModelError
 from edgefuse.exporters.tosa.elements import WIDE
 from edgefuse.exporters.tosa.steps import REFUSED, Ref, Region, Step
 from edgefuse.importers.tosa import OPERATORS
-from edgefuse.importers.tosa.records import DTYPES, Block, Operation, Tensor, encode
+from edgefuse.importers.tosa.records import DTYPES, MAX_RANK, Block, Operation, Tensor, encode
 
 _PLACES_LISTED = 20
+_UNNAMED = "the graph"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ def _needed(refs: Sequence[Ref]) -> list[Step]:
 def _lacking(ref: Ref) -> str | None:
     if ref.type not in DTYPES:
         return WIDE if ref.type == "INT64" else f"the type {ref.type}"
+    if len(ref.shape) > MAX_RANK:
+        return f"a tensor with over {MAX_RANK} axes"
     return "an empty tensor" if 0 in ref.shape and ref.type != "SHAPE" else None
 
 
@@ -59,9 +62,8 @@ def _fault(step: Step) -> str | None:
 def _faults(refs: Sequence[Ref]) -> Iterator[tuple[str, str]]:
     for step in _needed(refs):
         if reason := _fault(step):
-            yield from ((f'node "{name}"', reason) for name in step.origin)
-            if not step.origin:
-                yield "the graph's interface", reason
+            places = [f'node "{name}"' for name in step.origin]
+            yield from ((place, reason) for place in places or [_UNNAMED])
         for region in step.attributes.values():
             if isinstance(region, Region):
                 yield from _faults(region.outputs)
@@ -72,6 +74,8 @@ def refuse_faults(interface: Mapping[str, Ref], others: Sequence[Ref]) -> None:
     faults = {place: reason for place, ref in interface.items() if (reason := _lacking(ref))}
     for place, reason in _faults([*interface.values(), *others]):
         faults.setdefault(place, reason)
+    if len(faults) > 1:
+        faults.pop(_UNNAMED, None)
     places: dict[str, list[str]] = {}
     for place, reason in faults.items():
         places.setdefault(reason, []).append(place)

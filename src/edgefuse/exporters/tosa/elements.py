@@ -168,9 +168,9 @@ class Elements:
         (source,), type = node.args, working_type(node)
         if node.op == "bitcast" and (source.dtype.is_float or node.dtype.is_float):
             return self._refused("the bits of a float", node)
-        if source.dtype is U32 and not fits(source) and node.dtype is not I32:
-            if node.dtype.is_float or node.dtype.bits > 32:
-                return self._refused(WIDE, node)
+        widens = node.dtype.is_float or node.dtype.bits > 32
+        if source.dtype is U32 and not fits(source) and widens:
+            return self._refused(WIDE, node)
         if node.dtype.is_float or source.dtype is BOOL:
             return S.convert(ref, type)
         if source.dtype.is_float:

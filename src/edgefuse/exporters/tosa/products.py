@@ -79,7 +79,7 @@ def as_planar(window: P.Window, outputs: Shape) -> tuple[P.Window, Shape, Shape]
 
 
 def convolve(x: Factor, w: Factor, window: P.Window, outputs: Shape) -> Ref:
-    """Takes the operands of a `Contract`, and gives its result, whose spatial shape is `outputs`."""
+    """From the operands of a `Contract` to its result, whose spatial shape is `outputs`."""
     (batch, *spatial, groups, depth), filters = x.ref.shape, w.ref.shape[1]
     type, shape = _SUMS.get(x.ref.type, x.ref.type), (batch, *outputs, groups, filters)
     if len(outputs) > 3:

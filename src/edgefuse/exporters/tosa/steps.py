@@ -16,14 +16,13 @@ import numpy as np
 
 from edgefuse.dtypes import Array
 from edgefuse.graph import current_trace
-from edgefuse.importers.tosa.records import DTYPES
+from edgefuse.importers.tosa.records import DTYPES, MAX_RANK
 
 Shape = tuple[int, ...]
 REFUSED = "REFUSED"
 """The operator of a step that TOSA cannot express. Its attribute `reason` says why."""
-_LARGEST_RANK = 6
 _MOST_OPERANDS = 64
-"""Both are limits of TOSA's level 8K."""
+"""A limit of TOSA's level 8K."""
 _serials = itertools.count()
 
 
@@ -119,7 +118,7 @@ def transpose(x: Ref, perm: Sequence[int]) -> Ref:
     moved = [axis for axis in perm if x.shape[axis] != 1]
     if moved == sorted(moved):
         return reshape(x, shape)
-    if len(perm) > _LARGEST_RANK and len(moved) < len(perm):
+    if len(perm) > MAX_RANK and len(moved) < len(perm):
         squeezed = reshape(x, tuple(n for n in x.shape if n != 1))
         return reshape(transpose(squeezed, [sorted(moved).index(axis) for axis in moved]), shape)
     return step("TRANSPOSE", [x], x.type, shape, perms=tuple(perm))
@@ -133,6 +132,12 @@ def broadcast(x: Ref, shape: Shape) -> Ref:
 
 def tile(x: Ref, shape: Shape) -> Ref:
     """Repeats the axes of extent one when the graph runs, even those of a constant."""
+    if len(shape) > MAX_RANK:
+        runs = itertools.groupby(zip(x.shape, shape, strict=True), lambda pair: pair[0] == pair[1])
+        merged = [map(math.prod, zip(*run, strict=True)) for _, run in runs]
+        before, after = zip(*merged, strict=True)
+        if len(after) <= MAX_RANK:
+            return reshape(tile(reshape(x, before), after), shape)
     multiples = [new if old == 1 else 1 for old, new in zip(x.shape, shape, strict=True)]
     return x if x.shape == shape else step("TILE", [x, sizes(multiples)], x.type, shape)
 
@@ -159,6 +164,11 @@ def pad_axis(x: Ref, axis: int, before: int, extent: int, fill: float) -> Ref:
 
 def every(x: Ref, axis: int, start: int, count: int, stride: int = 1) -> Ref:
     """`count` elements along `axis`, from `start` on and `stride` apart."""
+    if len(x.shape) > MAX_RANK:
+        flat = reshape(
+            x, (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
+        )
+        return reshape(every(flat, 1, start, count, stride), with_extent(x.shape, axis, count))
     if stride < 0:
         rising = every(x, axis, start + (count - 1) * stride, count, -stride)
         return step("REVERSE", [rising], x.type, rising.shape, axis=axis)

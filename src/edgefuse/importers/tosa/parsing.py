@@ -10,7 +10,7 @@ from edgefuse import limits
 from edgefuse.errors import ModelError
 from edgefuse.importers.flatbuffer import Table, read_root
 from edgefuse.importers.tosa import schema
-from edgefuse.importers.tosa.records import Block, Operation, Tensor
+from edgefuse.importers.tosa.records import MAX_RANK, Block, Operation, Tensor
 
 _VERSIONS = ((1, 0), (1, 1))
 
@@ -62,9 +62,9 @@ def _field(table: Table, name: str) -> Any:
 
 
 def _tensor(table: Table, file: memoryview) -> Tensor:
-    if len(table.shape) > limits.MAX_RANK:
+    if len(table.shape) > MAX_RANK:
         raise ModelError(
-            f'"{table.name}" has {len(table.shape)} axes; the limit is {limits.MAX_RANK}'
+            f'"{table.name}" has {len(table.shape)} axes; the limit in TOSA is {MAX_RANK}'
         )
     extents = _field(table, "shape")
     if any(n < 1 and n != -1 for n in extents):

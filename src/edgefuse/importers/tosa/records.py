@@ -12,6 +12,8 @@ import numpy as np
 from edgefuse.dtypes import BF16, BOOL, F16, F32, I8, I16, I32, I64, Array, DType, dtype_named
 from edgefuse.errors import ModelError
 
+MAX_RANK = 6
+"""Of TOSA's level 8K. Arm's reference model takes no more, and its tests expect a refusal."""
 DTYPES: Mapping[str, DType] = {
     "BOOL": BOOL,
     "INT4": I8,
