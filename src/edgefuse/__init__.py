@@ -3,6 +3,9 @@
 Only the names here, and the modules of `edgefuse.compat`, are public.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from edgefuse.api.arena import Arena
 from edgefuse.api.device import Device, device, devices
 from edgefuse.api.loading import load
@@ -10,8 +13,29 @@ from edgefuse.api.model import Model
 from edgefuse.api.tensor import Mapping, Tensor
 from edgefuse.errors import DeviceError, Error, InputError, ModelError
 
+if TYPE_CHECKING:
+    from edgefuse import ops
+    from edgefuse.api.builder import Builder
+    from edgefuse.api.custom import host_op
+
 __version__ = "0.1.0"
 __all__ = [
-    "Arena", "Device", "DeviceError", "Error", "InputError", "Mapping", "Model", "ModelError",
-    "Tensor", "device", "devices", "load",
+    "Arena", "Builder", "Device", "DeviceError", "Error", "InputError", "Mapping", "Model",
+    "ModelError", "Tensor", "device", "devices", "host_op", "load", "ops",
 ]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    """These need the operator library, which a program that only runs models never imports."""
+    if name == "ops":
+        return import_module("edgefuse.ops")
+    if name in ("Builder", "host_op"):
+        module = import_module(
+            "edgefuse.api.builder" if name == "Builder" else "edgefuse.api.custom"
+        )
+        return getattr(module, name)
+    raise AttributeError(f"module 'edgefuse' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -101,7 +101,7 @@ def _ms(seconds: float) -> str:
 
 
 def _cpu_seconds(workload: Workload, target: Target, threads: int) -> float:
-    """A core does about 1.2 GFLOP/s for each byte of its vectors, and threads help less and less."""
+    """A core does about 1.2 GFLOP/s for each byte of its vectors. More threads help less."""
     rate = 1.2e9 * target.vector_bytes * threads**0.75
     integers = workload.integer_operations / (2.5 if target.has_dot4 else 1)
     return float(workload.float_operations + integers) / float(rate)

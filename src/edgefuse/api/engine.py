@@ -59,6 +59,10 @@ class Engine:
         able = (n for n, driver in enumerate(drivers) if not driver or driver.target.has_float64)
         return drivers[: next(able, 0) + 1]
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (*self.lineup.notes, *self._compilation.notes)
+
     def run(
         self,
         feeds: Mapping[str, Data],
@@ -70,7 +74,7 @@ class Engine:
         shapes = {name: data.shape for name, data in feeds.items()}
         key = tuple(shapes.items())
         seen: dict[str, int] = {}
-        failed: list[Variant] = []
+        failures = 0
 
         def sample() -> Sample:
             types = {name: (dtype_of(data.dtype), data.shape) for name, data in feeds.items()}
@@ -91,8 +95,8 @@ class Engine:
                         state.commit(following)
             except GuardError as failure:
                 seen = failure.seen
-                failed.append(instance.variant)
-                if len(failed) > 4 * _VARIANTS_KEPT + len(seen):
+                failures += 1
+                if failures > 4 * _VARIANTS_KEPT + len(seen):
                     raise ModelError(
                         "the sizes that the model reads from its data change from one attempt "
                         "to the next, as when a host function is random"
@@ -154,7 +158,8 @@ class Engine:
     def _bind(self, variant: Variant, shapes: Shapes) -> None:
         """Allocates the arena and records the launches, so that their faults show now."""
         sizes = sizes_for(variant.schedule, shapes, variant.observed)
-        assert sizes is not None
+        if sizes is None:  # It is from the cache, and was traced with other sizes from data.
+            return
         workspaces = self.pool.borrow()
         try:
             for executable in () if workspaces.refusal else variant.executables.values():

@@ -58,7 +58,7 @@ def check_shape(spec: TensorSpec, shape: tuple[int, ...]) -> None:
         raise InputError(f'input "{spec.name}" must have shape {spec.shape}, not {shape}{hint}')
 
 
-def _check_dtype(kind: str, spec: TensorSpec, dtype: np.dtype[Any]) -> None:
+def check_dtype(kind: str, spec: TensorSpec, dtype: np.dtype[Any]) -> None:
     if dtype != spec.dtype:
         hint = ""
         if kind == "input" and spec.quantization and dtype.kind == "f":
@@ -85,7 +85,7 @@ def _data(kind: str, spec: TensorSpec, x: object, drivers: Drivers) -> Data:
             f'{kind} "{spec.name}" must be an array of {spec.dtype}, a Tensor or a DLPack object, '
             f"not {type(x).__name__}"
         )
-    _check_dtype(kind, spec, data.dtype)
+    check_dtype(kind, spec, data.dtype)
     return data
 
 

@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
-from pathlib import Path
 from typing import Any, Literal
 
 from edgefuse.api.arena import Arena, checked_arena
@@ -17,14 +16,17 @@ from edgefuse.api.compilation import Compilation
 from edgefuse.api.engine import Engine
 from edgefuse.api.model import Model
 from edgefuse.api.samples import checked_shapes, sample_for, shapes_are_known
-from edgefuse.api.source import Interface, Origin, Source
+from edgefuse.api.source import Origin, Source
 from edgefuse.api.variant import Instance, sizes_for
 from edgefuse.api.workload import estimate
+from edgefuse.cache import open_store
 from edgefuse.errors import InputError
 from edgefuse.graph import NeedsDataError
 from edgefuse.importers import Request
 from edgefuse.options import Options
+from edgefuse.runtime.pool import Pool
 from edgefuse.runtime.quotas import usable_cpus
+from edgefuse.runtime.workspace import Workspaces
 
 CustomOps = Mapping[str, Callable[..., Any]]
 _MOST_THREADS = 256
@@ -82,8 +84,12 @@ def request_for(
     custom_ops = custom_ops or {}
     if not (isinstance(custom_ops, Mapping) and all(map(callable, custom_ops.values()))):
         raise InputError("custom_ops must be a dict from operator names to functions")
+    if custom_ops:
+        from edgefuse.api.custom import call_custom
+
+        custom_ops = {name: partial(call_custom, each) for name, each in custom_ops.items()}
     names = None if outputs is None else tuple(dict.fromkeys(outputs))
-    return Request(signature=signature, outputs=names, custom_ops=dict(custom_ops))
+    return Request(signature=signature, outputs=names, custom_ops=custom_ops)
 
 
 @dataclass(frozen=True)
@@ -122,14 +128,15 @@ class Recipe:
         origin = Origin(self.source, request_for(self.signature, self.outputs, self.custom_ops))
         if origin.content and self.backend == "reference":
             origin.content.hold()
-        interface = Interface.of(origin.open())
+        compilation = Compilation(origin, options, open_store(self.cache), bool(self.tune))
+        interface = compilation.saved.interface()
         shapes = checked_shapes(interface, self.shapes or {})
-        compilation = Compilation(origin, options)
         if self.arena is not None and self.backend == "auto":
             driver = checked_arena(self.arena).device._driver
             lineup = Lineup((driver,), (f"auto chose {label(driver)}: the arena is there.",))
         else:
-            workload = partial(estimate, origin, interface, shapes)
+            measure = partial(estimate, origin, interface, shapes)
+            workload = partial(compilation.saved.remembered, "programs", shapes, measure)
             lineup = choose(self.backend, options.threads, workload)
         model = Model(Engine(origin, interface, lineup, compilation, self._pool(lineup)))
         model._shapes = shapes
@@ -149,7 +156,7 @@ class Recipe:
             threads=int(threads),
         )
 
-    def _pool(self, lineup: Lineup) -> Any:
+    def _pool(self, lineup: Lineup) -> Pool[Workspaces] | None:
         if self.arena is None:
             return None
         arena = checked_arena(self.arena)
@@ -161,11 +168,4 @@ class Recipe:
         return arena._pool
 
     def _for_another_process(self, origin: Origin) -> Callable[[], Model]:
-        """The file's bytes travel with it, unless it has data beside it."""
-        origin.check_unchanged()
-        content = origin.content
-        if content is None:
-            return replace(self, source=origin.open()).load
-        if origin.external:
-            return replace(self, source=content.address or Path(content.path or "")).load
-        return replace(self, source=bytes(content.view())).load
+        return replace(self, source=origin.portable()).load

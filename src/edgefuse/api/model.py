@@ -43,6 +43,7 @@ class Model:
         self._open_engine: Engine | None = model
         self._state = State()
         self._latest: Instance | None = None
+        self._first_plan: Plan | None = None
         self._shapes: Shapes = {}
         """Those that were given to `load`."""
         self._reload: Callable[[Origin], Callable[[], Model]] | None = None
@@ -94,15 +95,17 @@ class Model:
         """For the latest run's shapes. Before a run, for those given to `load` or in the file."""
         engine = self._engine
         if self._latest is not None:
-            return describe(self._latest, engine.lineup.notes)
-        shapes = {**engine.interface.stored_shapes, **self._shapes}
-        try:
-            instance, note = with_any_shapes(engine.interface, shapes, self._preview)
-        except ModelError:
-            if shapes == self._shapes:
-                raise
-            instance, note = with_any_shapes(engine.interface, self._shapes, self._preview)
-        return describe(instance, (*engine.lineup.notes, note))
+            return describe(self._latest, engine.notes)
+        if self._first_plan is None:
+            shapes = {**engine.interface.stored_shapes, **self._shapes}
+            try:
+                instance, note = with_any_shapes(engine.interface, shapes, self._preview)
+            except ModelError:  # A converter stores 1 for an unknown extent, which may be too few.
+                if shapes == self._shapes:
+                    raise
+                instance, note = with_any_shapes(engine.interface, self._shapes, self._preview)
+            self._first_plan = describe(instance, (*engine.notes, note))
+        return self._first_plan
 
     def _preview(self, sample: Sample) -> tuple[Instance, str]:
         variant = self._engine.preview(with_zeros(sample))

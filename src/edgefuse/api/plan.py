@@ -178,7 +178,7 @@ class _Describer:
             self._tensors.append(planned)
 
     def _crossings(self) -> Iterator[tuple[bool, str]]:
-        """For each tensor that enters or leaves a GPU's memory mid-run: is it copied, and a note."""
+        """For each tensor that enters or leaves a GPU between stages: is it copied, and a note."""
         variant = self._variant
         writers: dict[int, Driver | None] = dict(variant.writers)
         readers: dict[int, dict[Driver | None, None]] = {}

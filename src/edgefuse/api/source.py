@@ -145,6 +145,8 @@ class Origin:
         self._file = source if isinstance(source, ModelFile) else None
         self.content = None if self._file else Content(source)
         self.request = request or Request()
+        if self._file and (self.request.signature or self.request.outputs):
+            raise InputError("signature and outputs are for model files, not for a sketch")
         if self.content and (path := self.content.path):
             self.request = replace(self.request, name=path.name, folder=path.parent)
         self.external: dict[Path, tuple[int, int]] = {}
@@ -185,8 +187,19 @@ class Origin:
         own = self.content.nbytes if self.content else 0
         return own + sum(size for size, _ in self.external.values())
 
-    def let_go(self) -> None:
-        """Forgets the parsed file, with whatever weights its importer has decoded."""
-        if self.content and self.nbytes > _HELD_IN_MEMORY:
-            self._file = None
-            self.content.drop_pages()
+    def let_go(self) -> bool:
+        """Forgets a large parsed file, and the weights that it decoded. False if there is none."""
+        if not (self._file and self.content and self.nbytes > _HELD_IN_MEMORY):
+            return False
+        self._file = None
+        self.content.drop_pages()
+        return True
+
+    def portable(self) -> Source:
+        """The model for another machine: its bytes, unless it has data beside it."""
+        self.check_unchanged()
+        if self.content is None:
+            return self.open()
+        if self.external and self.content.path:
+            return self.content.address or self.content.path
+        return bytes(self.content.view())

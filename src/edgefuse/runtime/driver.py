@@ -71,7 +71,7 @@ class Replay(ABC):
 
     @abstractmethod
     def run(self, arguments: Sequence[Argument]) -> None:
-        """Runs every call, and returns once the outputs are complete. Allocates no device memory."""
+        """Runs every call, and returns once the outputs are complete. Allocates nothing."""
 
     @abstractmethod
     def profile(self, arguments: Sequence[Argument]) -> list[float]:

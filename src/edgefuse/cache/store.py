@@ -1,0 +1,154 @@
+"""A folder of checksummed entries, each written whole or not at all."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import re
+import stat
+import struct
+import time
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO, Literal, get_args
+
+import numpy as np
+
+from edgefuse.dtypes import Array
+from edgefuse.errors import InputError
+from edgefuse.runtime.sharing.base import host_bytes
+
+Kind = Literal["programs", "code", "weights", "tuning"]
+
+DEFAULT_LIMIT = 4 << 30
+_HEADER = struct.Struct("<8sQI44x")
+"""A mark, the payload's length, and the CRC of the key and the payload. It is a cache line long."""
+_MARK = b"edgefuse"
+_PIECE = 1 << 20
+_OURS = re.compile(r"[0-9a-f]{40}(\.[0-9a-f]{16}\.tmp)?")
+_LEAST_SIZE = 4096
+"""What an entry takes of the disk, however short it is."""
+_ABANDONED_SECONDS = 3600
+_SHARED = stat.S_IWGRP | stat.S_IWOTH
+
+_written_since_trim: dict[Path, int] = {}
+
+
+def open_store(choice: object) -> Store | None:
+    """For the `cache` argument of `load`."""
+    if choice is False or choice is None:
+        return None
+    if choice is True:
+        choice = os.environ.get("EDGEFUSE_CACHE")
+        if not choice:
+            from platformdirs import user_cache_dir
+
+            choice = user_cache_dir("edgefuse")
+    if not isinstance(choice, str | os.PathLike):
+        raise InputError(f"cache must be True, False or a folder, not {choice!r}")
+    limit = os.environ.get("EDGEFUSE_CACHE_BYTES") or str(DEFAULT_LIMIT)
+    if not (limit.isascii() and limit.isdigit()):
+        raise InputError(f"EDGEFUSE_CACHE_BYTES must be a whole number, not {limit!r}")
+    return Store(Path(os.path.abspath(os.path.expanduser(choice))), int(limit))
+
+
+def _checksum(key: str, pieces: Iterable[bytes | memoryview]) -> int:
+    checksum = zlib.crc32(key.encode())
+    for piece in pieces:
+        checksum = zlib.crc32(piece, checksum)
+    return checksum
+
+
+class Store:
+    def __init__(self, folder: Path, limit: int) -> None:
+        self.folder, self._limit = folder, limit
+        self.trouble: str | None = None
+        """Why the latest write that failed did."""
+
+    def _open(self, kind: Kind, key: str) -> tuple[BinaryIO, int, int]:
+        """The file at its payload, with the payload's length and checksum. Else an OSError."""
+        file = open(self.folder / kind / key, "rb")  # noqa: SIM115
+        status, header = os.fstat(file.fileno()), file.read(_HEADER.size)
+        mark, length, checksum = _HEADER.unpack(header.ljust(_HEADER.size))
+        # Entries are machine code: one that another user could have written is never run.
+        private = status.st_uid in (0, os.geteuid()) and not status.st_mode & _SHARED
+        if not private or mark != _MARK or length != status.st_size - _HEADER.size:
+            file.close()
+            raise OSError
+        with suppress(OSError):
+            os.utime(file.fileno())
+        return file, length, checksum
+
+    def read(self, kind: Kind, key: str) -> bytes | None:
+        with suppress(OSError):
+            file, _, checksum = self._open(kind, key)
+            with file:
+                payload = file.read()
+            if _checksum(key, [payload]) == checksum:
+                return payload
+        return None
+
+    def map(self, kind: Kind, key: str) -> Array | None:
+        """The payload, on a cache line. A long one is mapped, so that processes share it."""
+        with suppress(OSError):
+            file, length, checksum = self._open(kind, key)
+            with file:
+                if _checksum(key, iter(lambda: file.read(_PIECE), b"")) != checksum:
+                    return None
+                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            payload = np.frombuffer(mapped, np.uint8)[_HEADER.size :]
+            if length > _PIECE:
+                return payload
+            copy = host_bytes(length, _HEADER.size)  # A mapping would hold a file descriptor.
+            copy[:] = payload
+            return copy
+        return None
+
+    def write(self, kind: Kind, key: str, pieces: Sequence[bytes | memoryview]) -> bool:
+        """False if the entry could not be stored, which costs only time."""
+        length = sum(map(len, pieces))
+        if length + _HEADER.size > self._limit:
+            self.trouble = f"an entry of {length:,} bytes is over its limit of {self._limit:,}"
+            return False
+        path = self.folder / kind / key
+        temporary = path.with_name(f"{key}.{os.urandom(8).hex()}.tmp")
+        try:
+            for folder in (self.folder, path.parent):
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+            with open(temporary, "xb", opener=lambda at, how: os.open(at, how, 0o600)) as file:
+                file.write(_HEADER.pack(_MARK, length, _checksum(key, pieces)))
+                file.writelines(pieces)
+            os.replace(temporary, path)
+        except OSError as error:
+            self.trouble = error.strerror
+            return False
+        finally:
+            with suppress(OSError):
+                temporary.unlink()
+        # A look at every entry is slow, so small writes share one.
+        written = _written_since_trim.get(self.folder, self._limit) + max(length, _LEAST_SIZE)
+        if written > self._limit // 64:
+            self._trim()
+            written = 0
+        _written_since_trim[self.folder] = written
+        return True
+
+    def _entries(self) -> Iterator[tuple[float, int, str]]:
+        for kind in get_args(Kind):
+            with suppress(OSError), os.scandir(self.folder / kind) as listing:
+                for entry in listing:
+                    with suppress(OSError):
+                        if _OURS.fullmatch(entry.name):
+                            status = entry.stat()
+                            yield status.st_mtime, max(status.st_size, _LEAST_SIZE), entry.path
+
+    def _trim(self) -> None:
+        """Removes what was used longest ago, and what a killed writer left."""
+        room, now = self._limit - self._limit // 64, time.time()
+        for used, size, path in sorted(self._entries(), reverse=True):
+            room -= size
+            if room < 0 or (path.endswith(".tmp") and now - used > _ABANDONED_SECONDS):
+                with suppress(OSError):
+                    os.unlink(path)
