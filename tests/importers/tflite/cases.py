@@ -6,6 +6,7 @@ import edgefuse as ef
 from tests.importers.tflite.oracle import assert_all_match, assert_equals_litert
 
 QUANTIZED = ("uint8", "int8", "int16")
+QUICK_BACKENDS = ("reference", "cpu")
 
 
 def quantization(dtype):
@@ -41,7 +42,7 @@ def several(graph, operator, inputs, dtypes, table=None, **fields):
 
 def thin_out(graph, backend):
     """GPU drivers are slow to build kernels, so they get only the last case of each operator."""
-    if backend in ("reference", "cpu"):
+    if backend in QUICK_BACKENDS:
         return
     main = graph.graph
     main.outputs = list({graph.name_of(n).split()[0]: n for n in main.outputs}.values())

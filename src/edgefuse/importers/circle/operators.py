@@ -32,7 +32,7 @@ def _as_output(node: Node, y: Value) -> Value:
     "INSTANCE_NORM",
     Options("InstanceNormOptions", 254, "epsilon:f32 fused_activation_function:i8"),
     types=FLOAT_OR_QUANTIZED,
-    note="Quantized tensors are computed in float32.",
+    note="quantized tensors are computed in float32",
 )
 def instance_norm(node: Node, *inputs: Value) -> Value:
     x, gamma, beta = _reals(node, *inputs)
@@ -48,7 +48,7 @@ def instance_norm(node: Node, *inputs: Value) -> Value:
     "RMS_NORM",
     Options("RmsNormOptions", 250, "epsilon:f32"),
     types=FLOAT_OR_QUANTIZED,
-    note="Quantized tensors are computed in float32.",
+    note="quantized tensors are computed in float32",
 )
 def rms_norm(node: Node, *inputs: Value) -> Value:
     x, gamma = _reals(node, *inputs)
@@ -73,7 +73,7 @@ def rope(node: Node, x: Value, sin: Value, cos: Value) -> Value:
     "GRU",
     Options("GRUOptions", 251, "fused_activation_function:i8 return_sequences:bool"),
     types=FLOAT,
-    note="Time is the first axis. Each run starts from the given state.",
+    note="time is the first axis; each run starts from the given state",
 )
 def gru(node: Node, *inputs: Value | None) -> Value:
     x, _, bias, _, recurrent_bias, first = inputs
@@ -102,7 +102,7 @@ _KEYS, _VALUES = 8, 9
 @operator(
     "ATTENTION",
     types=FLOAT,
-    note="Caches that are variables are kept; those that are inputs are read and not written.",
+    note="caches that are variables are kept; those that are inputs are read and not written",
 )
 def attention(node: Node, *inputs: Value) -> Value:
     x, _, _, _, _, cos, sin, mask, _, _, position = inputs
@@ -113,7 +113,7 @@ def attention(node: Node, *inputs: Value) -> Value:
         return Weights.of(node, inputs, [weights], asymmetric=False).times(y)
 
     def turned(y: Value) -> Value:
-        return _rotate(y, *(ops.expand_dims(table, [-2]) for table in (sin, cos)), _GPT_NEOX)
+        return _rotate(y, ops.expand_dims(sin, [-2]), ops.expand_dims(cos, [-2]), _GPT_NEOX)
 
     def cached(number: int, rows: Value) -> Value:
         """The cache with the new `rows` in it, as `(batch, groups, capacity, depth)`."""

@@ -15,7 +15,7 @@ import numpy as np
 
 from edgefuse import expr as E
 from edgefuse import operators as ops
-from edgefuse.dtypes import I8, I16, I32, I64, Array
+from edgefuse.dtypes import I8, I16, I32, I64, Array, DType
 from edgefuse.errors import ModelError
 from edgefuse.expr import Expr
 from edgefuse.graph import Value, apply
@@ -213,7 +213,7 @@ class IntegerCell(Cell):
         admit = short_fixed_point.ONE - forget if coupled else through(sigmoid, Gate.INPUT, cell)
         new = through(short_fixed_point.tanh_table(3), Gate.CELL, cell)
         cell = _shortened(forget * ops.cast(cell, I32), 15) + _shortened(admit * new, 15 + bits)
-        limit = int(min(np.float32(self.node.options.cell_clip) / self._cell_scale, I16.highest))
+        limit = _steps(self.node.options.cell_clip, self._cell_scale, I16)
         cell = ops.saturate(_clipped(cell, limit), I16)
 
         squashed = ops.cast(ops.table(cell, short_fixed_point.tanh_table(bits)), I32)
@@ -264,8 +264,12 @@ class IntegerCell(Cell):
         total = ops.matmul(hidden, w, a_zero=self._hidden.zero_point)
         total = products.add_bias(total, self.inputs[position + 1])
         total = rescale(total, node.input(position).scale * self._hidden.scale / state.scale)
-        limit = int(min(np.float32(node.options.proj_clip) / node.output.scale, I8.highest))
+        limit = _steps(node.options.proj_clip, node.output.scale, I8)
         return ops.saturate(_clipped(total + state.zero_point, limit), I8)
+
+
+def _steps(limit: float, scale: np.float32, dtype: DType) -> int:
+    return int(np.clip(np.float32(limit) / scale, 0, dtype.highest))
 
 
 def _shortened(product: Value, count: int) -> Value:

@@ -19,11 +19,11 @@ ONE = (1 << 15) - 1
 
 
 def _fixed(real: float, integer_bits: int = 0) -> int:
-    return round(real * 2 ** (15 - integer_bits))
+    return round(math.ldexp(real, 15 - integer_bits))
 
 
 def _multiply(a: Array | int, b: Array | int) -> Array:
-    return np.asarray((a * b + (1 << 14)) >> 15)
+    return np.asarray((np.multiply(a, b) + (1 << 14)) >> 15)
 
 
 def _shift_right(x: Array, count: int) -> Array:

@@ -63,7 +63,8 @@ class Suppression:
             apart = ~(overlaps(np.concatenate([kept_boxes, boxes]), boxes) > self.most_overlap)
             if len(scores) > 1:
                 apart |= (np.array([*kept, *batch]) // scores.shape[1])[:, None] != classes
-            alive, chosen = apart[:earlier].all(0), []
+            alive: Array = np.logical_and.reduce(apart[:earlier])
+            chosen: list[int] = []
             for n, label in enumerate(classes.tolist()):
                 if earlier + len(chosen) == self.most_kept:
                     break

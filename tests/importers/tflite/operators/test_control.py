@@ -119,16 +119,22 @@ def test_branches_of_different_shapes(backend):
     assert_equals_litert(g, backend, runs=with_counts(g, 0, 1, 0))
 
 
-def test_case_and_composite(backend):
+def test_case(backend):
     g = GraphBuilder()
     index, x = g.input(np.array(0, np.int32), name="count"), g.input(g.random((3,)))
-    bodies = [squared, halved, lambda sub, y: [binary(sub, "ADD", y, y)], squared]
-    *graphs, decomposition = (function(g, [("float32", (3,))], body) for body in bodies)
+    bodies = [squared, halved, lambda sub, y: [binary(sub, "ADD", y, y)]]
+    graphs = [function(g, [("float32", (3,))], body) for body in bodies]
     table = options("StablehloCase", branch_subgraph_indices=graphs)
-    y = g.add("STABLEHLO_CASE", [index, x], g.tensor("float32", (3,)), table)
-    table = schema.StableHLOCompositeOptionsT("acme.square", decomposition, [0], version=1)
-    g.case("STABLEHLO_COMPOSITE", [y], "float32", table)
+    g.case("STABLEHLO_CASE", [index, x], "float32", table)
     assert_equals_litert(g, backend, runs=with_counts(g, 0, 1, 2, -1, 7))
+
+
+def test_a_composite_runs_its_decomposition(backend):
+    g = GraphBuilder()
+    decomposition = function(g, [("float32", (3,))], squared)
+    table = schema.StableHLOCompositeOptionsT("acme.square", decomposition, [0], version=1)
+    g.case("STABLEHLO_COMPOSITE", [g.input(g.random((3,)))], "float32", table)
+    assert_equals_litert(g, backend)
 
 
 def handle(g, name):

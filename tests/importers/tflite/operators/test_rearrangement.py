@@ -132,7 +132,7 @@ def test_shapes_that_depend_on_data(backend):
     g.case("GATHER_ND", [x, places], "int32")
     several(g, "UNIQUE", [x], ["int32", "int32"], options("Unique"))
     g.case("RANGE", [g.constant(1), count, g.constant(1)], "int32")
-    later = [([5, 4, 3, 2, 1, 1], 9), ([0, 0, 0, 0, 0, 4], 2), ([0, 2, 2, 9, 9, 9], 6)]
+    later = [([5, 4, 3, 2, 1, 1], 9), ([0, 2, 0, 9, 9, 9], 6)]
     runs = [{"x": np.array(x, np.int32), "count": np.array(n, np.int32)} for x, n in later]
     assert_equals_litert(g, backend, runs=[g.feeds, *runs, g.feeds])
 

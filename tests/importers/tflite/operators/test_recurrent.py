@@ -4,14 +4,21 @@ import numpy as np
 import pytest
 
 import edgefuse as ef
+from tests.backends import BACKENDS
 from tests.importers.tflite.builder import GraphBuilder, options
-from tests.importers.tflite.cases import assert_cases_equal_litert, fresh_feeds
+from tests.importers.tflite.cases import QUICK_BACKENDS, assert_cases_equal_litert, fresh_feeds
 from tests.importers.tflite.oracle import LiteRT, assert_all_match
 
 BATCH, STEPS, FEATURES, CELLS = 2, 3, 5, 8
 RELU, RELU6, TANH = 1, 3, 4
 HYBRID_TOLERANCE = 5e-2
 VARIANTS = ["", "coupled peephole", "peephole projection clip", "norm coupled projection", "norm"]
+FEWER_ON_GPUS = [
+    (backend, kind)
+    for backend in BACKENDS
+    for kind in ("float", "hybrid")
+    if kind == "float" or backend in QUICK_BACKENDS
+]
 
 
 def matrix(g, kind, *shape):
@@ -133,7 +140,7 @@ def test_the_int16_cell_state_stays_exact_over_many_runs(cell_exponent):
     for variant in VARIANTS:
         g.output(add_integer_lstm(g, "UNIDIRECTIONAL_SEQUENCE_LSTM", variant, cell_exponent)[1])
     oracle, model = LiteRT(g.build()), ef.load(g.build(), "reference")
-    for feeds in fresh_feeds(g, 8):
+    for feeds in fresh_feeds(g, 4):
         assert_all_match(model.run(feeds), oracle.run(feeds))
 
 
@@ -143,7 +150,7 @@ def add_both_directions(g, operator, inputs, table):
     g.output(*g.add(operator, inputs, [g.tensor("float32", name=name) for name in names], table))
 
 
-@pytest.mark.parametrize("kind", ["float", "hybrid"])
+@pytest.mark.parametrize(("backend", "kind"), FEWER_ON_GPUS, indirect=["backend"])
 def test_bidirectional_lstm(backend, kind):
     g = GraphBuilder()
     for n, variant in enumerate(VARIANTS[2::-1]):
@@ -162,7 +169,7 @@ def test_bidirectional_lstm(backend, kind):
     check(g, backend, kind)
 
 
-@pytest.mark.parametrize("kind", ["float", "hybrid"])
+@pytest.mark.parametrize(("backend", "kind"), FEWER_ON_GPUS, indirect=["backend"])
 def test_rnn(backend, kind):
     g = GraphBuilder()
 

@@ -93,7 +93,7 @@ def case(node: Node, index: Value, *arguments: Any) -> list[Value]:
         "StableHLOCompositeOptions", 21, "name:str decomposition_subgraph_index:i32", second=True
     ),
     subgraphs="decomposition_subgraph_index",
-    note="Runs its decomposition.",
+    note="runs its decomposition",
 )
 def composite(node: Node, *arguments: Any) -> list[Any]:
     return node.tracer.call(node.options.decomposition_subgraph_index, arguments)
@@ -136,7 +136,7 @@ def _assigned_in(graphs: Sequence[Subgraph]) -> set[str | None]:
     "CALL_ONCE",
     Options("CallOnceOptions", 103, "init_subgraph_index:i32"),
     subgraphs="init_subgraph_index",
-    note="Runs while the model loads; what it assigns must be constant.",
+    note="runs while the model loads; what it assigns must be constant",
 )
 def call_once(node: Node) -> list[Value]:
     resources, index = _Resources.of(node), node.options.init_subgraph_index
@@ -171,7 +171,7 @@ def read_variable(node: Node, name: str) -> Value:
     return resources.variables[name].value
 
 
-@operator("ASSIGN_VARIABLE", types="resource", note="A variable keeps its first shape.")
+@operator("ASSIGN_VARIABLE", types="resource", note="a variable keeps its first shape")
 def assign_variable(node: Node, name: str, value: Value) -> list[Value]:
     resources = _Resources.of(node)
     if resources.initializing:

@@ -104,7 +104,7 @@ def _detector(node: Node, columns: int) -> _Detector:
 @operator(
     "TFLite_Detection_PostProcess",
     types="float32 uint8 int8",
-    note="A host step. Rows past the count of detections are zero.",
+    note="a host step; rows past the count of detections are zero",
 )
 def detection_post_process(
     node: Node, encodings: Value, scores: Value, anchors: Value
@@ -154,7 +154,7 @@ def _suppress(
     return ops.host(node.operation.operator, choose, inputs, outputs)
 
 
-@operator("NON_MAX_SUPPRESSION_V4", types="float32", note="A host step.")
+@operator("NON_MAX_SUPPRESSION_V4", types="float32", note="a host step")
 def hard_suppression(
     node: Node, boxes: Value, scores: Value, limit: Value, overlap: Value, score: Value
 ) -> tuple[Value, Value]:
@@ -162,7 +162,7 @@ def hard_suppression(
     return places, count
 
 
-@operator("NON_MAX_SUPPRESSION_V5", types="float32", note="A host step.")
+@operator("NON_MAX_SUPPRESSION_V5", types="float32", note="a host step")
 def soft_suppression(
     node: Node, boxes: Value, scores: Value, limit: Value, *thresholds: Value
 ) -> tuple[Value, ...]:

@@ -36,7 +36,7 @@ def _scales_at(node: Node, table: Value, index: Value) -> Value:
     return _per_row(scales, index.ndim + table.ndim - 1)
 
 
-@operator("EMBEDDING_LOOKUP", note="Tables of 8, 4 or 2 bits, with scales by row or by block.")
+@operator("EMBEDDING_LOOKUP", note="tables of 8, 4 or 2 bits, with scales by row or by block")
 def embedding_lookup(node: Node, index: Value, table: Value) -> Value:
     rows = ops.take(table, index, 0, negative="error")
     if table.dtype is node.output.dtype:

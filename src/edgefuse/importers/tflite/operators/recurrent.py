@@ -25,7 +25,7 @@ from edgefuse.importers.tflite.tracer import Node
 _ACTIVATION = "fused_activation_function:i8"
 _ASYMMETRIC = "asymmetric_quantize_inputs:bool"
 _LSTM_FIELDS = f"{_ACTIVATION} cell_clip:f32 proj_clip:f32"
-_HYBRID = "int8 weights, also with float32."
+_HYBRID = "int8 weights, also with float32"
 
 
 def _time_axis(node: Node, x: Value) -> int:
@@ -60,7 +60,7 @@ def _cell(node: Node, inputs: Inputs) -> Cell:
     "LSTM",
     Options("LSTMOptions", 14, f"{_LSTM_FIELDS} kernel_type:i8 {_ASYMMETRIC}"),
     types="float32 int8",
-    note=f"{_HYBRID} The full kernel, with int16 gates where it is integer.",
+    note=f"{_HYBRID}; the full kernel, with int16 gates where it is integer",
 )
 def lstm(node: Node, *inputs: Value | None) -> Value:
     if node.options.kernel_type:

@@ -19,7 +19,7 @@ from edgefuse.importers.tflite.registry import FLOAT, Options, operator
 from edgefuse.importers.tflite.tracer import Node
 
 _SEEDS = Options("RandomOptions", 114, "seed:i64 seed2:i64")
-_NOTE = "LiteRT's stream for the same seeds. With no seeds, the node's name seeds it."
+_NOTE = "LiteRT's stream for the same seeds; with none, the node's name seeds it"
 _THREEFRY = 2
 
 
@@ -103,7 +103,7 @@ def normal(node: Node, shape: Value) -> Value:
     return ops.reshape(ops.slice_axis(flat, 0, 0, E.volume(sizes)), sizes)
 
 
-@operator("MULTINOMIAL", _SEEDS, types=FLOAT, note=f"{_NOTE} Sums are float32, not float64.")
+@operator("MULTINOMIAL", _SEEDS, types=FLOAT, note=f"{_NOTE}; sums are float32, not float64")
 def multinomial(node: Node, logits: Value, samples: Value) -> Value:
     (batch, classes), (count,) = logits.shape, ops.sizes_of(samples)
     words = _draw(node, batch * count * 2, batch * E.ceil_div(count, 4) * 2048)

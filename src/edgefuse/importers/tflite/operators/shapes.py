@@ -51,7 +51,7 @@ def range_(node: Node, start: Value, limit: Value, delta: Value) -> Value:
     return ops.iota([count], 0, start.dtype) * delta + start
 
 
-@operator("WHERE", note="A host step.")
+@operator("WHERE", note="a host step")
 def where(node: Node, x: Value) -> tuple[Value, ...]:
     def positions(data: Array) -> list[Array]:
         return [np.ascontiguousarray(np.argwhere(data), np.int64)]
@@ -59,7 +59,7 @@ def where(node: Node, x: Value) -> tuple[Value, ...]:
     return ops.host("WHERE", positions, [x], [((None, x.ndim), I64)])
 
 
-@operator("UNIQUE", note="A host step.")
+@operator("UNIQUE", note="a host step")
 def unique(node: Node, x: Value) -> tuple[Value, ...]:
     (length,), index_type = x.shape, node.operation.outputs[1].dtype
 

@@ -23,7 +23,7 @@ _BODIES: dict[str, P.ReduceKind] = {
     "AND": "min", "OR": "max", "LOGICAL_AND": "min", "LOGICAL_OR": "max",
 }  # fmt: skip
 _FUNCTIONS: dict[int, P.ReduceKind] = {1: "add", 2: "mul", 3: "min", 4: "max", 5: "min", 6: "max"}
-_BODY_NOTE = "Its body is one sum, product, minimum or maximum."
+_BODY_NOTE = "its body is one sum, product, minimum or maximum"
 
 
 def _kind_of(node: Node, body: int) -> P.ReduceKind:
@@ -184,7 +184,7 @@ def gather(node: Node, x: Value, indices: Value) -> Value:
         "scatter_dims_to_operand_dims:[i64] index_vector_dim:i64 unique_indices:bool "
         "update_computation_subgraph_index:i32",
     ),
-    note="Its body replaces, or is one sum, product, minimum or maximum.",
+    note="its body replaces, or is one sum, product, minimum or maximum",
 )
 def scatter(node: Node, x: Value, indices: Value, updates: Value) -> Value:
     options, body = node.options, node.options.update_computation_subgraph_index
