@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from edgefuse.dtypes import BOOL, F32, F64, INDEX, DType
+from edgefuse.dtypes import BOOL, F32, F64, INDEX, DType, unsigned
 from edgefuse.kernel import ir
 from edgefuse.target import Target
 
@@ -48,7 +48,7 @@ class Dialect(ABC):
         return self.types[dtype.name]
 
     def stored_type(self, dtype: DType) -> str:
-        return "uchar" if dtype is BOOL else self.type(dtype)
+        return self.type(unsigned(dtype.itemsize) if dtype is BOOL or dtype.is_narrow else dtype)
 
     def widen_half(self) -> str:
         """The function from a float16's bits to a float."""

@@ -120,3 +120,12 @@ OTHERS = {
     "scores read twice": (transposed_rows, [noise(1, 2, 6, 4), noise(1, 2, 6, 4, seed=2)]),
 }
 CASES = PRODUCTS | OTHERS
+RESIZED = {
+    "residual": (residual, lambda n: [noise(2, n, n + 1, 8)]),
+    "separable": (separable, lambda n: [noise(1, n + 2, n, 8)]),
+    "int8": (PRODUCTS["uint8"][0], lambda n: [integers(n, 3, 2, 5, dtype=np.uint8)]),
+    "batched": (ops.matmul, lambda n: [noise(n, 3, n + 1), noise(n, n + 1, n + 2)]),
+    "softmax": (ops.softmax, lambda n: [noise(n, 3 * n)]),
+    "attention": (self_attention, lambda n: [noise(1, n, 16), noise(1, 1, 1, n) * (n > 9)]),
+}
+"""Functions, with their inputs at any size."""

@@ -237,8 +237,9 @@ class Operands:
         x = ir.splat(x, lanes)
         if element.itemsize < 4 and valid.lanes == 1 and lanes * element.itemsize >= 4:
             words = E.bitcast(x, I32) ^ flip * 0x01010101
-            return E.bitcast(E.select(valid, words, (fill & 0xFF) * 0x01010101), element)
-        return E.select(valid, E.bitcast(x ^ flip, I8) if flip else x, fill)
+            words = ir.splat(E.select(valid, words, (fill & 0xFF) * 0x01010101), words.lanes)
+            return E.bitcast(words, element)
+        return ir.splat(E.select(valid, E.bitcast(x ^ flip, I8) if flip else x, fill), lanes)
 
     def _chunk(self, pieces: Sequence[Expr]) -> Expr:
         return E.bitcast(join(pieces), I32) if self.arithmetic.is_packed else join(pieces)

@@ -1,0 +1,160 @@
+"""Times the GPU backends and PyTorch in turns, after checking every answer.
+
+    python benchmarks/gpu.py [--backends cuda opencl] [--networks resnet50] [--tune] [--profile]
+
+Batch 1 is timed from host arrays to host arrays. Batch 32 has its input on the device. Expected
+answers are ONNX Runtime's on the CPU. `--model` adds a file, which is checked against `cpu`.
+"""
+
+import argparse
+import multiprocessing
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from itertools import product
+from pathlib import Path
+
+import networks
+import numpy as np
+import onnxruntime
+
+import edgefuse as ef
+from edgefuse.api.inspection import profile
+
+TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2}
+SETTINGS = {"fp32": ("fp32", 1), "fp16": ("fp16", 1), "fp16x32": ("fp16", 32)}
+TOKENS = 64
+
+
+@cache
+def model_file(name, batch):
+    if name == "encoder":
+        return networks.encoder(TOKENS)
+    return Path(name).read_bytes() if Path(name).suffix else getattr(networks, name)(batch)
+
+
+def feeds_for(model):
+    random = np.random.default_rng(0)
+
+    def feed(spec):
+        if spec.dtype == np.int64:
+            return random.integers(0, 30000 if spec.name == "input_ids" else 2, spec.shape)
+        shape = [n if isinstance(n, int) else 1 for n in spec.shape]
+        if spec.dtype.kind == "f":
+            return random.standard_normal(shape, np.float32)
+        return random.integers(0, 256, shape).astype(spec.dtype)
+
+    return {spec.name: feed(spec) for spec in model.inputs}
+
+
+def compile_ahead(name, precision, batch, backend, options):
+    """Fills the disk cache."""
+    model = ef.load(model_file(name, batch), backend, precision=precision, **options)
+    model.run(feeds_for(model))
+
+
+def median_times(runners, rounds=7, seconds=0.04):
+    """Milliseconds for each, from short bursts that take turns."""
+    samples = {label: [] for label in runners}
+    for _, (label, run) in product(range(rounds), runners.items()):
+        run()
+        end = time.perf_counter() + seconds
+        while (start := time.perf_counter()) < end:
+            run()
+            samples[label].append(time.perf_counter() - start)
+    return {label: 1e3 * statistics.median(times) for label, times in samples.items()}
+
+
+def peers(name, precision, batch, feeds):
+    import gpu_peer
+
+    dtype, array = gpu_peer.DTYPES[precision], next(iter(feeds.values()))
+    if name == "encoder":
+        forward = gpu_peer.encoder(dtype)
+    else:
+        forward = gpu_peer.convolutional(model_file(name, batch), dtype)
+    return {
+        f"PyTorch {mode}": gpu_peer.runner(
+            forward, array, graphed=mode == "graph", on_device=batch > 1
+        )
+        for mode in ("graph", "eager")
+    }
+
+
+def first_output(model, feeds):
+    return next(iter(model.run(feeds).values()))
+
+
+def on_device(backend, feeds):
+    tensors = {name: ef.device(backend).empty(x.shape, x.dtype) for name, x in feeds.items()}
+    for name, tensor in tensors.items():
+        tensor.copy_from(feeds[name])
+    return tensors
+
+
+def measure(name, precision, batch, variants, show_profile):
+    data, runners, models = model_file(name, batch), {}, {}
+    for label, (backend, options) in variants.items():
+        model = models[label] = ef.load(data, backend, precision=precision, **options)
+        feeds = feeds_for(model)
+        runners[label] = partial(
+            first_output, model, on_device(backend, feeds) if batch > 1 else feeds
+        )
+    if Path(name).suffix:
+        expected = first_output(ef.load(data, "cpu"), feeds)
+    else:
+        expected = onnxruntime.InferenceSession(data).run(None, feeds)[0]
+        runners |= peers(name, precision, batch, feeds)
+    errors = {
+        label: np.abs(run().astype(float) - expected).max() / np.abs(expected.astype(float)).max()
+        for label, run in runners.items()
+        if label in models or name != "encoder"
+    }
+    limit = TOLERANCE[precision] * (expected.dtype.kind == "f")
+    times = median_times(runners)
+    for label, spent in times.items():
+        share = f"{spent / times['PyTorch graph']:.2f}" if "PyTorch graph" in times else ""
+        kernels = len(models[label].plan.kernels) if label in models else ""
+        error = f"{errors[label]:.0e}" if label in errors else ""
+        cells = (Path(name).stem, precision, batch, label, f"{spent:.3f}", share, kernels, error)
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
+    for label, model in models.items() if show_profile else ():
+        for row in [profile(model, feeds) for _ in range(3)][-1]:
+            heading = " ".join(row.kernel.source.split("\n")[:2]).partition("__")[0]
+            print(f"  {label} {1e6 * row.seconds:7.1f} us  {heading.partition('extern')[0]}")
+    return all(error <= limit for error in errors.values())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backends", nargs="+", default=["cuda", "opencl"])
+    parser.add_argument("--networks", nargs="*", default=["mobilenet_v2", "resnet50", "encoder"])
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--model", action="append", default=[], help="a .tflite or .onnx file")
+    parser.add_argument("--tune", action="store_true", help="also time tune=True")
+    parser.add_argument("--unfused", action="store_true", help="also time fuse=False")
+    parser.add_argument("--profile", action="store_true", help="list each kernel's time")
+    args = parser.parse_args()
+    variants = {backend: (backend, {}) for backend in args.backends}
+    first = args.backends[0]
+    if args.unfused:
+        variants[f"{first} unfused"] = (first, {"fuse": False})
+    cases = [(name, *SETTINGS[key]) for name in args.networks for key in args.settings]
+    cases = [case for case in cases if case[0] != "encoder" or case[2] == 1]
+    cases += [(path, "fp32", 1) for path in args.model]
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        jobs = [pool.submit(compile_ahead, *c, *v) for c in cases for v in variants.values()]
+        for job in jobs:
+            job.result()
+    if args.tune:
+        variants[f"{first} tuned"] = (first, {"tune": True})
+    print(*(f"{backend}: {ef.device(backend).name}" for backend in args.backends), sep="\n")
+    print("| Model | Precision | Batch | Runtime | ms | Of PyTorch graph | Kernels | Error |")
+    print("|---" * 8 + "|")
+    if not all([measure(*case, variants, args.profile) for case in cases]):  # noqa: C419
+        raise SystemExit("an answer is outside its tolerance")
+
+
+if __name__ == "__main__":
+    main()

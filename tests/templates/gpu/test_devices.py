@@ -1,0 +1,94 @@
+"""The GPU templates on the devices at hand, against the reference backend."""
+
+import numpy as np
+import pytest
+
+from edgefuse import operators as ops
+from tests.backends import assert_matches
+from tests.gpus import GPU_BACKENDS, driver_of
+from tests.graphs import load_function, noise, run_function
+from tests.templates.gpu import cases
+from tests.templates.gpu.simulation import KINDS, tiling
+
+TOLERANCE = {"fp32": 1e-4, "fp16": 5e-3}
+
+
+@pytest.fixture(params=GPU_BACKENDS)
+def gpu(request):
+    """A backend that has a real GPU. Simulated ones stand in for it elsewhere."""
+    if driver_of(request.param).kind != "gpu":
+        pytest.skip(f"{request.param} has no GPU here")
+    return request.param
+
+
+def check(function, arrays, backend, precision="fp32", **options):
+    results = run_function(function, arrays, backend, precision=precision, **options)
+    for result, expected in zip(results, run_function(function, arrays, "reference"), strict=True):
+        assert_matches(result, expected, TOLERANCE[precision])
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.parametrize("name", cases.CASES)
+def test_every_kind_of_tile(gpu, name, precision):
+    for kind in KINDS if name in cases.PRODUCTS else ["best"]:
+        with tiling(kind, seed=len(name)):
+            check(*cases.CASES[name], gpu, precision)
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.parametrize("name", cases.RESIZED)
+def test_one_program_takes_many_shapes(gpu, name, precision):
+    function, arrays_for = cases.RESIZED[name]
+    model = load_function(function, arrays_for(4), gpu, precision=precision)
+    for size in (4, 21, 2, 64, 131, 600 * (name == "attention") or 3):
+        (expected,) = run_function(function, arrays_for(size), "reference")
+        assert_matches(*model.run(arrays_for(size)).values(), expected, TOLERANCE[precision])
+
+
+def test_fast_math_stays_near_float32(gpu):
+    function, arrays = cases.CASES["residual"]
+    (result,) = run_function(function, arrays, gpu, fast_math=True)
+    assert_matches(result, *run_function(function, arrays, "reference"), 2e-3)
+
+
+def through_half_storage(x):
+    """`x` again, as the stored result of a kernel."""
+    return ops.pool("max", x, [1])
+
+
+def saturating(x):
+    x = through_half_storage(x)
+    return ops.gelu(x), ops.unary("tanh", x), ops.unary("sigmoid", x), ops.softplus(x)
+
+
+HALF_FAULTS = {
+    "norm near 300": (
+        lambda x: ops.normalize(through_half_storage(x), [-1], 1e-5),
+        [np.round(noise(1, 3, 768) * 8) + 300],
+    ),
+    "mean of many": (
+        lambda x: ops.mean(through_half_storage(x)),
+        [np.ones((1, 25_000, 4), np.float32)],
+    ),
+    "sum read again": (
+        lambda x: through_half_storage(ops.reduce("add", x, [1]) / 1e5),
+        [np.ones((2, 100_000, 2), np.float32)],
+    ),
+    "saturation": (
+        lambda x: (*saturating(x), ops.softmax(through_half_storage(x))),
+        [np.array([[[-1e4, -100, 100, 1e4]] * 2], np.float32)],
+    ),
+    "attention mask": cases.CASES["self-attention"],
+    "border tiles": cases.CASES["residual"],
+    "large inputs": (
+        lambda x: ops.matmul(x, cases.weights(32, 16) * 1e-6),
+        [noise(8, 32) * 1e6],
+    ),
+}
+
+
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+@pytest.mark.parametrize("name", HALF_FAULTS)
+def test_half_precision_does_not_overflow(backend, name):
+    driver_of(backend)
+    check(*HALF_FAULTS[name], backend, "fp16")
