@@ -199,6 +199,14 @@ CASES = {
         np.arange(-300, 300, dtype=np.int32).reshape(-1, 3),
     ),
     "int64 arithmetic": (int64_arithmetic, ANY_INT32, ANY_INT32[::-1], between(0, 63)),
+    "int64 positions": (
+        lambda x: [
+            y
+            for n in [ops.arg_extreme("max", x, 1)]
+            for y in (n, n / 4, n % 4, -n, ops.cast(n % 4 * 3 + 1, F32), ops.take_along(x, n, 1))
+        ],
+        noise(5, 11),
+    ),
     "views": (
         lambda x: [
             ops.strided_slice(x, [slice(None, None, -1), slice(1, None, 2), slice(5, 0, -3)]),

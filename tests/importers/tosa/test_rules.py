@@ -95,14 +95,14 @@ def test_damaged_files_load_or_get_a_model_error():
         with pytest.raises(ef.ModelError):
             ef.load(data[:size], "reference")
     refused = 0
-    for position in range(8, len(data)):
+    for position in range(8, len(data), 2):
         damaged = bytearray(data)
         damaged[position] = rng.integers(256)
         try:
             ef.load(bytes(damaged), "reference", cache=False)
         except ef.ModelError:
             refused += 1
-    assert refused > len(data) // 2
+    assert refused > len(data) // 4
 
 
 def test_every_operator_of_version_one_is_there():

@@ -93,11 +93,15 @@ def _feeds(file: ModelFile, shapes: Mapping[str, Sequence[int]]) -> dict[str, Va
 
 
 def _shape(spec: TensorSpec, given: Sequence[int] | None) -> Sequence[int]:
-    fixed = [extent for extent in spec.shape or () if isinstance(extent, int)]
+    fixed = {axis: n for axis, n in enumerate(spec.shape or ()) if isinstance(n, int)}
     if given is None:
         if spec.shape is None or len(fixed) < len(spec.shape):
             raise InputError(f'input "{spec.name}" has the dynamic shape {spec.shape}; give it one')
-        return fixed
-    if min(given, default=1) < 1 or (spec.shape is not None and len(given) != len(spec.shape)):
+        return list(fixed.values())
+    if (
+        min(given, default=1) < 1
+        or (spec.shape is not None and len(given) != len(spec.shape))
+        or any(given[axis] != n for axis, n in fixed.items())
+    ):
         raise InputError(f'input "{spec.name}" of shape {spec.shape} cannot be {tuple(given)}')
     return given

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import reduce
 
 from edgefuse import expr as E
 from edgefuse.dtypes import I32, INDEX
@@ -105,7 +106,7 @@ def _index(node: Expr) -> Expr | None:
     args = [arg.cast(I32) for arg in node.args]
     if node.op == "sum":
         terms = [x * k for x, k in zip(args, node.attr[0], strict=True)]
-        return sum(terms[1:], terms[0]) + int(node.attr[1])
+        return reduce(Expr.__add__, terms) + int(node.attr[1])
     if node.op == "product":
         return math.prod(args[1:], start=args[0])
     if node.op in ("floordiv", "mod"):

@@ -97,6 +97,9 @@ def _biased(node: Expr, lower: Lower) -> Ref | None:
     for total, bias in (map(lower, order) for order in (node.args, node.args[::-1])):
         conv = S.before_reshape(total, same_channels=True).made_by(*_CONVOLUTIONS)
         vectors = _per_channel(total, bias)
+        room = 1 << (47 if total.type == "INT48" else 31)
+        if node.dtype is I64 and max(-node.lo, node.hi) >= room:
+            return None
         if conv and vectors and not np.any(conv.inputs[2].data):
             inputs = [*conv.inputs[:2], S.constant(vectors[0], total.type), *conv.inputs[3:]]
             shape = conv.outputs[0].shape

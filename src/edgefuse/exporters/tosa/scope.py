@@ -11,7 +11,7 @@ from edgefuse.dtypes import I32, INDEX, DType
 from edgefuse.exporters.tosa import steps as S
 from edgefuse.exporters.tosa.elements import Elements
 from edgefuse.exporters.tosa.steps import Ref, Shape
-from edgefuse.exporters.tosa.storage import offset_of, stored_type
+from edgefuse.exporters.tosa.storage import offset_of, stored_type, tightened
 from edgefuse.expr import Expr
 from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
@@ -78,7 +78,7 @@ class Scope:
             if axis in used:
                 line = np.arange(shape_of(over)[n]).reshape(-1, *[1] * (over.ndim - 1 - n))
                 known[axis] = self.elements.constant(line, INDEX)
-        return E.substitute(x, known)
+        return E.transform(x, known, tightened)
 
 
 def _less_offset(x: Expr) -> Expr:

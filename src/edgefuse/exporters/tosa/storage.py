@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from edgefuse.dtypes import I32, DType
+from edgefuse import expr as E
+from edgefuse.dtypes import I32, I64, DType
 from edgefuse.expr import Expr
+from edgefuse.expr.scalar import rebuild
 from edgefuse.importers.tosa.records import DTYPES
 
 _TYPES = {dtype: name for name, dtype in DTYPES.items() if name not in ("INT4", "INT48", "SHAPE")}
@@ -30,6 +32,24 @@ def working_type(x: Expr) -> str:
 def stored_type(x: Expr) -> str:
     """The type that a tensor of `x` is kept in."""
     return type_of(x.dtype) if x.dtype.bits <= 32 else working_type(x)
+
+
+def tightened(x: Expr) -> Expr:
+    """An equal expression, in a form whose bounds show that an int64 fits int32, if one is known."""
+    if x.dtype is not I64 or fits(x):
+        return x
+    if x.op == "select" and x.args[0].op == "lt" and x.args[0].args[1].is_const:
+        (tested, limit), (below, other) = x.args[0].args, x.args[1:]
+        if tested.dtype is I64:  # Such as an index that counts from the end.
+            below = E.substitute(below, {tested: E.minimum(tested, limit - 1)})
+            return E.select(x.args[0], below, other)
+    if x.op in ("div", "rem", "neg", "abs") and all(map(fits, x.args)):
+        limiting = x.args if x.op == "rem" else x.args[:1]
+        reach = min(max(-arg.lo, arg.hi) for arg in limiting)
+        if reach <= I32.highest and x.args[0].lo > I32.lowest:
+            narrow = rebuild(x, tuple(arg.cast(I32) for arg in x.args))
+            return E.clamp(narrow, -reach, reach).cast(I64)
+    return x
 
 
 def offset_of(dtype: DType) -> int:

@@ -110,7 +110,7 @@ def arithmetic_right_shift(x: Value, y: Value, *, round: bool) -> Value:
 
 @operator("MUL", forms("T T INT8 -> INT32", T=INTEGERS), forms("T T INT8 -> T", T=FLOATS))
 def multiply(x: Value, y: Value, shift: Value) -> Value:
-    count = scalar(shift, "shift")
+    count = int(scalar(shift, "shift"))
     require(0 <= count <= 63, f"shift must be from 0 to 63, not {count}")
     require(x.dtype is I32 or count == 0, f"shift must be 0 for {x.dtype}, not {count}")
 

@@ -122,7 +122,7 @@ def decode(data: bytes | memoryview, type: str, count: int) -> Array:
 
 def encode(array: Array, type: str) -> bytes:
     """The inverse of `decode`."""
-    raw = np.ascontiguousarray(array, DTYPES[type].numpy).reshape(-1).view(np.uint8)
+    raw: Array = np.ascontiguousarray(array, DTYPES[type].numpy).reshape(-1).view(np.uint8)
     if type == "INT4":
         pairs = np.pad(raw, (0, raw.size % 2)).reshape(-1, 2)
         raw = pairs[:, 0] & 15 | pairs[:, 1] << 4
