@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from edgefuse import expr as E
@@ -23,8 +23,12 @@ from edgefuse.templates.site import Backing, Packed, Site
 _UNNAMED = "unnamed_kernel"
 
 
-def assemble(storage: Storage, target: Target, options: Options) -> Program:
-    return _Assembler(storage, target, options).program()
+Keep = Callable[[Array], Array]
+"""Takes each packed constant as it is made, and gives the equal array that the Program holds."""
+
+
+def assemble(storage: Storage, target: Target, options: Options, keep: Keep) -> Program:
+    return _Assembler(storage, target, options, keep).program()
 
 
 def _flops(node: Node) -> E.Dim:
@@ -45,7 +49,8 @@ def _name(value: Value | None) -> str:
 
 
 class _Assembler:
-    def __init__(self, storage: Storage, target: Target, options: Options) -> None:
+    def __init__(self, storage: Storage, target: Target, options: Options, keep: Keep) -> None:
+        self.keep = keep
         self.storage, self.fused, self.target, self.options = (
             storage,
             storage.fused,
@@ -116,7 +121,7 @@ class _Assembler:
                 record = TensorRecord(
                     _name(backing.source), "constant", dtype_of(data.dtype), shape, nbytes
                 )
-                self.constants[self._add(backing, record)] = data
+                self.constants[self._add(backing, record)] = self.keep(data)
             else:
                 count, dtype = E.as_expr(backing.count), backing.dtype
                 name = f"{backing.stem}:{len(self.groups)}"
@@ -155,7 +160,9 @@ class _Assembler:
                     self.lifetimes[n] = (min(first, start), max(last, end))
 
     def _group(self, group: Group) -> list[Launch]:
-        site = Site(group, self.storage, self.target, self.options)
+        choices, position = self.options.choices, len(self.groups)
+        choice = choices[position] if position < len(choices) else 0
+        site = Site(group, self.storage, self.target, self.options, choice)
         templates.emit(site)
         launches = [
             Launch(
@@ -176,9 +183,15 @@ class _Assembler:
         used = {t for launch in launches for t in launch.tensors}
         traffic += sum(self.constants[t].nbytes for t in used if t in self.constants)
         name = "+".join(dict.fromkeys(kernel.name for kernel in site.kernels))
+        buffers = [buffer for kernel in site.kernels for buffer in kernel.parameters]
+        writes = {self.ids[site.backing[buffer]] for buffer in buffers if buffer.writable}
+        work = E.as_expr(sum(map(_flops, nodes))), E.as_expr(traffic)
         self.groups.append(
-            GroupRecord(name, origins, E.as_expr(sum(map(_flops, nodes))), E.as_expr(traffic))
+            GroupRecord(name, origins, *work, tuple(sorted(used - writes)), tuple(sorted(writes)))
         )
+        for backing in site.backing.values():
+            if isinstance(backing, Packed):
+                self.ids.pop(backing, None)
         return launches
 
     def _is_piece(self, y: Value) -> bool:

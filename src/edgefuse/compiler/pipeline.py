@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from edgefuse import templates
-from edgefuse.compiler.assembly import assemble
+from edgefuse.compiler.assembly import Keep, assemble
 from edgefuse.fusion import choose_storage, fuse
 from edgefuse.graph import Graph
 from edgefuse.options import Options
@@ -14,8 +14,10 @@ from edgefuse.program import Program
 from edgefuse.target import Target
 
 
-def compile_graph(graph: Graph, target: Target, options: Options) -> Program:
+def compile_graph(
+    graph: Graph, target: Target, options: Options, keep: Keep = lambda data: data
+) -> Program:
     graph = simplify(graph, options)
     fused = fuse(graph, target, options, partial(templates.accepts, target=target, options=options))
     storage = choose_storage(fused, options)
-    return assemble(storage, target, options)
+    return assemble(storage, target, options, keep)

@@ -66,6 +66,10 @@ class Builder:
     def store(self, buffer: ir.Buffer, index: E.Operand, value: Expr) -> None:
         self.emit(ir.Store(buffer, E.as_expr(index), value))
 
+    def prefetch(self, buffer: ir.Buffer, index: Expr) -> None:
+        """Asks a CPU to bring an element into its cache. The index need not be in range."""
+        self.emit(ir.Instruction("prefetch", (), (index,), (buffer,)))
+
     def barrier(self) -> None:
         self.emit(ir.Instruction("barrier"))
 

@@ -16,6 +16,8 @@ from edgefuse.expr import Expr
 _LN2_HIGH = 0.693359375
 """Has few enough bits that its product with any exponent is exact."""
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_LEAST = -87.33655
+"""The logarithm of the smallest normal float."""
 _ROUNDER = 1.5 * 2**23
 """Adding it leaves a small number's nearest integer in the low bits of the sum."""
 _EXP = (0.49999998150753083, 0.16666543466889522, 0.041667200434059054, 0.008366541406275558,
@@ -51,9 +53,9 @@ def _split_exponential(x: Expr) -> tuple[Expr, Expr]:
 def exp(x: Expr) -> Expr:
     # Two factors, because 2**128 is no float although results just under it are. Results that
     # would be subnormal are zero: some processors take a hundred times longer over those.
-    n, p = _split_exponential(E.clamp(x, -87.3, 89))
+    n, p = _split_exponential(E.clamp(x, _LEAST, 89))
     scale = _power_of_two(n >> 1)
-    return E.select(x < -87.3, 0, E.fma(p, scale, scale) * _power_of_two(n - (n >> 1)))
+    return E.select(x < _LEAST, 0, E.fma(p, scale, scale) * _power_of_two(n - (n >> 1)))
 
 
 def _expm1_in_range(x: Expr) -> Expr:
@@ -72,7 +74,7 @@ def tanh(x: Expr) -> Expr:
 
 def sigmoid(x: Expr) -> Expr:
     n, p = _split_exponential(E.clamp(-x, -20, 88))
-    return E.select(x < -87.3, 0, 1 / (E.fma(p, _power_of_two(n), _power_of_two(n)) + 1))
+    return E.select(x < _LEAST, 0, 1 / (E.fma(p, _power_of_two(n), _power_of_two(n)) + 1))
 
 
 def erf(x: Expr) -> Expr:

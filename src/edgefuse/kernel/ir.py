@@ -61,6 +61,13 @@ def shuffle(x: Expr, picks: Sequence[int], y: Expr | None = None) -> Expr:
     return E.make("shuffle", x.dtype, parts, tuple(picks), lanes=len(picks), bounds=bounds)
 
 
+def extend(x: Expr, used: int, lanes: int, fill: Expr) -> Expr:
+    """The `used` lanes of `x`, followed by the scalar `fill` up to `lanes`."""
+    size = max(used, 2)
+    picks = [n if n < used else size for n in range(lanes)]
+    return shuffle(splat(x, size), picks, splat(fill, size))
+
+
 def fold_lanes(kind: str, x: Expr) -> Expr:
     """The `add`, `mul`, `min` or `max` of a vector's lanes, whose number is a power of two."""
     while x.lanes > 1:

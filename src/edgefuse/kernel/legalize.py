@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from edgefuse import expr as E
-from edgefuse.dtypes import F16, F32, I8, I16, I32, I64, INDEX, U8, DType, unsigned
+from edgefuse.dtypes import F16, F32, I8, I16, I32, INDEX, U8, DType, unsigned
 from edgefuse.expr import Expr
 from edgefuse.expr.scalar import rebuild
-from edgefuse.kernel import ir, narrow
+from edgefuse.kernel import ir, narrow, rescaling
 from edgefuse.kernel.functions import FUNCTIONS
 from edgefuse.target import Target
 
@@ -27,7 +27,15 @@ class _Legalizer:
 
     def lower(self, root: Expr) -> Expr:
         done = self._done
-        for node in E.postorder([root], done):
+        pending = [root]
+        while pending:
+            node = pending[-1]
+            if node not in done and (better := self._improve(node)) is not None:
+                done[node] = self.lower(better)
+            missing = [] if node in done else [arg for arg in node.args if arg not in done]
+            pending += missing
+            if missing or pending.pop() in done:
+                continue
             args = tuple([done[arg] for arg in node.args])
             if self._lacks(node.dtype) or (node.op == "cast" and self._lacks(node.args[0].dtype)):
                 expanded = self._as_bits(node, args)
@@ -40,6 +48,20 @@ class _Legalizer:
             done.update((arg, arg) for arg in args)
             done[node] = self.lower(expanded)
         return done[root]
+
+    def _improve(self, x: Expr) -> Expr | None:
+        """A cheaper equal of a node whose arguments are not yet rewritten."""
+        if x.dtype is not I32 or self.target.has_work_groups:
+            return None
+        if x.op == "max":
+            return rescaling.clamp_first(x)
+        if x.op == "add" and x.args[0].op == "min" and x.args[1].is_const:
+            # The offset of an operand's form, moved inside a clamp, meets the zero point there.
+            (inner, top), offset = x.args[0].args, x.args[1]
+            moved = rescaling.clamp_first(inner) if inner.op == "max" else None
+            if moved is not None and top.is_const and max(abs(top.lo), abs(offset.lo)) < 1 << 29:
+                return E.minimum(moved + offset, top + offset)
+        return None
 
     def _lacks(self, dtype: DType) -> bool:
         return dtype.is_narrow and not (dtype is F16 and self._has_half)
@@ -71,9 +93,11 @@ class _Legalizer:
         if op == "sigmoid":
             return 1 / (E.unary("exp", -x.args[0]) + 1)
         if op == "rescale":
-            return _rescale(*x.args, double=x.attr, target=self.target)
-        if op == "dot" and not (self.target.has_dot4 or x.attr == "s16s16" and self.target.triple):
-            return _dot(*x.args, kind=x.attr)
+            return rescaling.expand(x.args[0], x.args[1], x.args[2], x.attr, self.target)
+        if op == "dot" and not (
+            self.target.triple or (self.target.has_dot4 and x.attr != "s16s16")
+        ):
+            return _dot(x.args[0], x.args[1], x.args[2], x.attr)
         if op in ("min", "max") and dtype.is_float and not self.target.has_feature("neon"):
             a, b = x.args
             beaten = b < a if op == "min" else a < b
@@ -101,12 +125,3 @@ def _dot(total: Expr, a: Expr, b: Expr, kind: str) -> Expr:
         left = (a >> shift).cast(I16 if width == 16 else U8 if kind == "u8s8" else I8)
         total += left.cast(I32) * (b >> shift).cast(I16 if width == 16 else I8).cast(I32)
     return total
-
-
-def _rescale(x: Expr, multiplier: Expr, shift: Expr, double: bool, target: Target) -> Expr:
-    wide, count = x.cast(I64), shift.cast(I64)
-    half = 1 << (count - 1)
-    if double:
-        nudge = E.select(x < 0, E.const(-(1 << 30), I32), 1 << 30)
-        half += E.select(shift > 31, nudge, 0).cast(I64)
-    return ((wide * multiplier.cast(I64) + half) >> count).cast(I32)

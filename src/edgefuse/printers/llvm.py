@@ -59,6 +59,8 @@ def lane_of(x: Expr, n: int) -> Expr:
 class _Scope:
     lines: list[str] = field(default_factory=list)
     known: list[object] = field(default_factory=list)
+    sure: int = 0
+    """The outermost level from which this scope is sure to be reached. Loads move no further."""
 
 
 class _Printer:
@@ -105,8 +107,8 @@ class _Printer:
         self._passing.clear()
 
     @contextmanager
-    def _scope(self) -> Iterator[list[str]]:
-        self.scopes.append(_Scope())
+    def _scope(self, entered: bool = False) -> Iterator[list[str]]:
+        self.scopes.append(_Scope(sure=self.scopes[-1].sure if entered else len(self.scopes)))
         yield self.scopes[-1].lines
         for key in self.scopes.pop().known:
             self._values.pop(key, None)
@@ -145,7 +147,7 @@ class _Printer:
         start, stop = self.value(loop.start)[0], self.value(loop.stop)[0]
         runs = self.value(loop.start < loop.stop)[0]
         self._here(f"; for {name}")
-        with self._scope() as lines:
+        with self._scope(entered=runs == "true") as lines:
             self._keep(loop.name, f"%{name}", len(self.scopes) - 1)
             self.block(loop.body)
         self.scopes[-1].lines += [
@@ -300,7 +302,7 @@ class _Printer:
         if x.dtype is BOOL:
             return self.value(ir.load(buffer, index, valid, U8).ne(0))
         line, own = E.lane_stride(index), type_of(x.dtype, lanes)
-        floor = len(self.scopes) - (not buffer.writable)
+        floor = len(self.scopes) if buffer.writable else self.scopes[-1].sure
         dense = lanes == 1 or (line is not None and line[1] == 1)
         if not dense or (valid.lanes > 1 and x.dtype.bits < 32):
             parts = [

@@ -77,6 +77,12 @@ class Operations:
             )
         if op == "cast":
             return self._cast(args[0], x.args[0].dtype, dtype, x.lanes)
+        if op == "within":
+            return args[0]
+        if op in ("doubling_multiply", "rounding_shift"):
+            name = "srshl" if op == "rounding_shift" else "sqrdmulh" if x.attr else "sqdmulh"
+            name = f"llvm.aarch64.neon.{name}.{suffix(dtype, x.lanes)}"
+            return emit(self.call(name, own, [(own, arg) for arg in args]))
         if op == "dot":
             return self._dot(x, *args)
         if dtype.is_float:
@@ -178,12 +184,9 @@ class Operations:
 
     def _dot(self, x: Expr, total: str, a: str, b: str) -> str:
         own, bits, emit = type_of(I32, x.lanes), 32 * x.lanes, self.emit
-        if x.attr == "u8s8":
-            return emit(
-                self.call(
-                    f"llvm.x86.avx512.vpdpbusd.{bits}", own, [(own, total), (own, a), (own, b)]
-                )
-            )
+        if x.attr == "u8s8" or (x.attr == "s16s16" and self.target.has_dot4):
+            name = f"llvm.x86.avx512.{'vpdpbusd' if x.attr == 'u8s8' else 'vpdpwssd'}.{bits}"
+            return emit(self.call(name, own, [(own, total), (own, a), (own, b)]))
         parts = f"<{4 * x.lanes} x i8>" if x.attr == "s8s8" else f"<{2 * x.lanes} x i16>"
         pair = [(parts, emit(f"bitcast {own} {arg} to {parts}")) for arg in (a, b)]
         if x.attr == "s8s8":

@@ -1,36 +1,20 @@
-"""Templates write the Kernel IR of a group. A tuned one takes it if it can; a generic one always can.
-
-Each family, `cpu` and `gpu`, has `emit(site) -> bool` and `accepts(first, second, tensor, target,
-options) -> bool`, which says whether one group can run inside the other's kernel.
-"""
+"""Templates write a group's Kernel IR. A tuned one takes it if it can; a generic one always can."""
 
 from __future__ import annotations
-
-from importlib import import_module
-from importlib.util import find_spec
-from typing import Any
 
 from edgefuse.fusion import Group
 from edgefuse.graph import Value
 from edgefuse.options import Options
 from edgefuse.target import Target
-from edgefuse.templates import generic
+from edgefuse.templates import cpu, generic, gpu
 from edgefuse.templates.site import Site
 
 
-def _family(target: Target) -> Any:
-    name = f"edgefuse.templates.{'gpu' if target.has_work_groups else 'cpu'}"
-    return import_module(name) if find_spec(name) else None
-
-
 def accepts(first: Group, second: Group, tensor: Value, target: Target, options: Options) -> bool:
-    family = _family(target)
-    return hasattr(family, "accepts") and bool(
-        family.accepts(first, second, tensor, target, options)
-    )
+    """Whether `first` can run inside the kernel of `second`, so that `tensor` is virtual."""
+    return (gpu if target.has_work_groups else cpu).accepts(first, second, tensor, target, options)
 
 
 def emit(site: Site) -> None:
-    family = _family(site.target)
-    if not (hasattr(family, "emit") and family.emit(site)):
+    if not (gpu if site.target.has_work_groups else cpu).emit(site):
         generic.emit(site)

@@ -6,9 +6,11 @@ an anchor's input, at any index, and hands each finished element to `store`.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -61,8 +63,12 @@ def is_expanded(value: Value, depth: int = 6) -> bool:
 
 
 class Site:
-    def __init__(self, group: Group, storage: Storage, target: Target, options: Options) -> None:
+    def __init__(
+        self, group: Group, storage: Storage, target: Target, options: Options, choice: int = 0
+    ) -> None:
         self.group, self.storage, self.target, self.options = group, storage, target, options
+        self.choice = choice
+        """Which of a template's candidates the tuner asks for; 0 is the default."""
         self.builder = Builder()
         """For the kernel being written; `launch` replaces it."""
         self.kernels: list[ir.Kernel] = []
@@ -193,13 +199,17 @@ class Site:
         return count * buffer.dtype.itemsize >= 1 << 30 or E.volume(self.group.domain) >= 1 << 30
 
 
+def empty_aligned(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    nbytes = math.prod(shape) * dtype.itemsize
+    raw = np.empty(nbytes + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:nbytes].view(dtype).reshape(shape)
+
+
 def aligned(data: Array) -> Array:
     """`data` as a dense array that starts on a cache line."""
     if data.flags.c_contiguous and data.ctypes.data % 64 == 0:
         return data
-    raw = np.empty(data.nbytes + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    result = raw[start : start + data.nbytes].view(data.dtype).reshape(data.shape)
+    result = empty_aligned(data.shape, data.dtype)
     result[...] = data
     return result
 

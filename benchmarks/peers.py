@@ -1,0 +1,63 @@
+"""Each runtime behind one call, through its own Python API and with its fastest exact settings."""
+
+import os
+
+import numpy as np
+
+import edgefuse as ef
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def edgefuse(path, feeds, threads, **options):
+    shapes = {name: x.shape for name, x in feeds.items()}
+    model = ef.load(path, "cpu", threads=threads, shapes=shapes, **options)
+    return lambda: list(model.run(feeds).values())
+
+
+def onnxruntime(path, feeds, threads):
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda: session.run(None, feeds)
+
+
+def openvino(path, feeds, threads):
+    import openvino as ov
+
+    core = ov.Core()
+    model = core.read_model(path)
+    model.reshape({n: list(x.shape) for n, x in enumerate(feeds.values())})
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    arrays = list(feeds.values())
+    return lambda: list(request.infer(arrays, share_inputs=True).values())
+
+
+def litert(path, feeds, threads, resolver="AUTO"):
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    kind = OpResolverType[resolver]
+    interpreter = Interpreter(str(path), num_threads=threads, experimental_op_resolver_type=kind)
+    interpreter.allocate_tensors()
+    inputs = [(d["index"], feeds[d["name"]]) for d in interpreter.get_input_details()]
+    outputs = [d["index"] for d in interpreter.get_output_details()]
+
+    def run():
+        for index, x in inputs:
+            interpreter.set_tensor(index, x)
+        interpreter.invoke()
+        return [interpreter.get_tensor(index) for index in outputs]
+
+    return run
+
+
+def error(actual, expected):
+    """The largest difference: in steps for integers, else as a share of the largest magnitude."""
+    worst = 0.0
+    for a, b in zip(actual, expected, strict=True):
+        scale = max(float(np.abs(b).max()), 0.01) if b.dtype.kind == "f" else 1
+        worst = max(worst, float(np.abs(a.astype(np.float64) - b).max()) / scale)
+    return worst

@@ -1,0 +1,80 @@
+"""`rescale` in plain integer operations. The forms differ in cost, never in a single bit."""
+
+from __future__ import annotations
+
+from edgefuse import expr as E
+from edgefuse.dtypes import I32, I64, U64
+from edgefuse.expr import Expr
+from edgefuse.kernel import ir
+from edgefuse.target import Target
+
+
+def clamp_first(x: Expr) -> Expr | None:
+    """`max(rescale(a) + zero, zero)` as `rescale(max(a, 0)) + zero`, which rounds more cheaply."""
+    inner, floor = x.args
+    zero = 0
+    if inner.op == "add" and inner.args[1].is_const:
+        inner, zero = inner.args[0], inner.args[1].value
+    if inner.op != "rescale" or not floor.is_const or floor.value < zero:
+        return None
+    total, multiplier, shift = inner.args
+    if total.lo >= 0 or shift.lo < 32 or abs(zero) >= 1 << 30:
+        return None
+    scaled = E.rescale(E.maximum(total, 0), multiplier, shift, double=inner.attr)
+    return E.maximum(_within(scaled, 0, 1 << 30), floor.value - zero) + zero
+
+
+def _within(x: Expr, low: int, high: int) -> Expr:
+    """`x`, which is known to be in this range."""
+    return E.make("within", x.dtype, (x,), (low, high), bounds=(low, high))
+
+
+def expand(x: Expr, multiplier: Expr, shift: Expr, double: bool, target: Target) -> Expr:
+    if shift.is_const and multiplier.is_const and x.op == "shl" and x.args[1].is_const:
+        # The operands of a quantized sum are scaled up first, and one is then exactly halved.
+        scale, rest = divmod(multiplier.value << x.args[1].value, 1 << shift.value)
+        if not rest and x.lo > I32.lowest and x.hi < I32.highest:
+            return x.args[0] * scale
+    lanes = max(x.lanes, multiplier.lanes, shift.lanes)
+    if lanes > 1 and shift.lo >= 32 and target.triple:
+        if target.has_feature("neon") and lanes in (2, 4):
+            return _doubling(x, multiplier, shift, double)
+        if target.has_feature("sse4.1") and lanes % 2 == 0:
+            return _high_halves(ir.splat(x, lanes), multiplier, shift, double)
+    count = shift.cast(I64)
+    half = 1 << (count - 1)
+    if double:
+        nudge = E.select(x < 0, E.const(-(1 << 30), I32), 1 << 30)
+        half += E.select(shift > 31, nudge, 0).cast(I64)
+    return ((x.cast(I64) * multiplier.cast(I64) + half) >> count).cast(I32)
+
+
+def _doubling(x: Expr, multiplier: Expr, shift: Expr, double: bool) -> Expr:
+    """Arm has the rounding high multiply and the rounding shift as instructions."""
+    high = E.make("doubling_multiply", I32, (x, multiplier), double)
+    if double and x.lo < 0:
+        high += x >> 31
+    return E.make("rounding_shift", I32, (high, 31 - shift))
+
+
+def _high_halves(x: Expr, multiplier: Expr, shift: Expr, double: bool) -> Expr:
+    """x86 multiplies the even lanes into 64 bits; the odd ones are moved there for a second go."""
+    lanes = x.lanes
+
+    def wide(value: Expr, odd: int) -> Expr:
+        if value.lanes == 1:
+            return value.cast(I64)
+        moved = ir.shuffle(value, [n | 1 for n in range(lanes)]) if odd else value
+        return E.bitcast(moved, I64) << 32 >> 32
+
+    products = [wide(x, odd) * wide(multiplier, odd) for odd in (0, 1)]
+    picks = [n // 2 * 2 + 1 + n % 2 * lanes for n in range(lanes)]
+    if double and x.lo < 0:
+        even, odd = (product + (1 << 30) for product in products)
+        halves = E.bitcast(E.bitcast(even, U64) >> 31, I32), E.bitcast(odd << 1, I32)
+        high = ir.shuffle(halves[0], [n + n % 2 * lanes for n in range(lanes)], halves[1])
+        return ((high + (x >> 31)) >> (shift - 32)) + 1 >> 1
+    # The rounding constant is known ahead of the sums, and so costs nothing to make.
+    rounding = [(1 << (wide(shift, odd) - 1)) + (double << 30) for odd in (0, 1)]
+    even, odd = (E.bitcast(a + b, I32) for a, b in zip(products, rounding, strict=True))
+    return ir.shuffle(even, picks, odd) >> (shift - 32)

@@ -1,0 +1,45 @@
+"""Tuned templates for processors. Reductions and elementwise work use the generic vector loops."""
+
+from __future__ import annotations
+
+from edgefuse import expr as E
+from edgefuse.graph import primitives as P
+from edgefuse.templates.cpu import bands, dots
+from edgefuse.templates.cpu.bands import Bands, accepts
+from edgefuse.templates.cpu.layer import Layer
+from edgefuse.templates.cpu.products import Products
+from edgefuse.templates.site import Site, is_expanded
+
+__all__ = ["accepts", "emit"]
+
+_NARROW_IMAGE = 7
+_SMALL_WEIGHTS = 1 << 19
+"""Bytes up to which quantized weights of a float layer are simply stored as floats."""
+
+
+def emit(site: Site) -> bool:
+    if not isinstance(site.group.op, P.Contract | P.Pool):
+        return False
+    layers = [Layer(group) for group in site.group.chain()]
+    layer = layers[-1]
+    if len(layers) > 1 or (bands.suits(layer) and _prefers_bands(layer)):
+        Bands(site, layers).emit()
+    elif layer.is_depthwise:
+        return False
+    elif layer.w.is_constant and not _stays_quantized(layer):
+        Products(site, layer, packed=True).emit()
+    elif dots.suits(site, layer):
+        dots.emit(site, layer)
+    else:
+        Products(site, layer, packed=False).emit()
+    return True
+
+
+def _prefers_bands(layer: Layer) -> bool:
+    wide = E.hint(layer.y.shape[2]) >= _NARROW_IMAGE
+    return layer.is_depthwise or (wide and set(layer.window.size) != {1})
+
+
+def _stays_quantized(layer: Layer) -> bool:
+    large = E.hint(layer.w.nbytes) > _SMALL_WEIGHTS
+    return layer.dtype.is_float and not layer.rank and large and is_expanded(layer.w)

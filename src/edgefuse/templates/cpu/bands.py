@@ -1,0 +1,172 @@
+"""Two-dimensional layers, alone or in a chain, run down the image a few rows at a time.
+
+A layer asks the one before it for just the rows that its window is about to reach. The tensors
+between them exist only as those rows, which stay in the cache. Each task takes a band of the
+image, and so computes again only the few rows that it shares with the band above.
+"""
+
+from __future__ import annotations
+
+from edgefuse import expr as E
+from edgefuse.expr import Expr
+from edgefuse.fusion import Group
+from edgefuse.graph import Value
+from edgefuse.graph import primitives as P
+from edgefuse.options import Options
+from edgefuse.target import Target
+from edgefuse.templates.cpu.layer import Layer, Sink
+from edgefuse.templates.cpu.products import share, split_work
+from edgefuse.templates.cpu.rings import padded_width
+from edgefuse.templates.cpu.stages import Dense, Depthwise, Stage
+from edgefuse.templates.site import Site
+from edgefuse.templates.sweep import count_tasks, shape_text, task_loop
+
+_LONGEST_CHAIN = 4
+_LARGEST_RING = 1 << 23
+"""Elements."""
+
+
+def suits(layer: Layer) -> bool:
+    if layer.rank != 2 or not (layer.is_pool or layer.w.is_constant):
+        return False
+    window = layer.window
+    return (
+        (layer.is_depthwise or E.as_expr(layer.x.shape[-2]) is E.ONE)
+        and isinstance(layer.inputs * layer.outputs, int)
+        and all((n >= 0) is E.TRUE for n in E.exprs(window.before))
+        and window.span(0) * E.hint(padded_width(layer) * layer.inputs) <= _LARGEST_RING
+        and (layer.dtype.is_float or layer.dtype.is_integer)
+    )
+
+
+def _shared_rows(layers: list[Layer]) -> float:
+    """The part of the first layer's input that is needed by the bands on both sides of a cut."""
+    return sum(
+        max(layer.window.span(0) - layer.window.stride[0], 0) / E.hint(layer.x.shape[1])
+        for layer in layers[1:]
+    )
+
+
+def accepts(first: Group, second: Group, tensor: Value, target: Target, options: Options) -> bool:
+    if not all(isinstance(group.op, P.Contract | P.Pool) for group in (first, second)):
+        return False
+    layers = [Layer(group) for group in (*first.chain(), second)]
+    before, after = layers[-2:]
+    if len(layers) > _LONGEST_CHAIN or not (suits(before) and suits(after)):
+        return False
+    source = after.x
+    while isinstance(source.op, P.Rearrangement):
+        source = source.inputs[0]
+    point, index = P.axes_of(before.y.shape), first.members.get(after.x)
+    if source is not tensor or index is None or index[:3] != point[:3]:
+        return False
+    if E.flatten(index[3:], E.exprs(after.x.shape[3:])) is not sum(point[3:], E.ZERO):
+        return False
+    # A narrow tensor between two wide layers is where a chain is best cut.
+    if not (before.is_depthwise or after.is_depthwise) and (
+        len(layers) > 2 or E.hint(tensor.nbytes) < target.l2_bytes
+    ):
+        return False
+    batch, height = E.hints(after.y.shape[:2])
+    cuts = -(-options.threads // batch) - 1
+    return _shared_rows(layers) * cuts <= 0.15 and height > 2 * cuts
+
+
+class Bands:
+    def __init__(self, site: Site, layers: list[Layer]) -> None:
+        self.site, self.layers, last = site, layers, layers[-1]
+        batch, height = E.hints(last.y.shape[:2])
+        lanes = site.target.vector_bytes // 4
+        work = sum(E.hint(layer.y.size * (layer.depth + 4)) for layer in layers) / lanes
+        shared = _shared_rows(layers) * site.options.threads
+        self.tasks = count_tasks(site, work, batch * height * 8, 1 if shared > 0.02 else 2)
+        heavy = len(layers) == 1 and self._weight_bytes(last) > 2 * E.hint(last.x.nbytes)
+        wanted = 1 if batch >= self.tasks else self.tasks
+        self.bands, self.parts = split_work(
+            site, wanted, 1, E.hint(last.outputs) // (4 * lanes) or 1, heavy
+        )
+        self.bands = min(self.bands, height)
+        if isinstance(last.y.shape[0], int):
+            self.tasks = min(self.tasks, batch * self.bands * self.parts)
+
+        rows = self._rows_at_a_time(-(-height // self.bands))
+        self.stages: list[Stage] = []
+        for layer in reversed(layers):
+            kind = Depthwise if layer.is_depthwise else Dense
+            self.stages.insert(0, kind(site, layer, rows, self.tasks, layer is layers[0]))
+            if rows > 1:
+                rows = (rows - 1) * layer.window.stride[0] + layer.window.span(0)
+
+    @staticmethod
+    def _weight_bytes(layer: Layer) -> int:
+        return 0 if layer.is_depthwise else E.hint(layer.w.nbytes)
+
+    def _rows_at_a_time(self, height: int) -> int:
+        """One, unless the weights do not stay in the cache from one row to the next."""
+        cache = self.site.target.l2_bytes
+        if sum(map(self._weight_bytes, self.layers)) // self.parts <= cache // 4:
+            return 1
+        inputs = max(E.hint(layer.x.nbytes) // E.hint(layer.x.shape[0]) for layer in self.layers)
+        most = max(cache // 2 * E.hint(self.layers[-1].y.shape[1]) // inputs, 1)
+        return -(-height // -(-height // most))
+
+    def emit(self) -> None:
+        site, builder, last = self.site, self.site.builder, self.layers[-1]
+        for stage in self.stages:
+            if stage.ring is not None:
+                stage.ring.prepare()
+        extents = (last.y.shape[0], self.parts, self.bands)
+        with task_loop(builder, "unit", self.tasks, E.volume(extents)) as unit:
+            self._batch, self._part, band = E.unflatten(unit, E.exprs(extents))
+            self._filled = [builder.register("filled", E.ZERO) for _ in self.stages]
+            start, stop = share(band, self.bands, last.y.shape[1])
+            self._compute(len(self.stages) - 1, start, stop, last.store(site))
+        names = [
+            "pool" if n.is_pool else "depthwise" if n.is_depthwise else "conv" for n in self.layers
+        ]
+        comment = "\n".join(
+            f"{name} {shape_text(stage.layer.window.size)} to {shape_text(stage.layer.y.shape)}, {stage}"
+            for name, stage in zip(names, self.stages, strict=True)
+        )
+        site.launch("_".join(names), comment, [self.tasks])
+
+    def _compute(self, position: int, start: Expr, stop: Expr, sink: Sink) -> None:
+        """Rows of one stage's output, with whatever they need of the stages before it."""
+        builder, stage = self.site.builder, self.stages[position]
+        window = stage.layer.window
+        with builder.loop("top", stop, start=start, step=stage.rows) as top:
+            end = top + 1 if stage.rows == 1 else E.minimum(top + stage.rows, stop)
+            if stage.ring is not None:
+                filled = self._filled[position]
+                first = builder.let("first", E.maximum(filled, top * window.stride[0]))
+                needed = (end - 1) * window.stride[0] + window.span(0)
+                self._fill(position, first - window.before[0], needed - window.before[0])
+                builder.assign(filled, needed)
+            stage.emit(self._batch, top, end, (self._part, self.parts), sink)
+
+    def _fill(self, position: int, start: Expr, stop: Expr) -> None:
+        """Puts rows of a stage's input, which may reach into the padding, into its ring."""
+        builder, ring, layer = self.site.builder, self.stages[position].ring, self.layers[position]
+        assert ring is not None
+        height, window = layer.x.shape[1], layer.window
+        if E.as_expr(window.before[0]) is not E.ZERO:
+            with builder.loop("above", E.minimum(stop, 0), start=start) as row:
+                ring.pad_row(row)
+        first, last = E.maximum(start, 0), E.minimum(stop, height)
+        if position:
+            before = self.layers[position - 1]
+
+            def supply(point: P.Index, total: Expr) -> None:
+                assert before.group.result is not None
+                x = self.site.evaluate(
+                    before.group, before.group.result, point, {before.biased[0]: total}
+                )
+                ring.put(point[1], point[2], sum(point[3:], E.ZERO), x)
+
+            self._compute(position - 1, first, last, supply)
+        else:
+            with builder.loop("source", last, start=first) as row:
+                ring.copy_row(self._batch, builder.let("source", row, below=height))
+        if (E.as_expr(window.after(0, height, layer.y.shape[1])) <= 0) is not E.TRUE:
+            with builder.loop("below", stop, start=E.maximum(start, height)) as row:
+                ring.pad_row(row)

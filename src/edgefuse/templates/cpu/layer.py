@@ -1,0 +1,130 @@
+"""A convolution, matrix product or pooling, with what every CPU template wants to know of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from edgefuse import expr as E
+from edgefuse.dtypes import Array, DType
+from edgefuse.expr import Dim, Expr
+from edgefuse.fusion import Group
+from edgefuse.graph import Node, Value
+from edgefuse.graph import primitives as P
+from edgefuse.kernel import ir
+from edgefuse.reference import fold
+from edgefuse.templates.site import Site
+
+Sink = Callable[[P.Index, Expr], None]
+"""Takes a point of a layer's output, and the sum there with the bias in it."""
+
+
+class Layer:
+    def __init__(self, group: Group) -> None:
+        node = group.anchors[0]
+        assert isinstance(node.op, P.Contract | P.Pool)
+        self.group, self.op, self.window = group, node.op, node.op.window
+        self.x, self.y, self.dtype = node.inputs[0], node.output, node.output.dtype
+        self.w = node.inputs[-1]
+        self.rank = len(self.window.size)
+        self.is_pool = isinstance(node.op, P.Pool)
+
+    @property
+    def is_depthwise(self) -> bool:
+        """Whether each channel of the output comes from the same channel of the input alone."""
+        ones = E.exprs((self.x.shape[-1], self.y.shape[-1])) == (E.ONE, E.ONE)
+        return self.is_pool or (ones and E.hint(self.x.shape[-2]) > 1)
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each output reads one pixel, which is never padding."""
+        window = self.window
+        after = [
+            window.after(n, self.x.shape[1 + n], self.y.shape[1 + n]) for n in range(self.rank)
+        ]
+        return (
+            set(window.size) <= {1}
+            and set(E.exprs(window.before)) <= {E.ZERO}
+            and all((size <= 0) is E.TRUE for size in E.exprs(after))
+        )
+
+    @property
+    def inputs(self) -> Dim:
+        """Channels of the input, over all groups."""
+        return E.volume(self.x.shape[1 + self.rank :])
+
+    @property
+    def outputs(self) -> Dim:
+        return E.volume(self.y.shape[1 + self.rank :])
+
+    @property
+    def depth(self) -> Dim:
+        """Terms in each sum."""
+        return E.volume(self.window.size) * (1 if self.is_pool else self.x.shape[-1])
+
+    def channel(self, position: Expr) -> P.Index:
+        """The last coordinates of input or output, for one group or for a depthwise layer."""
+        if self.is_pool:
+            return (position,)
+        return (position, E.ZERO) if self.is_depthwise else (E.ZERO, position)
+
+    @cached_property
+    def biased(self) -> tuple[Value, Array | None]:
+        """The sum with a constant added to each channel, and that `(G, M)` constant, if the
+        epilogue starts so. The sums then start from it, which costs nothing."""
+        value, kept = self.y, {*self.group.stored, self.group.result}
+        while not self.is_pool and value not in kept:
+            readers = [node for node in self.group.nodes if value in node.inputs]
+            if len(readers) != 1 or readers[0].output not in self.group.members:
+                break
+            if not isinstance(readers[0].op, P.Rearrangement):
+                bias = self._bias(readers[0], value)
+                return (self.y, None) if bias is None else (readers[0].output, bias)
+            value = readers[0].output
+        return self.y, None
+
+    def _bias(self, node: Node, total: Value) -> Array | None:
+        a, b = P.operand(0, self.dtype), P.operand(1, self.dtype)
+        others = [x for x in node.inputs if x is not total and x.is_constant]
+        if not (isinstance(node.op, P.Map) and node.op.expr in (a + b, b + a) and others):
+            return None
+        index = P.broadcast_index(self.group.members[node.output], others[0].shape)
+        axes, sizes = P.axes_of(self.y.shape)[-2:], E.exprs(self.y.shape[-2:])
+        if not set(E.variables(*index)) <= set(axes) or not all(n.is_const for n in sizes):
+            return None
+        shape = tuple(n.value for n in sizes)
+        grid = dict(zip(axes, np.indices(shape), strict=True))
+        return np.broadcast_to(fold(others[0])[tuple(E.evaluate(n, grid) for n in index)], shape)
+
+    def store(self, site: Site) -> Sink:
+        return lambda point, total: site.store(point, {self.biased[0]: total})
+
+
+def round_up(size: Dim, multiple: int) -> Dim:
+    return E.ceil_div(size, multiple) * multiple
+
+
+def pad_axis(data: Array, axis: int, multiple: int) -> Array:
+    """`data` with zeros after it, up to a multiple along `axis`."""
+    missing = -data.shape[axis] % multiple
+    if not missing:
+        return data
+    return np.pad(data, [(0, missing if n == axis % data.ndim else 0) for n in range(data.ndim)])
+
+
+def is_dense(x: Expr) -> bool:
+    """Whether each vector that `x` loads is one stretch of memory."""
+    loads = [part for part in E.postorder([x]) if part.op == "load"]
+    lines = [E.lane_stride(load.args[0]) for load in loads]
+    return all(line is not None and line[1] in (0, 1) for line in lines)
+
+
+def thread_scratch(
+    site: Site, stem: str, dtype: DType, count: Dim, tasks: int
+) -> tuple[ir.Buffer, Expr]:
+    """Scratch, and where this thread's `count` elements start. A vector may be read past them."""
+    threads, line = site.options.threads if tasks > 1 else 1, 64 // dtype.itemsize
+    share = round_up(count, line) + line
+    return site.scratch(stem, dtype, share * threads), ir.thread_id(threads) * share

@@ -1,0 +1,183 @@
+"""Matrix products, and any convolution as one: each pixel's window is a row of the left operand."""
+
+from __future__ import annotations
+
+from edgefuse import expr as E
+from edgefuse.expr import Dim, Expr
+from edgefuse.graph import primitives as P
+from edgefuse.kernel import ir
+from edgefuse.reference import fold
+from edgefuse.templates.cpu import tiles
+from edgefuse.templates.cpu.forms import choose_form
+from edgefuse.templates.cpu.layer import Layer, round_up, thread_scratch
+from edgefuse.templates.cpu.operands import Staged
+from edgefuse.templates.generic import window_taps
+from edgefuse.templates.site import Site
+from edgefuse.templates.sweep import count_tasks, shape_text, task_loop, vector_loop
+
+
+def split_work(site: Site, tasks: int, blocks: int, panels: int, heavy: bool) -> tuple[int, int]:
+    """Into how many parts to cut rows and columns, given at least how many the rows need.
+
+    Where the weights are the `heavy` operand, tasks divide the columns, so that each core reads
+    only its own weights.
+    """
+    threads = site.options.threads
+    if tasks == 1:
+        return blocks, 1
+    if heavy:
+        parts = min(threads, panels)
+        return max(blocks, -(-threads // parts)), parts
+    return int(round_up(max(blocks, tasks), threads)), 1
+
+
+def share(number: Expr, parts: Dim, units: Dim) -> tuple[Expr, Expr]:
+    """The range of one of `parts` even shares of `range(units)`."""
+    return number * units // parts, (number + 1) * units // parts
+
+
+class Products:
+    def __init__(self, site: Site, layer: Layer, *, packed: bool) -> None:
+        self.site, self.layer = site, layer
+        self.form = form = choose_form(layer, site.target, packed=packed)
+        self.groups, self.columns = layer.y.shape[-2:]
+        self.pixels = E.volume(layer.y.shape[:-2])
+        self.taps = E.volume(layer.window.size)
+        self.pitch = round_up(layer.depth, form.pack)
+        """From one staged row to the next."""
+        self.stride = self._direct_stride()
+        stride = E.as_expr(self.pitch) if self.stride is None else self.stride
+        plain = stride.is_const and stride.value * form.x_type.itemsize % 4096
+        most = tiles.MOST_ROWS if plain and isinstance(self.pixels, int) else tiles.MOST_POINTERS
+        # A symbolic extent gets a tile that is good for any value.
+        rows, columns = (n if isinstance(n, int) else 960 for n in (self.pixels, self.columns))
+        self.tile = tiles.choose_tile(site.target, form, rows, columns, most)
+        self.count = E.ceil_div(self.pixels, self.tile.rows)
+        self._divide()
+
+        weights: tiles.Weights
+        if packed:
+            data = form.weights(fold(layer.w)).reshape(*E.hints(layer.w.shape[:2]), 1, -1)
+            weights = tiles.Packed(site, form, self.tile, data, layer.biased[1], layer.w)
+        else:
+            weights = Staged(site, layer, form, self.tile, self.tasks)
+        self.product = tiles.Product(site, form, self.tile, weights, self.columns, (), layer.depth)
+        rows_held = self.block * self.tile.rows
+        if self.stride is None:
+            size = rows_held * self.pitch
+            self.rows = thread_scratch(site, "rows", form.x_type, size, self.tasks)
+        if form.w_zero:
+            self.offsets = thread_scratch(site, "offsets", form.total, rows_held, self.tasks)
+
+    def _point(self, pixel: Expr) -> P.Index:
+        return E.unflatten(pixel, E.exprs(self.layer.y.shape[:-2]))
+
+    def _input(self, pixel: Expr, group: Expr, channel: Expr) -> Expr:
+        origin = (E.ZERO,) * self.layer.rank
+        place, _ = window_taps(self.layer.window, self.layer.x.shape, self._point(pixel), origin)
+        return self.site.load(self.layer.x, (*place, group, channel))
+
+    def _direct_stride(self) -> Expr | None:
+        """The distance between pixels, if tiles can read the input where it is."""
+        if not (self.layer.is_pointwise and self.form.total.is_float):
+            return None
+        _, *rest = P.axes_of((1, *self.layer.x.shape[-2:]))
+        pixel = E.coordinate("probe", E.as_expr(self.pixels) - 1)
+        first, second = (self._input(at, *rest) for at in (pixel, pixel + 1))
+        if not all(x.op == "load" and x.args[1] is E.TRUE for x in (first, second)):
+            return None
+        return second.args[0] - first.args[0]
+
+    def _divide(self) -> None:
+        """Cuts the work into blocks of tiles whose inputs stay in the cache, and into tasks."""
+        site, tile, cache = self.site, self.tile, self.site.target.l2_bytes
+        groups, columns, pixels, depth, count = E.hints(
+            (self.groups, self.columns, self.pixels, self.layer.depth, self.count)
+        )
+        size, panels = self.form.x_type.itemsize, -(-columns // tile.width)
+        light = columns * depth * size <= cache // 4
+        room = 16 << 10 if light and self.layer.w.is_constant else cache // 2
+        block = max(room // (tile.rows * depth * size), 1)
+        work = groups * pixels * -(-columns // tile.lanes) * (depth / self.form.pack + 4)
+        self.tasks = count_tasks(site, work, groups * count * panels)
+        heavy = columns > 2 * pixels or count < site.options.threads
+        wanted = 1 if groups >= self.tasks else self.tasks
+        blocks, self.parts = split_work(site, wanted, -(-count // block), panels, heavy)
+        self.block = -(-count // min(blocks, count))
+        """The most tiles in a block."""
+        if not isinstance(self.count, int):
+            self.block = max(self.block, min(block, 8)) if self.parts == 1 < wanted else block
+        self.blocks = E.ceil_div(self.count, self.block)
+        if isinstance(self.count, int):
+            self.blocks = min(blocks, count)
+        if isinstance(self.groups * self.blocks, int):
+            self.tasks = min(self.tasks, groups * E.hint(self.blocks) * self.parts)
+
+    def emit(self) -> None:
+        site, builder, tile = self.site, self.site.builder, self.tile
+        extents = (self.groups, self.parts, self.blocks)
+        with task_loop(builder, "unit", self.tasks, E.volume(extents)) as unit:
+            group, part, block = E.unflatten(unit, E.exprs(extents))
+            start, stop = (builder.let("tile", n) for n in share(block, self.blocks, self.count))
+            base = start * tile.rows
+            if isinstance(self.pixels, int) and self.pixels % tile.rows:
+                base = builder.let("base", E.minimum(base, self.pixels - tile.rows))
+            if self.stride is None:
+                with builder.loop(
+                    "pixel", E.minimum(stop * tile.rows, self.pixels), start=base
+                ) as n:
+                    self._stage(builder.let("pixel", n, below=self.pixels), group, n - base)
+
+            def panel(column: Expr, width: Dim | Expr) -> None:
+                with builder.loop("tile", stop, start=start) as n:
+                    number = builder.let("tile", n, below=self.count)
+                    self._tile(group, column, width, number, base, n - start)
+
+            self.product.each_panel(group, *share(part, self.parts, self.product.panels), panel)
+        sizes = shape_text((self.groups, self.pixels, self.columns, self.layer.depth))
+        name = "conv" if self.layer.rank else "matmul"
+        site.launch(name, f"{name} of {sizes} in tiles of {tile}", [self.tasks])
+
+    def _staged(self, row: Expr, at: Expr) -> Expr:
+        return ir.load(self.rows[0], self.rows[1] + row * self.pitch + at)
+
+    def _stage(self, pixel: Expr, group: Expr, row: Expr) -> None:
+        site, builder, layer = self.site, self.site.builder, self.layer
+        channels, zero = layer.x.shape[-1], getattr(layer.op, "x_zero", 0)
+        lanes = site.target.vector_bytes // self.form.x_type.itemsize
+        with builder.loops("tap", layer.window.size) as taps:
+            place, valid = window_taps(layer.window, layer.x.shape, self._point(pixel), taps)
+            start = self.rows[1] + row * self.pitch
+            start += E.flatten(taps, E.exprs(layer.window.size)) * channels
+
+            def copy(at: Expr) -> None:
+                x = site.load_padded(layer.x, (*place, group, at), valid, zero)
+                builder.store(self.rows[0], start + at, self.form.input(x))
+
+            vector_loop(builder, "channel", channels, lanes, copy)
+        if self.form.w_zero:
+            offset = self.product.input_sum(lambda _, at: self._staged(row, at))
+            builder.store(self.offsets[0], self.offsets[1] + row, offset)
+
+    def _tile(
+        self, group: Expr, column: Expr, width: Dim | Expr, number: Expr, base: Expr, turn: Expr
+    ) -> None:
+        pixel = tiles.tile_rows(self.site, self.tile, number, self.pixels)
+
+        def rows(row: int, _: tuple[Expr, ...], at: Expr) -> Expr:
+            if self.stride is None:
+                return self._staged(pixel(row) - base, at)
+            return self._input(pixel(row), group, at)
+
+        offsets = [
+            ir.load(self.offsets[0], self.offsets[1] + pixel(row) - base)
+            for row in range(self.tile.rows if self.form.w_zero else 0)
+        ]
+        turns = min(self.block, E.hint(self.count))
+        totals = self.product.multiply(rows, width, offsets=offsets, turn=(turn, turns))
+        sink = self.layer.store(self.site)
+        self.product.finish(
+            totals,
+            width,
+            lambda row, at, y: sink((*self._point(pixel(row)), group, column + at), y),
+        )

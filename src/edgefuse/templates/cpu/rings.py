@@ -1,0 +1,154 @@
+"""The few rows of a layer's input that its window needs, padded and in the layer's form.
+
+Rows are numbered with the padding above included, and take turns in a ring in the thread's scratch.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from edgefuse import expr as E
+from edgefuse.dtypes import I32, U32
+from edgefuse.expr import Dim, Expr
+from edgefuse.graph import primitives as P
+from edgefuse.kernel import ir
+from edgefuse.templates.cpu.forms import Form
+from edgefuse.templates.cpu.layer import Layer, is_dense, round_up, thread_scratch
+from edgefuse.templates.site import Site
+from edgefuse.templates.sweep import vector_loop
+
+Arrangement = Literal["pixels", "planes", "vectors"]
+"""Within a row: channels innermost, columns innermost, or `[vector of channels][column][lane]`."""
+
+
+def padded_width(layer: Layer) -> Dim:
+    window, width = layer.window, layer.x.shape[2]
+    return window.before[1] + width + E.larger(window.after(1, width, layer.y.shape[2]), 0)
+
+
+class Ring:
+    def __init__(
+        self, site: Site, layer: Layer, form: Form, rows: int, tasks: int, first: bool
+    ) -> None:
+        """`rows` of the output are computed at a time. The `first` ring is filled from memory."""
+        self.site, self.layer, self.form, window = site, layer, form, layer.window
+        self.lanes, self.channels = site.target.vector_bytes // 4, int(layer.inputs)
+        self.width = padded_width(layer)
+        self.stacked = layer.is_depthwise and form.pack > 1
+        """Whether each word holds a column's last few rows, the newest in its high bits, so that
+        one dot product covers several taps of a depthwise window."""
+        self.dtype = I32 if self.stacked else form.x_type
+        self.size = (rows - 1) * window.stride[0] + window.span(0)
+        if self.stacked:
+            folded = (window.size[0] - 1) % form.pack * window.dilation[0]
+            self.size = max(self.size - folded, window.dilation[0] + 1)
+        self.arrangement: Arrangement = "vectors" if layer.is_depthwise else "pixels"
+        if first and not layer.is_depthwise and form.pack == 1 and self._is_planar():
+            self.arrangement = "planes"
+        held = round_up(self.channels, self.lanes) if layer.is_depthwise else self.channels
+        self.pitch = round_up(held * self.width, 64 // self.dtype.itemsize)
+        count = self.size * self.pitch
+        self.buffer, self.base = thread_scratch(site, "ring", self.dtype, count, tasks)
+
+    def _source(self, batch: Expr, row: Expr, column: Expr, channel: Expr) -> Expr:
+        return self.site.load(self.layer.x, (batch, row, column, *self.layer.channel(channel)))
+
+    def _is_planar(self) -> bool:
+        batch, row, column, channel = P.axes_of((*self.layer.x.shape[:3], self.channels))
+        across = self._source(batch, row, column, E.lane(min(self.channels, 2)))
+        return not is_dense(across) and is_dense(self._source(batch, row, E.lane(2), channel))
+
+    def _position(self, row: Expr, column: Expr, channel: Expr) -> Expr:
+        start = self.base + row % self.size * self.pitch
+        if self.arrangement == "pixels":
+            return start + column * self.channels + channel
+        if self.arrangement == "planes":
+            return start + channel * self.width + column
+        return (
+            start
+            + (channel // self.lanes * self.width + column) * self.lanes
+            + channel % self.lanes
+        )
+
+    def get(self, row: Expr, column: Expr, channel: Expr) -> Expr:
+        """With channels innermost, `channel` may run on into the following columns."""
+        return ir.load(self.buffer, self._position(row, column, channel))
+
+    def put(self, row: Expr, column: Expr, channel: Expr, x: Expr) -> None:
+        """Writes an element of the input, in the input's own coordinates."""
+        top, left = self.layer.window.before
+        self._write(row + top, column + left, channel, x)
+
+    def _write(self, row: Expr, column: Expr, channel: Expr, x: Expr) -> None:
+        value = self.form.input(x)
+        if self.stacked:
+            bits = 32 // self.form.pack
+            above = self.get(row + self.size - self.layer.window.dilation[0], column, channel)
+            newest = (x.cast(I32) - self.form.x_shift).cast(U32) << (32 - bits)
+            value = (newest | above.cast(U32) >> bits).cast(I32)
+        self.site.builder.store(self.buffer, self._position(row, column, channel), value)
+
+    def _padding(self) -> Expr:
+        op, dtype = self.layer.op, self.layer.x.dtype
+        return E.identity(op.kind, dtype) if isinstance(op, P.Pool) else E.const(op.x_zero, dtype)
+
+    def prepare(self) -> None:
+        """Writes what no row ever overwrites: the padding at the sides, and the unused lanes."""
+        builder, left = self.site.builder, self.layer.window.before[1]
+        value = self.form.input(self._padding())
+        if self.stacked:
+            bits = 32 // self.form.pack
+            value = E.const(sum(value.value % (1 << bits) << n for n in range(0, 32, bits)), I32)
+        if self.layer.is_depthwise and self.channels % self.lanes and self.dtype.is_float:
+            last = self.channels // self.lanes * self.lanes + E.lane(self.lanes)
+            with builder.loops("clear", (self.size, self.width)) as (row, column):
+                builder.store(self.buffer, self._position(row, column, last), value)
+        lanes = 1 if self.arrangement == "planes" else self.lanes
+        for start, stop in ((0, left), (left + self.layer.x.shape[2], self.width)):
+            with (
+                builder.loop("row", self.size) as row,
+                builder.loop("side", stop, start=start) as n,
+            ):
+
+                def fill(channel: Expr, row: Expr = row, column: Expr = n) -> None:
+                    builder.store(self.buffer, self._position(row, column, channel), value)
+
+                vector_loop(builder, "channel", self.channels, lanes, fill)
+
+    def pad_row(self, row: Expr) -> None:
+        """`row` is in the input's coordinates, and outside it."""
+        self._fill_row(row, None)
+
+    def copy_row(self, batch: Expr, row: Expr) -> None:
+        self._fill_row(row, batch)
+
+    def _fill_row(self, row: Expr, batch: Expr | None) -> None:
+        builder, width, channels = self.site.builder, self.layer.x.shape[2], self.channels
+
+        def element(column: Expr, channel: Expr) -> Expr:
+            return self._padding() if batch is None else self._source(batch, row, column, channel)
+
+        def copy(column: Expr, channel: Expr) -> None:
+            self.put(row, column, channel, element(column, channel))
+
+        if self.arrangement == "planes":
+            with builder.loop("channel", channels) as channel:
+                vector_loop(builder, "column", width, self.lanes, lambda at: copy(at, channel))
+            return
+        lanes = self.lanes
+        if self.arrangement == "pixels":
+            lanes = self.site.target.vector_bytes // self.dtype.itemsize
+            probe = E.coordinate(
+                "probe", E.as_expr(width * channels // lanes + 2)
+            ) * lanes + E.lane(lanes)
+            whole = element(probe // channels, probe % channels)
+            if is_dense(whole) and not any(
+                n.op == "mod" and n.lanes > 1 for n in E.postorder([whole])
+            ):
+                vector_loop(
+                    builder, "at", width * channels, lanes,
+                    lambda at: self.put(row, E.ZERO, at, element(at // channels, at % channels)),
+                )  # fmt: skip
+                return
+        with builder.loop("column", width) as column:
+            vector_loop(builder, "channel", channels, lanes, lambda at: copy(column, at))

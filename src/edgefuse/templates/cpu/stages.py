@@ -1,0 +1,222 @@
+"""Rows of a two-dimensional layer's output, computed from its ring."""
+
+from __future__ import annotations
+
+from edgefuse import expr as E
+from edgefuse.expr import Dim, Expr
+from edgefuse.graph import primitives as P
+from edgefuse.kernel import ir
+from edgefuse.reference import fold
+from edgefuse.templates.cpu import tiles
+from edgefuse.templates.cpu.forms import choose_form
+from edgefuse.templates.cpu.layer import Layer, Sink, pad_axis, thread_scratch
+from edgefuse.templates.cpu.rings import Ring
+from edgefuse.templates.site import Site
+from edgefuse.templates.sweep import vector_loop
+
+_UNROLLED_TAPS = 16
+
+
+class Stage:
+    def __init__(self, site: Site, layer: Layer, rows: int, tasks: int, first: bool) -> None:
+        self.site, self.layer, self.rows = site, layer, rows
+        self.form = choose_form(layer, site.target, packed=True)
+        self.ring = None
+        if not (first and self._reads_in_place()):
+            self.ring = Ring(site, layer, self.form, rows, tasks, first)
+
+    def _reads_in_place(self) -> bool:
+        return False
+
+    def emit(
+        self, batch: Expr, start: Expr, stop: Expr, part: tuple[Expr, int], sink: Sink
+    ) -> None:
+        """At most `rows` rows, and of their channels one of so many parts."""
+        raise NotImplementedError
+
+
+class Dense(Stage):
+    """A convolution of one group, with tiles that lie along a row."""
+
+    def __init__(self, site: Site, layer: Layer, rows: int, tasks: int, first: bool) -> None:
+        super().__init__(site, layer, rows, tasks, first)
+        window, form, channels = layer.window, self.form, int(layer.inputs)
+        self.width, columns = layer.y.shape[2], int(layer.outputs)
+        self.planar = self.ring is not None and self.ring.arrangement == "planes"
+        joined = self.ring is not None and not self.planar and window.dilation[1] == 1
+        taps, run = (
+            (window.size[:1], window.size[1] * channels) if joined else (window.size, channels)
+        )
+        aliased = channels * window.stride[1] * form.x_type.itemsize % 4096 == 0
+        static = isinstance(self.width, int)
+        most = tiles.MOST_ROWS if static and not aliased else tiles.MOST_POINTERS
+        self.tile = tiles.choose_tile(
+            site.target, form, int(self.width) if static else 960, columns, most
+        )
+        data = form.weights(fold(layer.w)).reshape(1, columns, -1, run)
+        weights = tiles.Packed(site, form, self.tile, data, layer.biased[1], layer.w)
+        self.product = tiles.Product(site, form, self.tile, weights, columns, taps, run)
+        if form.w_zero:
+            self.offsets = thread_scratch(site, "offsets", form.total, rows * self.width, tasks)
+
+    def __str__(self) -> str:
+        return f"tiles of {self.tile}"
+
+    def _reads_in_place(self) -> bool:
+        if not (self.layer.is_pointwise and self.form.total.is_float):
+            return False
+        return self.site.load(self.layer.x, P.axes_of(self.layer.x.shape)).op == "load"
+
+    def _input(self, batch: Expr, row: Expr, column: Expr, taps: P.Index, at: Expr) -> Expr:
+        window, (down, across) = self.layer.window, (*taps, E.ZERO)[:2]
+        row = row * window.stride[0] + down * window.dilation[0]
+        column = column * window.stride[1] + across * window.dilation[1]
+        if self.ring is None:
+            return self.site.load(self.layer.x, (batch, row, column, 0, at))
+        return self.ring.get(row, column, at)
+
+    def emit(
+        self, batch: Expr, start: Expr, stop: Expr, part: tuple[Expr, int], sink: Sink
+    ) -> None:
+        builder, product = self.site.builder, self.product
+        count, height = E.ceil_div(self.width, self.tile.rows), self.layer.y.shape[1]
+
+        def offset_at(line: Expr, column: Expr) -> Expr:
+            return self.offsets[1] + line * self.width + column
+
+        if self.form.w_zero:
+            with builder.loops("pixel", (stop - start, self.width)) as (line, column):
+                total = product.input_sum(lambda *at: self._input(batch, start + line, column, *at))
+                builder.store(self.offsets[0], offset_at(line, column), total)
+
+        def panel(first: Expr, width: Dim | Expr) -> None:
+            with builder.loop("line", stop - start) as line:
+                row = builder.let("row", start + line, below=height)
+                with builder.loop("tile", count) as number:
+                    column = tiles.tile_rows(self.site, self.tile, number, self.width)
+                    offsets = [
+                        ir.load(self.offsets[0], offset_at(line, column(n)))
+                        for n in range(self.tile.rows if self.form.w_zero else 0)
+                    ]
+                    totals = product.multiply(
+                        lambda n, *at: self._input(batch, row, column(n), *at),
+                        width,
+                        adjacent=not self.planar,
+                        offsets=offsets,
+                        turn=(line * count + number, self.rows * E.hint(count)),
+                    )
+                    product.finish(
+                        totals,
+                        width,
+                        lambda n, at, y: sink((batch, row, column(n), E.ZERO, first + at), y),
+                    )
+
+        number, parts = part
+        panels = product.panels
+        product.each_panel(E.ZERO, number * panels // parts, (number + 1) * panels // parts, panel)
+
+
+class Depthwise(Stage):
+    """A depthwise convolution or a pooling. Neighbouring outputs share what they load."""
+
+    def __init__(self, site: Site, layer: Layer, rows: int, tasks: int, first: bool) -> None:
+        super().__init__(site, layer, rows, tasks, first)
+        self.lanes, form, (height, across) = (
+            site.target.vector_bytes // 4,
+            self.form,
+            layer.window.size,
+        )
+        self.levels = -(-height // form.pack)
+        """Words from the top of a window to its bottom."""
+        self.width = layer.y.shape[2]
+        most = 8 if site.target.vector_registers >= 32 else 5
+        self.run = most // 2
+        """Outputs at a time."""
+        if isinstance(self.width, int):
+            width = self.width
+            self.run = min(range(1, min(most, width) + 1), key=lambda n: -(-width // n) * (n + 2))
+        self.start = None
+        if not layer.is_pool:
+            data = form.weights(fold(layer.w))
+            start = form.start(data, layer.biased[1])
+            if start is not None:
+                self.start = site.constant("bias", pad_axis(start.reshape(-1), 0, self.lanes))
+            # The oldest rows of the topmost word are above the window.
+            data = pad_axis(data.reshape(-1, height, across)[:, ::-1], 1, form.pack)[:, ::-1]
+            data = pad_axis(data, 0, self.lanes).reshape(
+                -1, self.lanes, self.levels, form.pack, across
+            )
+            data = data.transpose(0, 2, 4, 1, 3).copy()
+            self.weights = site.constant(
+                "weights", data.view("int32") if form.dot else data, layer.w
+            )
+
+    def __str__(self) -> str:
+        return f"runs of {self.run}"
+
+    def emit(
+        self, batch: Expr, start: Expr, stop: Expr, part: tuple[Expr, int], sink: Sink
+    ) -> None:
+        builder, layer = self.site.builder, self.layer
+        with builder.loop("line", stop - start) as line:
+            row = builder.let("row", start + line, below=layer.y.shape[1])
+
+            def outputs(channels: Expr, first: Expr, count: int) -> None:
+                vector = channels - E.lane(channels.lanes) + E.lane(self.lanes)
+                for n, total in enumerate(self._sums(row, first, count, vector)):
+                    result = builder.let("y", ir.shuffle(total, range(channels.lanes)))
+                    sink((batch, row, first + n, *layer.channel(channels)), result)
+
+            def sweep(channels: Expr) -> None:
+                if isinstance(self.width, int):
+                    with builder.loop("run", -(-self.width // self.run)) as n:
+                        tile = tiles.Tile(self.run, 1, self.lanes)
+                        outputs(
+                            channels, tiles.tile_rows(self.site, tile, n, self.width)(0), self.run
+                        )
+                    return
+                with builder.loop("run", self.width // self.run) as n:
+                    outputs(channels, n * self.run, self.run)
+                with builder.loop("rest", self.width, start=self.width // self.run * self.run) as n:
+                    outputs(channels, n, 1)
+
+            vector_loop(builder, "channel", layer.outputs, self.lanes, sweep)
+
+    def _sums(self, row: Expr, first: Expr, count: int, channels: Expr) -> list[Expr]:
+        builder, op, form, ring = self.site.builder, self.layer.op, self.form, self.ring
+        assert ring is not None
+        window, (height, across) = op.window, op.window.size
+        start = E.identity(op.kind if isinstance(op, P.Pool) else "add", form.total)
+        if self.start is not None:
+            start = ir.load(self.start, channels)
+        totals = [builder.register("sum", start, self.lanes) for _ in range(count)]
+
+        def add(level: Expr, taps: list[Expr]) -> None:
+            down = (height - 1) % form.pack + level * form.pack
+            source = row * window.stride[0] + down * window.dilation[0]
+            uses: dict[Expr, list[tuple[Expr, Expr]]] = {}
+            for tap in taps:
+                for n, total in enumerate(totals):
+                    column = (first + n) * window.stride[1] + tap * window.dilation[1]
+                    uses.setdefault(column, []).append((total, tap))
+            for column in sorted(uses, key=lambda at: E.terms_of(at)[1]):
+                x = builder.let("x", form.words(ring.get(source, column, channels)))
+                for total, tap in uses[column]:
+                    if isinstance(op, P.Pool):
+                        builder.assign(total, E.binary(op.kind, total, x))
+                        continue
+                    place = (channels // self.lanes * self.levels + level) * across + tap
+                    w = ir.load(self.weights, place * self.lanes + E.lane(self.lanes))
+                    builder.assign(total, form.accumulate(total, x, form.words(w)))
+
+        taps = [E.const(n) for n in range(across)]
+        if self.levels * across <= _UNROLLED_TAPS:
+            for level in range(self.levels):
+                add(E.const(level), taps)
+        elif across <= _UNROLLED_TAPS:
+            with builder.loop("level", self.levels) as level_:
+                add(level_, taps)
+        else:
+            with builder.loops("tap", (self.levels, across)) as (level_, tap):
+                add(level_, [tap])
+        return totals
