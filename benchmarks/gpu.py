@@ -8,6 +8,7 @@ answers are ONNX Runtime's on the CPU. `--model` adds a file, which is checked a
 
 import argparse
 import multiprocessing
+import re
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -121,8 +122,8 @@ def measure(name, precision, batch, variants, show_profile):
         print("|", " | ".join(map(str, cells)), "|", flush=True)
     for label, model in models.items() if show_profile else ():
         for row in [profile(model, feeds) for _ in range(3)][-1]:
-            heading = " ".join(row.kernel.source.split("\n")[:2]).partition("__")[0]
-            print(f"  {label} {1e6 * row.seconds:7.1f} us  {heading.partition('extern')[0]}")
+            heading = "; ".join(re.findall("^// (.*)", row.kernel.source, re.MULTILINE))
+            print(f"  {label} {1e6 * row.seconds:7.1f} us  {row.kernel.name}: {heading}")
     return all(error <= limit for error in errors.values())
 
 
