@@ -16,7 +16,7 @@ from edgefuse.api.feeds import Drivers
 from edgefuse.api.saved import SavedModel, SavedStage, SavedVariant
 from edgefuse.api.source import Origin
 from edgefuse.api.variant import Variant, sizes_for
-from edgefuse.api.weights import Weights
+from edgefuse.api.weights import Packing, Weights
 from edgefuse.cache import Store, key_of
 from edgefuse.compiler.partition import partition
 from edgefuse.compiler.stages import (
@@ -167,13 +167,20 @@ class Compilation:
     def _fit(
         self, graph: Graph, driver: Driver, options: Options, weights: dict[str, Array]
     ) -> tuple[Executable, SavedStage]:
-        """Compiles, with smaller work-groups each time that the driver finds them too large."""
+        """Compiles, with smaller work-groups each time that the driver finds them too large.
+
+        The program's constants are added to `weights`, by digest.
+        """
         from edgefuse.compiler.pipeline import compile_graph
 
         target = driver.target
         while True:
+            packing = Packing(self._weights, driver, self._origin.drop_pages)
             try:
-                return self._build(compile_graph(graph, target, options), driver, weights)
+                program = compile_graph(graph, target, options, packing.keep)
+                result = self._build(program, driver, packing)
+                weights.update(packing.kept)
+                return result
             except GroupSizeError as error:
                 smaller = 1 << max(error.limit.bit_length() - 1, 0)
                 if smaller >= target.max_group_size:
@@ -181,17 +188,15 @@ class Compilation:
                 target = replace(target, max_group_size=smaller)
 
     def _build(
-        self, program: Program, driver: Driver, weights: dict[str, Array]
+        self, program: Program, driver: Driver, packing: Packing
     ) -> tuple[Executable, SavedStage]:
-        """Adds the program's constants to `weights`, by digest."""
-        kept = {n: self._weights.keep(driver, data) for n, data in program.constants.items()}
-        own = dict(kept.values())
+        own = packing.kept
         if driver.target.has_work_groups:
             sharing_of(driver).check_room(
                 sum(x.nbytes for x in own.values()), "the model's weights"
             )
         key = key_of(driver.target, link(program.codes)) if self._store else ""
-        parts = SavedStage(key, {n: digest for n, (digest, _) in kept.items()})
+        parts = SavedStage(key, {n: packing.digest(data) for n, data in program.constants.items()})
         executable = None
         if self._store and (binary := self._store.read("code", key)) is not None:
             with suppress(DeviceError):
@@ -201,7 +206,6 @@ class Compilation:
             executable = self._load(program, driver, binary, parts, own.__getitem__)
             if self._store:
                 self._store.write("code", key, [binary])
-        weights.update(own)
         return executable, parts
 
 

@@ -42,11 +42,6 @@ def on_host(data: Data) -> Array:
     return data.read() if data.array is None else data.array
 
 
-def _dense(array: Array) -> Array:
-    flags = array.flags
-    return array if flags.c_contiguous and flags.aligned else np.array(array, order="C")
-
-
 def _copy(source: Data, target: Data) -> None:
     if isinstance(source, Region) and isinstance(target, Region):
         source.copy_to(target)
@@ -134,6 +129,13 @@ class Execution:
             self._hosted[n] = on_host(self._slots[n])
         return self._hosted[n]
 
+    def _dense(self, n: int) -> Array:
+        """Any copy lives as long as the run, because a driver may know only its address."""
+        flags = self._host(n).flags
+        if not (flags.c_contiguous and flags.aligned):
+            self._hosted[n] = np.array(self._hosted[n], order="C")
+        return self._hosted[n]
+
     def _deliver(self, n: int, place: Data | None) -> Data:
         data = self._slots[n]
         if place is not None:
@@ -152,7 +154,7 @@ class Execution:
         stored = [y for node in graph.nodes if not isinstance(node.op, View) for y in node.outputs]
         largest = max(E.hint(y.nbytes) for y in (*stored, *graph.outputs))
         refuse_if_over(largest, free_memory, "a tensor of the model", "the host")
-        results = run_graph(graph, [_dense(self._host(n)) for n in stage.inputs])
+        results = run_graph(graph, [self._dense(n) for n in stage.inputs])
         for n, result in zip(stage.outputs, results, strict=True):
             self._slots[n] = result
 
@@ -183,9 +185,9 @@ class Execution:
         if is_here and data.suits_kernels:
             return data.address  # type: ignore[no-any-return]
         if not is_here and not is_remote(driver):
-            return _dense(self._host(n))
+            return self._dense(n)
         if not is_here and self._variant.readers[driver, n] == 1:
-            return workspace.imported(n, _dense(self._host(n)))
+            return workspace.imported(n, self._dense(n))
         if (workspace, n) not in self._uploaded:
             self._uploaded[workspace, n] = workspace.side(n, data.shape, data.dtype)
             _copy(data if is_here else self._host(n), self._uploaded[workspace, n])

@@ -192,8 +192,12 @@ class Origin:
         if not (self._file and self.content and self.nbytes > _HELD_IN_MEMORY):
             return False
         self._file = None
-        self.content.drop_pages()
+        self.drop_pages()
         return True
+
+    def drop_pages(self) -> None:
+        if self.content:
+            self.content.drop_pages()
 
     def portable(self) -> Source:
         """The model for another machine: its bytes, unless it has data beside it."""

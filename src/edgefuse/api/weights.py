@@ -12,6 +12,8 @@ from edgefuse.dtypes import Array
 from edgefuse.runtime.driver import Driver, Memory
 from edgefuse.runtime.sharing.base import PAGE, host_bytes
 
+_BETWEEN_DROPS = 1 << 20
+
 
 def _owned(data: Array) -> Array:
     """A dense array's bytes, copied if they are part of a file or of something much larger."""
@@ -30,12 +32,9 @@ class Weights:
         """With its bytes on the host, if those are the same memory."""
         self._by_digest: WeakValueDictionary[tuple[Driver, str], Memory] = WeakValueDictionary()
 
-    def keep(self, driver: Driver, data: Array) -> tuple[str, Array]:
-        """The digest of a dense array, and its bytes: those that the device has, if it can."""
-        digest = hashlib.sha256(data.reshape(-1).view(np.uint8).data).hexdigest()[:32]
+    def on_host(self, driver: Driver, digest: str) -> Array | None:
         memory = self._by_digest.get((driver, digest))
-        known = None if memory is None else self._placed[memory]
-        return digest, _owned(data) if known is None else known
+        return None if memory is None else self._placed[memory]
 
     def place(self, driver: Driver, digest: str, read: Callable[[str], Array]) -> Memory:
         memory = self._by_digest.get((driver, digest))
@@ -44,3 +43,32 @@ class Weights:
             memory = self._by_digest[driver, digest] = driver.upload(data)
             self._placed[memory] = None if driver.target.has_work_groups else data
         return memory
+
+
+class Packing:
+    """Takes each constant as the compiler packs it, so that a model is never in memory twice."""
+
+    def __init__(self, weights: Weights, driver: Driver, drop_pages: Callable[[], None]) -> None:
+        self._weights, self._driver, self._drop_pages = weights, driver, drop_pages
+        self.kept: dict[str, Array] = {}
+        """Bytes, by digest."""
+        self._digests: dict[int, str] = {}
+        self._since_drop = 0
+
+    def keep(self, data: Array) -> Array:
+        """An array equal to the dense one: the one copy that there is of its bytes."""
+        digest = hashlib.sha256(data.reshape(-1).view(np.uint8).data).hexdigest()[:32]
+        if digest not in self.kept:
+            known = self._weights.on_host(self._driver, digest)
+            self.kept[digest] = _owned(data) if known is None else known
+        self._since_drop += data.nbytes
+        if self._since_drop > _BETWEEN_DROPS:
+            self._drop_pages()
+            self._since_drop = 0
+        result = self.kept[digest].view(data.dtype).reshape(data.shape)
+        self._digests[id(result)] = digest
+        return result
+
+    def digest(self, kept: Array) -> str:
+        """Of an array that `keep` returned."""
+        return self._digests[id(kept)]

@@ -9,6 +9,7 @@ from dataclasses import replace
 from edgefuse import expr as E
 from edgefuse.compiler.stages import Compute, Schedule, Slot, Stage
 from edgefuse.dtypes import F64
+from edgefuse.errors import DeviceError
 from edgefuse.graph import Graph, Node, Value, detach
 from edgefuse.graph import primitives as P
 from edgefuse.target import Target
@@ -18,7 +19,7 @@ _NAMES_SHOWN = 5
 
 def partition(schedule: Schedule, targets: Sequence[Target], names: Sequence[str]) -> Schedule:
     """Cuts each stage where it must change device. `names` are the devices', for the notes."""
-    if len(targets) == 1:
+    if targets[0].has_float64:
         return schedule
     slots = list(schedule.slots)
     stages: list[Stage] = []
@@ -29,7 +30,7 @@ def partition(schedule: Schedule, targets: Sequence[Target], names: Sequence[str
             continue
         assert isinstance(stage.work, Graph)
         devices = {
-            node: _first_able(node, targets)
+            node: _first_able(node, targets, names[0])
             for node in stage.work.nodes
             if not all(y.is_constant for y in node.outputs)
         }
@@ -46,10 +47,16 @@ def partition(schedule: Schedule, targets: Sequence[Target], names: Sequence[str
     )
 
 
-def _first_able(node: Node, targets: Sequence[Target]) -> int:
-    if targets[0].has_float64 or not _uses_float64(node):
+def _first_able(node: Node, targets: Sequence[Target], first: str) -> int:
+    if not _uses_float64(node):
         return 0
-    return next((n for n, target in enumerate(targets) if target.has_float64), 0)
+    for n, target in enumerate(targets):
+        if target.has_float64:
+            return n
+    raise DeviceError(
+        f"{first} has no float64, which is needed for {_listed([node])}. Let the processor take "
+        f'such nodes with backend=["{targets[0].dialect}", "cpu"].'
+    )
 
 
 def _uses_float64(node: Node) -> bool:
