@@ -4,7 +4,8 @@
     python conformance/onnx_nodes.py opencl --only resize --verbose
 
 A test passes within the tolerances of onnx's own runner. One that misses them only by the last bits
-of its largest numbers is counted apart, as inexact. The exit status is 1 if any test gives a wrong answer, or raises anything but an `ef.Error`.
+of its largest numbers is counted apart, as inexact. The exit status is 1 if any test gives a wrong
+answer, or raises anything but an `ef.Error`.
 """
 
 import argparse

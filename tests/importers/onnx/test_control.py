@@ -119,11 +119,13 @@ def test_a_loop_that_fills_a_sequence(quick_backend):
 
 def test_sequence_operators(quick_backend):
     g = Graph()
-    x, position = g.input(normal(5, 2)), g.input(np.int64(-2))
+    x, position = g.input(x_data := normal(5, 2)), g.input(np.int64(-2))
     uneven, rows = g.SplitToSequence(x, 2), g.SplitToSequence(x, keepdims=0)
     edited = g.SequenceErase(g.SequenceInsert(uneven, x, 1), 0)
-    body = Graph()
-    negated = g.SequenceMap(edited, body=body.proto(body.Neg(body.input(normal(1), None))))
+    inner = Graph()
+    body = inner.proto(inner.Neg(inner.input(x_data, None)))
+    body.output[0].type.CopyFrom(body.input[0].type)
+    negated = g.SequenceMap(edited, body=body)
     g.check(
         quick_backend,
         *(g.SequenceAt(sequence, position) for sequence in (uneven, rows)),

@@ -1,0 +1,60 @@
+"""Whole models against ONNX Runtime."""
+
+import wave
+
+import numpy as np
+import pytest
+
+import edgefuse as ef
+from benchmarks import networks
+from conformance.onnx_models import light, sentence, uniform
+from tests.backends import assert_matches
+from tests.hub import require_hub
+from tests.importers.onnx.builder import check, session
+
+
+def test_text_direction_classifier(backend, models):
+    check(models / "ppocr_cls.onnx", backend, {"x": uniform(2, 3, 48, 100) * 2 - 1})
+
+
+def test_face_detector(backend, models):
+    check(models / "yunet_dynamic.onnx", backend, {"input": uniform(1, 3, 64, 96) * 255})
+
+
+def test_quantized_shufflenet_is_exact(backend, models):
+    image = uniform(1, 3, 224, 224) * 4 - 2
+    check(models / "shufflenet_v2_qlinear.onnx", backend, {"input": image}, tolerance=0)
+
+
+def test_voice_detector_keeps_its_state_over_a_recording(backend, models):
+    with wave.open(str(models / "yes_1000ms.wav")) as file:
+        word = np.frombuffer(file.readframes(file.getnframes()), np.int16) / np.float32(32768)
+    sound, path = np.concatenate([word, word * 0, word / 4, word]), models / "silero_vad.onnx"
+    model, oracle = ef.load(path, backend), session(path)
+    for rate, chunk, context in ((16000, 512, 64), (8000, 256, 32)):
+        samples = sound[:: 16000 // rate]
+        ours = theirs = np.zeros((2, 1, 128), np.float32)
+        actual, expected = [], []
+        for start in range(0, samples.size - chunk - context, chunk):
+            feeds = {"input": samples[None, start : start + context + chunk], "sr": np.array(rate)}
+            speech, ours = model.run({**feeds, "state": ours}).values()
+            truth, theirs = oracle.run(None, {**feeds, "state": theirs})
+            actual.append(speech)
+            expected.append(truth)
+        assert np.min(expected) < 0.1 < 0.9 < np.max(expected)
+        assert_matches(actual, expected)
+        assert_matches(ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["squeezenet", "shufflenet"])
+def test_networks_that_come_with_onnx(quick_backend, name):
+    source, feeds = light(name)
+    check(source, quick_backend, *feeds)
+
+
+def test_the_benchmarks_mobilenet(quick_backend):
+    check(networks.mobilenet_v2(), quick_backend, {"input": uniform(1, 3, 224, 224)})
+
+
+def test_minilm(quick_backend):
+    check(require_hub("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"), quick_backend, sentence(9))
