@@ -1,0 +1,41 @@
+"""Writes the files that commands produce."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from edgefuse.dtypes import Array
+from edgefuse.errors import InputError
+
+
+@contextmanager
+def created(path: Path) -> Iterator[BinaryIO]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as stream:
+            yield stream
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def write(path: Path, data: bytes) -> None:
+    with created(path) as stream:
+        stream.write(data)
+
+
+def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """As one .npy, or as a .npz. `np.savez` would take an array named "file" for its argument."""
+    with created(path) as stream:
+        if path.suffix == ".npy":
+            np.save(stream, *arrays.values())
+            return
+        with zipfile.ZipFile(stream, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)

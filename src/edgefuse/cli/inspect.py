@@ -1,0 +1,130 @@
+"""`edgefuse inspect`"""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgefuse.cli import arguments, files, loading, page, terminal
+from edgefuse.cli.data.shapes import chosen_shapes, spell
+from edgefuse.importers import TensorSpec
+
+SUMMARY = "show a model's inputs, outputs, operators, kernels and memory"
+EXAMPLES = """
+  edgefuse inspect model.tflite
+  edgefuse inspect model.onnx --shape 1,3,320,320 --kernels
+  edgefuse inspect model.tflite --backend opencl --html model.html
+"""
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    arguments.add_model(parser)
+    group = parser.add_argument_group("results")
+    group.add_argument("--kernels", action="store_true", help="list each kernel and its nodes")
+    group.add_argument(
+        "--html",
+        type=Path,
+        metavar="FILE",
+        help="write a page with the fused graph, the arena's map and each kernel's source",
+    )
+    arguments.add_compilation(parser)
+
+
+def execute(args: Namespace) -> dict[str, Any]:
+    file = loading.open_file(args)
+    with terminal.progress("Compiling"):
+        model = loading.load(args, chosen_shapes(file, args.shape))
+        plan = model.plan
+    kernels = [asdict(kernel) for kernel in plan.kernels]
+    sources = [kernel.pop("source") for kernel in kernels]
+    report = {
+        "model": args.model,
+        "format": file.format,
+        **loading.placement(model),
+        "inputs": list(map(_described, model.inputs)),
+        "outputs": list(map(_described, model.outputs)),
+        "operators": dict(Counter(file.operators).most_common()),
+        "metadata": dict(loading.metadata(file)),
+        "kernels": kernels,
+        "tensors": list(map(asdict, plan.tensors)),
+        **{key: getattr(plan, key) for key in ("arena_bytes", "peak_live_bytes", "copies")},
+        "notes": list(plan.notes),
+    }
+    if args.html:
+        files.write(
+            args.html, page.render(report, _facts(report), sources).encode(errors="replace")
+        )
+        report["saved"] = str(args.html)
+    return report
+
+
+def _described(spec: TensorSpec) -> dict[str, Any]:
+    parameters = spec.quantization._asdict() if spec.quantization else {}
+    return {
+        "name": spec.name,
+        "dtype": str(spec.dtype),
+        "shape": spec.shape,
+        "quantization": {key: np.asarray(x).tolist() for key, x in parameters.items()} or None,
+    }
+
+
+def _facts(report: dict[str, Any]) -> list[tuple[str, str]]:
+    nbytes: Counter[str] = Counter()
+    for tensor in report["tensors"]:
+        nbytes[tensor["role"]] += tensor["nbytes"] * (tensor["parent"] is None)
+    backends = Counter(kernel["backend"] for kernel in report["kernels"])
+    arena, live = (terminal.size(report[key]) for key in ("arena_bytes", "peak_live_bytes"))
+    facts = [
+        ("device", loading.where(report)),
+        ("nodes", f"{sum(report['operators'].values()):,} ({report['format']})"),
+        ("kernels", ", ".join(f"{n:,} on {name}" for name, n in backends.items()) or "none"),
+        ("weights", terminal.size(nbytes["constant"])),
+        ("arena", f"{arena}, of which at most {live} is live"),
+        ("fused away", terminal.size(nbytes["virtual"])),
+    ]
+    if nbytes["state"]:
+        facts.append(("state", terminal.size(nbytes["state"])))
+    if report["copies"]:
+        facts.append(("copies", f"{report['copies']} between backends"))
+    return facts
+
+
+def _quantization(found: dict[str, Any] | None) -> str:
+    if found is None:
+        return ""
+    if found["axis"] is not None:
+        return f"quantized along axis {found['axis']}"
+    return f"scale {found['scale']:.6g}, zero point {found['zero_point']}"
+
+
+def show(report: dict[str, Any], args: Namespace) -> None:
+    terminal.line(report["model"], "bold")
+    terminal.table(_facts(report))
+    for key in ("inputs", "outputs"):
+        terminal.heading(key.title())
+        terminal.table(
+            (spec["name"], spec["dtype"], spell(spec["shape"]), _quantization(spec["quantization"]))
+            for spec in report[key]
+        )
+    terminal.heading("Operators")
+    terminal.table(report["operators"].items(), right=[1])
+    if args.kernels:
+        terminal.heading("Kernels")
+        terminal.table(
+            (
+                (n, k["backend"], k["name"], ", ".join(map(terminal.short_name, k["nodes"])))
+                for n, k in enumerate(report["kernels"])
+            ),
+            right=[0],
+        )
+    terminal.heading("Placement")
+    for note in report["notes"]:
+        terminal.line(note)
+    if args.html:
+        terminal.line()
+        terminal.line(f"Saved {args.html}")

@@ -1,0 +1,117 @@
+"""What the commands print. Results go to stdout, and notes and progress to stderr.
+
+Names come from model files, so all text is printed as text: never as markup or control codes.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn
+from rich.progress import TimeElapsedColumn as Elapsed
+from rich.text import Text
+
+from edgefuse.progress import watching
+
+Update = Callable[[str, float, float | None], None]
+"""Reports what is being done, how much of it is done, and how much there is if that is known."""
+
+_noted: set[str] = set()
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def line(text: str = "", style: str = "") -> None:
+    if style and sys.stdout.isatty():
+        Console().print(Text(printable(text), style), soft_wrap=True)
+    else:
+        print(printable(text))
+
+
+def heading(text: str) -> None:
+    line()
+    line(text, "bold")
+
+
+def table(
+    rows: Iterable[Sequence[object]], header: Sequence[str] = (), *, right: Collection[int] = ()
+) -> None:
+    """Aligned columns; those numbered in `right` are flush right. No row is wrapped or cut."""
+    cells = [[printable(str(cell)) for cell in row] for row in ([header] if header else [])]
+    cells += [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for number, row in enumerate(cells):
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        parts = [gaps[n] + cell if n in right else cell + gaps[n] for n, cell in enumerate(row)]
+        line("  ".join(parts).rstrip(), "dim" if header and not number else "")
+
+
+def message(text: str) -> None:
+    print("\n".join(map(printable, text.splitlines())), file=sys.stderr)
+
+
+def note(text: str) -> None:
+    """Says, once in a command, what was assumed on the user's behalf."""
+    if text not in _noted:
+        _noted.add(text)
+        message(printable(text))
+
+
+def forget_notes() -> None:
+    _noted.clear()
+
+
+@contextmanager
+def progress(text: str) -> Iterator[Update]:
+    """A spinner, with a bar once there is a total. The compiler and the tuner report to it too.
+
+    It shows on terminals only, and then goes.
+    """
+    console = Console(stderr=True)
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn()
+    with Progress(
+        *columns,
+        TaskProgressColumn(),
+        Elapsed(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+        disable=not console.is_terminal,
+    ) as display:
+        task = display.add_task(printable(text), total=None)
+
+        def update(text: str, done: float, total: float | None) -> None:
+            display.update(task, description=printable(text), completed=done, total=total)
+
+        with watching(update):
+            yield update
+
+
+def size(nbytes: int) -> str:
+    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if nbytes >> power:
+            return f"{nbytes / (1 << power):.1f} {unit}"
+    return f"{nbytes} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def short_name(name: str) -> str:
+    """TFLite's converter joins the names of all that it has folded into a node with semicolons."""
+    return name.partition(";")[0]
+
+
+def abridged(names: Sequence[str], width: int) -> str:
+    """The last of a kernel's nodes, which is the end of its chain, and how many others it has."""
+    last = short_name(names[-1]) if names else ""
+    last = last if len(last) <= width else f"...{last[3 - width :]}"
+    return f"{last} (+{len(names) - 1})" if len(names) > 1 else last
