@@ -1,0 +1,1 @@
+"""Drop-ins for other runtimes' Python packages: `litert`, `onnxruntime` and `armnn`."""
