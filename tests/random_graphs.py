@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from edgefuse.errors import InputError, ModelError
 from edgefuse.graph import Value, emit, model_node
 from edgefuse.graph.primitives import Reshape
 from edgefuse.options import Options
@@ -21,23 +22,30 @@ from tests.graphs import load_function, noise
 from tests.isolation import GuardedDriver, IsolatedModel
 from tests.random_steps import CHANNELS, STEPS, Draw, UnfitError
 
-LARGEST = 60_000
+LARGEST = 100_000
 
 
 @dataclass(frozen=True)
 class Recipe:
     seed: int
     steps: tuple[int, ...]
+    half: bool = False
+    """For `precision="fp16"`, under which no float is exact."""
 
     @staticmethod
     def of(seed):
-        return Recipe(seed, tuple(range(random.Random(seed).choice([3, 5, 8, 12, 16]))))
+        steps = range(random.Random(seed).choice([3, 5, 8, 12, 16]))
+        return Recipe(seed, tuple(steps), half=seed % 10 == 7)
 
     def feeds(self):
         """The inputs of each run. With several runs, some extents change between them."""
         rng = random.Random(f"feeds {self.seed}")
         shape = [rng.choice([1, 1, 2]), *rng.choices([1, 2, 3, 5, 6, 7, 8, 14], k=2)]
         shape = [*shape[: rng.choice([1, 2, 3, 3, 3])], rng.choice(CHANNELS)]
+        if self.seed % 10 == 8:  # Enough work for several threads, bands and tiles.
+            shape = [1, *rng.choices([9, 14, 19, 28, 33], k=2), rng.choice([3, 16, 32, 48])]
+        elif self.seed % 20 == 9:
+            shape[rng.randrange(len(shape))] = 0
         dtypes = [np.float32, rng.choice([np.int8, np.uint8]), np.float32]
         rng.shuffle(dtypes)
         changing = rng.sample(range(len(shape)), rng.choice([1, 2]))
@@ -50,6 +58,7 @@ class Recipe:
     def build(self, *inputs, log=None):
         """The tensors that nothing reads, and a few that something does."""
         pool, inexact, read, shown = list(inputs), set(), set(), []
+        inexact.update(x for x in inputs if self.half and x.dtype.is_float)
         for n in self.steps:
             draw = Draw(f"{self.seed} {n}").begin(pool, inexact)
             function, show = draw.choice(STEPS), draw.random() < 0.15
@@ -58,11 +67,15 @@ class Recipe:
                     results = function(draw)
             except UnfitError:
                 continue
+            except (ModelError, InputError):  # Such as the greatest of no elements.
+                if all(x.size for x in draw.used):
+                    raise
+                continue
             results = [results] if isinstance(results, Value) else list(results)
             results = [_alias(y) if y in pool else y for y in results]
-            if not all(0 < y.size <= LARGEST and y.ndim <= 6 for y in results):
+            if not all(y.size <= LARGEST and y.ndim <= 6 for y in results):
                 continue
-            if function.rounds or inexact.intersection(draw.used):
+            if self.half or function.rounds or inexact.intersection(draw.used):
                 inexact.update(y for y in results if y.dtype.is_float)
             if log is not None:
                 names = [f"v{pool.index(x)}" for x in draw.used]
@@ -87,6 +100,7 @@ def _alias(x):
 
 def _load(recipe, arrays, backend, options):
     options = {"threads": 1 + recipe.seed % 3, **options}
+    options["precision"] = "fp16" if recipe.half else "fp32"
     if backend == "isolated-cpu":
         chosen = [GuardedDriver(drivers("cpu")[0].target, at_end=end) for end in (True, False)]
     elif backend.startswith("isolated-"):
@@ -104,7 +118,7 @@ def check(recipe, backend, **options):
         expected, actual = reference.run(feeds), model.run(feeds)
         assert len(actual) == len(expected)
         for name in expected:
-            assert_matches(actual[name], expected[name])
+            assert_matches(actual[name], expected[name], 3e-2 if recipe.half else 1e-4)
 
 
 def failure(recipe, backend, **options):

@@ -109,9 +109,12 @@ class Draw(random.Random):
 
     def indices(self, shape, extent):
         """Places on an axis, negative ones among them: constant, or computed from a tensor."""
+        need(extent)
         places = self.data(shape, I32, low=0, high=999)
         if self.random() < 0.6:
-            first = ops.slice_axis(ops.reshape(self.tensor(I8, U8, I32), [-1]), 0, 0, 1)
+            first = ops.slice_axis(
+                ops.reshape(self.tensor(I8, U8, I32, such=lambda x: x.size), [-1]), 0, 0, 1
+            )
             places = places + ops.cast(ops.reshape(first, ()), I32)
         return ops.cast(places % (2 * extent) - extent, self.choice([I32, I64]))
 
@@ -216,7 +219,7 @@ def cut(draw):
 def split(draw):
     x = draw.tensor(rank=1)
     axis = draw.axis(x)
-    first = draw.choice([1, x.shape[axis] // 2])
+    first = draw.choice([E.smaller(1, x.shape[axis]), x.shape[axis] // 2])
     return ops.split(x, [first, x.shape[axis] - first], axis)
 
 
@@ -325,7 +328,7 @@ def scan(draw):
 def _weights(draw, x, shape, terms):
     """Weights for `x`, and the zero points of both."""
     if x.dtype is F32:
-        return draw.data(shape, scale=int(terms) ** -0.5), 0, 0
+        return draw.data(shape, scale=max(int(terms), 1) ** -0.5), 0, 0
     w = draw.data(shape, draw.choice([I8, x.dtype]) if x.dtype is not I16 else I8)
     zeros = [draw.choice([0, draw.randint(y.dtype.lowest, y.dtype.highest)]) for y in (x, w)]
     return w, 0 if x.dtype is I16 else zeros[0], zeros[1]
@@ -427,7 +430,7 @@ def pool(draw):
 
 @step(2, rounds=True)
 def recurrence(draw):
-    x = draw.tensor(F32, rank=2, such=lambda x: x.shape[0] < 20 and x.shape[-1] < 80)
+    x = draw.tensor(F32, rank=2, such=lambda x: 0 < x.shape[0] < 20 and 0 < x.shape[-1] < 80)
     w = draw.data([x.shape[-1]] * 2, scale=0.5 / int(x.shape[-1]))
     first = ops.squeeze(ops.slice_axis(x, 0, 0, 1), [0])
     style = draw.randrange(4)

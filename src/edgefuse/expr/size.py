@@ -15,9 +15,10 @@ from typing import Any, TypeAlias
 
 from edgefuse.expr import scalar
 from edgefuse.expr.evaluate import evaluate_size
-from edgefuse.expr.node import Expr, var
+from edgefuse.expr.node import Expr, postorder, remembered, var
 
 LARGEST_SYMBOL = (1 << 31) - 1
+_MOST_PARTS = 300
 
 
 def symbol(key: str) -> Expr:
@@ -66,7 +67,19 @@ class Symbols:
         return holds
 
     def size(self, x: Expr) -> Dim:
-        return int(x.attr) if x.is_const else Size(x, self)
+        """`x` as an extent. One that has grown too intricate is fixed at its present value."""
+        if x.is_const:
+            return int(x.attr)
+        return int(Size(x, self)) if _is_intricate(x) else Size(x, self)
+
+
+@remembered
+def _is_intricate(x: Expr) -> bool:
+    """Bounding the parts of an extent bounds the time and the stack of all that handles it."""
+    parts: dict[Expr, int] = {}
+    for node in postorder([x]):
+        parts[node] = 1 + sum([parts[arg] for arg in node.args])
+    return parts[x] > _MOST_PARTS
 
 
 class Size:

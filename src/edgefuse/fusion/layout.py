@@ -8,21 +8,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from edgefuse import expr as E
-from edgefuse.dtypes import F16, F32, DType
+from edgefuse.dtypes import F16, DType
 from edgefuse.expr import Expr
 from edgefuse.fusion.group import Fused
+from edgefuse.fusion.halves import stored_as_half
 from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
-from edgefuse.graph.elements import INLINABLE, Load
+from edgefuse.graph.elements import Load
 from edgefuse.options import Options
-from edgefuse.reference import fold
 
 Order = tuple[int, ...]
 """Axes from the outermost in memory to the innermost."""
-_LARGEST_HALF = 65504
 
 
 @dataclass(frozen=True)
@@ -58,7 +55,7 @@ def choose_storage(fused: Fused, options: Options) -> Storage:
             orders[node.output] = order
     for value in fused.outputs:
         orders.pop(value, None)
-    halves = _halves(fused) if options.precision == "fp16" else set()
+    halves = stored_as_half(fused) if options.precision == "fp16" else set()
     return Storage(fused, orders, halves)
 
 
@@ -80,24 +77,3 @@ def _order_after(node: Node, orders: dict[Value, Order]) -> Order | None:
     if x.ndim != y.ndim or (isinstance(op, P.Map) and E.hint(x.size) < E.hint(y.size)):
         return None
     return orders[x]
-
-
-def _halves(fused: Fused) -> set[Value]:
-    """All intermediate floats but sums, and those that carry a constant beyond half's range."""
-    large: set[Value] = set()
-    for node in fused.nodes:
-        if not isinstance(node.op, (*INLINABLE, P.Reduce)) or node.output.is_constant:
-            continue
-        op = node.op
-        parts = list(E.postorder([op.expr])) if isinstance(op, P.Map) else []
-        if any(part.op in ("exp", "sigmoid", "tanh") for part in parts):
-            continue
-        numbers = [p.value for p in parts if p.is_const and p.dtype is F32]
-        numbers += [
-            np.abs(fold(x)).max(initial=0) for x in node.inputs if x.is_constant and x.dtype is F32
-        ]
-        if any(x in large for x in node.inputs) or any(abs(n) > _LARGEST_HALF for n in numbers):
-            large.add(node.output)
-    large.update(node.output for node in fused.nodes if isinstance(node.op, P.Reduce))
-    full = {fused.root(x) for x in (*large, *fused.inputs, *fused.outputs)}
-    return {x for x in fused.in_memory if x.dtype is F32 and x not in fused.homes and x not in full}

@@ -100,8 +100,8 @@ def gelu(x: Value, *, approximate: bool = False) -> Value:
         return a * 0.5 * (E.unary("erf", a * math.sqrt(0.5)) + 1)
 
     def by_tanh(a: Expr) -> Expr:
-        inner = (a + a * a * a * 0.044715) * math.sqrt(2 / math.pi)
-        return a * 0.5 * (E.unary("tanh", inner) + 1)
+        # (1 + tanh(u)) / 2 is sigmoid(2 * u), which does not cancel for negative u.
+        return a * E.unary("sigmoid", (a + a * a * a * 0.044715) * math.sqrt(8 / math.pi))
 
     return apply(by_tanh if approximate else exact, x)
 

@@ -53,9 +53,10 @@ def arg_extreme(
     dtype: DType = I64,
 ) -> Value:
     """Where the `max` or `min` is: the first such place, or the `last`. A NaN wins."""
-    if x.shape[axis_of(axis, x.ndim)] == 0:
+    extent = x.shape[axis_of(axis, x.ndim)]
+    if extent == 0:
         raise ModelError(f"an empty axis has no {kind}imum")
-    miss = -1 if last else int(I32.highest)
+    miss = E.as_expr(0 if last else extent - 1, I32)  # Some place always hits, and beats it.
     places = apply(
         lambda a, best, n: E.select(a.eq(best) | E.is_nan(a), n, miss),
         *(x, reduce(kind, x, [axis]), iota(x.shape, axis, I32)),

@@ -29,6 +29,7 @@ from edgefuse.operators.elementwise import bitcast, cast, generate
 from edgefuse.reference import fold, run_node
 
 _DEEPEST_SHAPE_ARITHMETIC = 100
+_MOST_SHAPE_STEPS = 4 * limits.MAX_SHAPE_ELEMENTS
 _MOST_SYMBOLIC_ELEMENTS = 64
 
 
@@ -59,7 +60,8 @@ def sizes_of(x: Value) -> list[Dim]:
     symbols = current_trace().symbols
     parts = _symbolic_elements(x)
     if parts is not None:
-        return [_as_size(part, symbols) for part in parts]
+        known: dict[Expr, Dim] = {}
+        return [_as_size(part, symbols, known) for part in parts]
     return _read(cast(x, I64))
 
 
@@ -176,7 +178,7 @@ def _symbolic_elements(x: Value) -> list[Expr] | None:
     def compute(value: Value, index: P.Index, valid: Expr) -> Expr:
         if value.is_constant and valid is E.TRUE and all(n.is_const for n in index):
             return E.const(fold(value)[tuple(n.value for n in index)].item(), value.dtype)
-        if value.node is None or depth > _DEEPEST_SHAPE_ARITHMETIC:
+        if value.node is None or depth > _DEEPEST_SHAPE_ARITHMETIC or len(memo) > _MOST_SHAPE_STEPS:
             raise _DependsOnDataError
         op = value.node.op
         if isinstance(op, INLINABLE):
@@ -204,8 +206,19 @@ def _symbolic_elements(x: Value) -> list[Expr] | None:
     return parts
 
 
-def _as_size(x: Expr, symbols: Symbols) -> Dim:
+def _as_size(x: Expr, symbols: Symbols, known: dict[Expr, Dim]) -> Dim:
     """An expression of integer data as index arithmetic, which the simplifier understands."""
+    if x not in known:
+        size = _translated(x, symbols, lambda arg: _as_size(arg, symbols, known))
+        if size is None or not I64.lowest <= E.hint(size) <= I64.highest:
+            size = Size(x.cast(INDEX), symbols)
+            in_range = 2 <= size <= LARGEST_SYMBOL
+            size = symbols.size(E.clamp(size.expr, 2, LARGEST_SYMBOL)) if in_range else int(size)
+        known[x] = size
+    return known[x]
+
+
+def _translated(x: Expr, symbols: Symbols, as_size: Callable[[Expr], Dim]) -> Dim | None:
     if x.is_const:
         return int(x.value)
     if x.dtype is INDEX and x.op not in ("select", "cast"):
@@ -213,17 +226,15 @@ def _as_size(x: Expr, symbols: Symbols) -> Dim:
     if x.dtype is BOOL:
         return int(symbols.decide(x))
     if x.op == "select":
-        return _as_size(x.args[1 if symbols.decide(x.args[0]) else 2], symbols)
-    if x.dtype.bits >= 32 and not any(arg.dtype.is_float for arg in x.args):
-        if x.op == "cast":
-            return _as_size(x.args[0], symbols)
-        if x.op in ("add", "sub", "mul", "div", "rem", "min", "max"):
-            a, b = (_as_size(arg, symbols) for arg in x.args)
-            if x.op not in ("div", "rem"):
-                return symbols.size(E.binary(x.op, E.as_expr(a), E.as_expr(b)))
-            if a >= 0 and b > 0:
-                return a // b if x.op == "div" else a % b
-    size = Size(x.cast(INDEX), symbols)
-    if 2 <= size <= LARGEST_SYMBOL:
-        return symbols.size(E.clamp(size.expr, 2, LARGEST_SYMBOL))
-    return int(size)
+        return as_size(x.args[1 if symbols.decide(x.args[0]) else 2])
+    if x.dtype.bits < 32 or any(arg.dtype.is_float for arg in x.args):
+        return None
+    if x.op == "cast":
+        return as_size(x.args[0])
+    if x.op in ("add", "sub", "mul", "min", "max"):
+        return symbols.size(E.binary(x.op, *E.exprs(map(as_size, x.args))))
+    if x.op in ("div", "rem"):
+        a, b = map(as_size, x.args)
+        if a >= 0 and b > 0:
+            return a // b if x.op == "div" else a % b
+    return None
