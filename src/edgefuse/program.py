@@ -24,6 +24,8 @@ class Code:
     block: tuple[int, ...]
     wide: bool
     """Whether the integers are 64-bit. On CPUs they always are."""
+    images: tuple[tuple[int, DType], ...] = ()
+    """The buffers that it reads as images, each with the type of a texel's four lanes."""
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ def test_state_stays_on_the_device_and_survives_a_failed_run(device, monkeypatch
     assert_matches(model.run([X, good])["y0"], 3 * X[1:2])
     assert allocations == []
     assert_matches(variables_of(model)["total"], 3 * X)
-    assert [t.name for t in model.plan.tensors if t.role == "state"][0] == "total"
+    assert ("total", "state") in [(t.name, t.role) for t in model.plan.tensors]
     assert_matches(model.clone().run([X, good])["y0"], X[1:2])
     model.reset()
     assert_matches(model.run([X, good])["y0"], X[1:2])

@@ -64,7 +64,7 @@ def test_use_after_unmap_or_close(device):
     for use in uses:
         with pytest.raises(ef.InputError, match="closed"):
             use()
-    del tensor, mapping, uses
+    tensor = mapping = uses = None
     gc.collect()
     others = [tensor_of(device, -X) for _ in range(4)]
     assert_array_equal(escaped, X)

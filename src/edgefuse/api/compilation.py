@@ -182,10 +182,7 @@ class Compilation:
                 weights.update(packing.kept)
                 return result
             except GroupSizeError as error:
-                smaller = 1 << max(error.limit.bit_length() - 1, 0)
-                if smaller >= target.max_group_size:
-                    raise
-                target = replace(target, max_group_size=smaller)
+                target = error.fit(target)
 
     def _build(
         self, program: Program, driver: Driver, packing: Packing
