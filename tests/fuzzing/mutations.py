@@ -1,4 +1,4 @@
-"""Seeded damage. Most of it lands on one field, so that the file still parses and means otherwise."""
+"""Seeded damage. Most of it lands on one field, so the file still parses and means otherwise."""
 
 import struct
 

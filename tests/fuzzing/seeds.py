@@ -49,6 +49,10 @@ def _network(scheme):
     return serialize(graph.model, defaults=True)
 
 
+def _opened(data):
+    return importers.open_model(memoryview(data), importers.Request())
+
+
 def _as_circle(data):
     return data[:4] + b"CIR0" + data[8:]
 
@@ -56,7 +60,7 @@ def _as_circle(data):
 def _as_tosa(models):
     for data in models:
         with contextlib.suppress(ef.Error):
-            yield export(importers.open_model(memoryview(data), importers.Request()))
+            yield export(_opened(data))
 
 
 def few_seeds():
@@ -157,7 +161,7 @@ def _models_that_tests_load():
 
 def _is_good_seed(data, largest=_LARGEST):
     try:
-        return len(data) <= largest and bool(ef.load(data, "reference"))
+        return len(data) <= largest and bool(_opened(data))
     except ef.Error:
         return False
 

@@ -76,7 +76,7 @@ class ModelFile(ABC):
 
     @abstractmethod
     def layers(self) -> list[str]:
-        """The names of the main graph's computed tensors, in order; `Request.outputs` takes them."""
+        """The names of the main graph's computed tensors, in order, for `Request.outputs`."""
 
 
 def refuse_missing(name: str, missing: Sequence[tuple[str, str]]) -> None:

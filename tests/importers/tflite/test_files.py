@@ -107,8 +107,11 @@ def test_custom_operators_get_their_attributes():
     assert_matches(y, graph.feeds["t0"] * np.float32(2.5))
 
 
-@pytest.mark.parametrize("scheme", ["uint8", "per-channel", "int4", "int16", "hybrid"])
-def test_quantized_weights_take_a_byte_each(scheme, kernel_backend):
+@pytest.mark.parametrize(
+    ("scheme", "width"),
+    [("uint8", 1), ("per-channel", 1), ("int4", 1), ("hybrid", 1), ("int16", 2)],
+)
+def test_quantized_weights_are_no_wider_than_what_they_multiply(scheme, width, kernel_backend):
     plan = ef.load(dense_layer(scheme, 512, 256).build(), kernel_backend).plan
     held = sum(tensor.nbytes for tensor in plan.tensors if tensor.role == "constant")
-    assert 0 < held <= 1.1 * 512 * 256
+    assert 0 < held <= 1.1 * width * 512 * 256

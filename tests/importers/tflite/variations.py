@@ -52,7 +52,7 @@ class Cases(GraphBuilder):
 
 
 def cases(tolerance=1e-4, kernels=None, **axes):
-    """A test from a function that fills a model, for each combination of `axes` and each backend."""
+    """A test from a function that fills a model, for each backend and combination of `axes`."""
     combinations = list(itertools.product(*axes.values()))
     names = ["-".join(map(str, values)) or "all" for values in combinations]
 

@@ -17,6 +17,7 @@ from edgefuse.graph import Value, Variable, model_node
 from edgefuse.importers.flatbuffer import Table
 from edgefuse.importers.model_file import refuse_missing
 from edgefuse.importers.tflite.attributes import read_attributes
+from edgefuse.importers.tflite.loop_idioms import with_list_updates
 from edgefuse.importers.tflite.parsing import Contents, Operation, Subgraph
 from edgefuse.importers.tflite.registry import known_operators
 from edgefuse.importers.tflite.tensors import COMPLEX_PARTS, OPAQUE_TYPES, Tensor, stored_value
@@ -55,7 +56,7 @@ class Tracer:
             raise ModelError(f"sub-graphs nest over {limits.MAX_NESTING} deep, which is the limit")
         self._depth += 1
         try:
-            return self.run(graph, graph.operations, scope, graph.outputs)
+            return self.run(graph, with_list_updates(graph), scope, graph.outputs)
         finally:
             self._depth -= 1
 

@@ -16,7 +16,7 @@ def test_l2_normalization(graph, dtype):
 
 @cases(kernels={"reference": False})
 def test_local_response_normalization(graph):
-    """LiteRT's reference kernel leaves out the last channel of each window; its fast one does not."""
+    """LiteRT's reference kernel drops the last channel of each window; its fast one does not."""
     x = graph.input(graph.random((2, 3, 3, 7)) * np.float32(3))
     for radius, beta in [(0, 1.0), (20, 0.5), (2, 0.75)]:
         table = options("LocalResponseNormalization", radius=radius, bias=2, alpha=0.3, beta=beta)
