@@ -67,6 +67,63 @@ def test_a_recurrence_that_fills_a_tensor(backend):
     assert_equals_litert(g, backend, runs=with_counts(g, 4, 0, 5, 1))
 
 
+def set_row(sub, rows, n, following, row):
+    """`rows` with `row` at `n`, as TensorFlow's converter spells it."""
+
+    def joined(dtype, *parts):
+        return sub.add("CONCATENATION", parts, sub.tensor(dtype), options("Concatenation"))
+
+    def vector(first, rest):
+        first = sub.add("RESHAPE", [first, sub.constant([1])], sub.tensor("int32"))
+        return joined("int32", first, sub.constant([rest]))
+
+    head, tail = (
+        sub.add("SLICE", [rows, *bounds], sub.tensor("float32"))
+        for bounds in (
+            (sub.constant([0, 0]), vector(n, -1)),
+            (vector(following, 0), sub.constant([-1, -1])),
+        )
+    )
+    return joined("float32", head, row, tail)
+
+
+def list_of_states(g, count, length, gap=1):
+    def step(sub, n, state, rows):
+        state = sub.add("COS", [state], sub.tensor("float32", (1, 3)))
+        return state, set_row(
+            sub, rows, n, binary(sub, "ADD", n, sub.constant(gap), "int32"), state
+        )
+
+    shapes = [(1, 3), (length, 3)]
+    carried = [g.input(g.random(shape)) for shape in shapes]
+    g.output(*counted_loop(g, count, carried, [("float32", shape) for shape in shapes], step))
+
+
+def test_a_tensor_list_is_filled_by_one_loop(backend):
+    sizes = []
+    for length in (3, 40):
+        g = GraphBuilder()
+        list_of_states(g, g.constant(length), length)
+        assert_equals_litert(g, backend)
+        sizes.append(len(ef.load(g.build(), backend).plan.kernels))
+    assert sizes[0] == sizes[1]
+
+
+def test_a_row_past_the_end_of_a_list_fails_the_run(backend):
+    g = GraphBuilder()
+    list_of_states(g, g.input(np.array(0, np.int32), name="count"), 3)
+    assert_equals_litert(g, backend, runs=with_counts(g, 2, 3))
+    with pytest.raises(ef.InputError, match="out of range"):
+        ef.load(g.build(), backend).run(*with_counts(g, 4))
+
+
+@pytest.mark.parametrize(("count", "gap"), [(2, 2), (0, 1), (-3, 1)])
+def test_slices_that_drop_a_row_and_loops_of_no_steps(count, gap):
+    g = GraphBuilder()
+    list_of_states(g, g.constant(count), 6, gap)
+    assert_equals_litert(g, "reference")
+
+
 def test_a_loop_whose_tensor_grows(backend):
     g = GraphBuilder()
     count = g.input(np.array(2, np.int32), name="count")

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
+from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.dtypes import I32
 from edgefuse.errors import ModelError
-from edgefuse.graph import Value, Variable
+from edgefuse.expr import Dim
+from edgefuse.graph import Like, Value, Variable
+from edgefuse.importers.tflite import loop_idioms
 from edgefuse.importers.tflite.parsing import Subgraph
 from edgefuse.importers.tflite.registry import Options, operator
 from edgefuse.importers.tflite.tracer import Node
@@ -34,27 +37,49 @@ def while_(node: Node, *first: Any) -> list[Any]:
     graph = node.tracer.subgraph(step)
     # Converters pass weights, limits and resources around the loop untouched. Left out of it,
     # they stay constants.
-    moving = [
+    changing = [
         n
         for n, (value, given, returned) in enumerate(
             zip(first, graph.inputs, graph.outputs, strict=True)
         )
         if isinstance(value, Value) and given is not returned
     ]
+    counters = [n for n in loop_idioms.counters(graph) if first[n].shape == ()]
+    count = _trip_count(node, first, changing, counters)
+    moving = [n for n in changing if count is None or n not in counters]
 
-    def with_fixed(carried: Sequence[Value]) -> list[Any]:
-        changed = dict(zip(moving, carried[1:], strict=True))
-        return [changed.get(n, value) for n, value in enumerate(first)]
+    def arguments(steps: Like, carried: Sequence[Value]) -> list[Any]:
+        values = dict(zip(moving, carried[count is None :], strict=True))
+        values.update({n: first[n] + steps for n in changing if n not in values})
+        return [values.get(n, value) for n, value in enumerate(first)]
 
-    def with_condition(values: Sequence[Any]) -> list[Value]:
-        (goes_on,) = node.tracer.call(test, values)
-        return [ops.reshape(goes_on, ()), *(values[n] for n in moving)]
+    def to_carry(values: Sequence[Any]) -> list[Value]:
+        tests = node.tracer.call(test, values) if count is None else []
+        return [*(ops.reshape(goes_on, ()) for goes_on in tests), *(values[n] for n in moving)]
 
-    def body(_: Value, carried: Sequence[Value]) -> tuple[list[Value], list[Value]]:
-        return with_condition(node.tracer.call(step, with_fixed(carried))), []
+    def body(steps: Value, carried: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+        return to_carry(node.tracer.call(step, arguments(steps, carried))), []
 
-    last, _ = ops.loop(body, with_condition(first), conditional=True)
-    return with_fixed(last)
+    last, _ = ops.loop(body, to_carry(first), count=count, conditional=count is None)
+    return arguments(count or 0, last)
+
+
+def _trip_count(
+    node: Node, first: Sequence[Any], changing: Sequence[int], counters: Sequence[int]
+) -> Dim | None:
+    """How many steps a loop takes, if shapes alone decide it. A device then needs no condition."""
+    condition = node.tracer.subgraph(node.options.cond_subgraph_index)
+    scope = dict(zip(condition.inputs, first, strict=True))
+    counts = []
+    for position, tensor in loop_idioms.upper_bounds(condition):
+        moves = tensor.is_variable or any(tensor is condition.inputs[n] for n in changing)
+        if moves or position not in counters:
+            return None
+        distance = node.tracer.read(condition, tensor, scope) - first[position]
+        if not ops.is_known(distance):
+            return None
+        counts += ops.sizes_of(distance)
+    return E.larger(reduce(E.smaller, counts), 0) if counts else None
 
 
 @operator(
