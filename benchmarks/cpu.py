@@ -132,7 +132,8 @@ def table(names, threads, rounds, scratch):
     for kind, found in shares.items():
         if found:
             print(
-                f"{kind}: geometric mean {statistics.geometric_mean(found):.2f}, worst {max(found):.2f}"
+                f"{kind}: geometric mean {statistics.geometric_mean(found):.2f}, "
+                f"worst {max(found):.2f}"
             )
 
 

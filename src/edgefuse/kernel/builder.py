@@ -85,7 +85,7 @@ class Builder:
     def loop(
         self, stem: str, stop: E.Operand, *, start: E.Operand = 0, step: int = 1, unroll: int = 0
     ) -> Iterator[Expr]:
-        """`for ... in range(start, stop, step)`. A loop of exactly one iteration is just its body."""
+        """`for ... in range(start, stop, step)`. A loop of one iteration is just its body."""
         first, last = E.as_expr(start), E.as_expr(stop)
         span = last - first
         if span.is_const and 0 < span.value <= step:

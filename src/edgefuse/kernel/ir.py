@@ -76,8 +76,11 @@ def fold_lanes(kind: str, x: Expr) -> Expr:
     return x
 
 
-def dot(total: Expr, a: Expr, b: Expr, kind: Literal["s8s8", "u8s8", "s16s16"]) -> Expr:
-    """`total` plus the dot product of the bytes, or halves, packed in each int32 of `a` and `b`."""
+def dot(total: Expr, a: Expr, b: Expr, kind: Literal["s8s8", "u8s8", "s16s16", "s8s8x2"]) -> Expr:
+    """`total` plus the dot product of the bytes, or halves, packed in each int32 of `a` and `b`.
+
+    `s8s8x2` takes four lanes as a 2x2 matrix, and multiplies two rows of eight bytes by two more.
+    """
     return E.make("dot", I32, (total, a, b), kind)
 
 

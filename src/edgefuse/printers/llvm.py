@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from edgefuse import expr as E
 from edgefuse.dtypes import BOOL, INDEX, U8, DType
@@ -41,6 +42,7 @@ def print_kernel(kernel: ir.Kernel, target: Target) -> Code:
     return Code(kernel.name, "\n".join(lines), preamble, *counts, (1,), True)
 
 
+@lru_cache(maxsize=4096)
 def lane_of(x: Expr, n: int) -> Expr:
     """Lane `n` of a vector index, computed as a scalar."""
     if x.op == "lane":

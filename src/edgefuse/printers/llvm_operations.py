@@ -187,10 +187,11 @@ class Operations:
         if x.attr == "u8s8" or (x.attr == "s16s16" and self.target.has_dot4):
             name = f"llvm.x86.avx512.{'vpdpbusd' if x.attr == 'u8s8' else 'vpdpwssd'}.{bits}"
             return emit(self.call(name, own, [(own, total), (own, a), (own, b)]))
-        parts = f"<{4 * x.lanes} x i8>" if x.attr == "s8s8" else f"<{2 * x.lanes} x i16>"
+        parts = f"<{4 * x.lanes} x i8>" if "s8" in x.attr else f"<{2 * x.lanes} x i16>"
         pair = [(parts, emit(f"bitcast {own} {arg} to {parts}")) for arg in (a, b)]
-        if x.attr == "s8s8":
-            name = f"llvm.aarch64.neon.sdot.v{x.lanes}i32.v{4 * x.lanes}i8"
+        if "s8" in x.attr:
+            name = "sdot" if x.attr == "s8s8" else "smmla"
+            name = f"llvm.aarch64.neon.{name}.v{x.lanes}i32.v{4 * x.lanes}i8"
             return emit(self.call(name, own, [(own, total), *pair]))
         name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
         return emit(f"add {own} {total}, {emit(self.call(f'llvm.x86.{name}', own, pair))}")

@@ -1,4 +1,4 @@
-"""What a template is given: a group, and the callbacks that load its operands and store its results.
+"""What a template is given: a group, and callbacks that load its operands and store its results.
 
 A template never sees the fused elementwise work or the layouts. It asks `load` for an element of
 an anchor's input, at any index, and hands each finished element to `store`.
@@ -64,9 +64,17 @@ def is_expanded(value: Value, depth: int = 6) -> bool:
 
 class Site:
     def __init__(
-        self, group: Group, storage: Storage, target: Target, options: Options, choice: int = 0
+        self,
+        group: Group,
+        storage: Storage,
+        target: Target,
+        options: Options,
+        choice: int = 0,
+        room: int = 1 << 62,
     ) -> None:
         self.group, self.storage, self.target, self.options = group, storage, target, options
+        self.room = room
+        """Bytes of scratch that would not enlarge the arena much. It is advice, never a limit."""
         self.choice = choice
         """Which of a template's candidates the tuner asks for; 0 is the default."""
         self.builder = Builder()
@@ -184,7 +192,10 @@ class Site:
             )
         parameters = tuple(buffer for buffer in self.backing if buffer in used)
         symbols = tuple(node for node in nodes if E.is_symbol(node))
-        wide = self.target.has_work_groups and any(self._is_huge(b) for b in parameters)
+        operands = [x for part in self.group.chain() for node in part.nodes for x in node.inputs]
+        wide = self.target.has_work_groups and (
+            any(map(self._is_huge, parameters)) or any(x.size >= 1 << 30 for x in operands)
+        )
         arrays, sizes = tuple(self.builder.arrays), tuple(map(E.as_expr, grid))
         self.kernels.append(
             ir.Kernel(name, comment, parameters, symbols, arrays, sizes, tuple(block), body, wide)
@@ -222,7 +233,7 @@ class _Reader:
     ) -> None:
         self._site, self._group = site, group
         self._members = group.members if len(point) == len(group.domain) else {}
-        self._known: dict[object, Expr] = {value: x for value, x in results.items()}
+        self._known: dict[object, Expr] = dict(results.items())
         self._point = {
             axis: position
             for axis, position in zip(P.axes_of(group.domain), point, strict=False)

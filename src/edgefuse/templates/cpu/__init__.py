@@ -3,26 +3,41 @@
 from __future__ import annotations
 
 from edgefuse import expr as E
+from edgefuse.fusion import Group
+from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
-from edgefuse.templates.cpu import bands, dots
-from edgefuse.templates.cpu.bands import Bands, accepts
+from edgefuse.options import Options
+from edgefuse.target import Target
+from edgefuse.templates.cpu import attention, bands, dots
+from edgefuse.templates.cpu.bands import Bands
 from edgefuse.templates.cpu.layer import Layer
 from edgefuse.templates.cpu.products import Products
+from edgefuse.templates.cpu.winograd import Winograd, choose_scheme, has_room
 from edgefuse.templates.site import Site, is_expanded
-
-__all__ = ["accepts", "emit"]
 
 _NARROW_IMAGE = 7
 _SMALL_WEIGHTS = 1 << 19
 """Bytes up to which quantized weights of a float layer are simply stored as floats."""
 
 
+def accepts(first: Group, second: Group, tensor: Value, target: Target, options: Options) -> bool:
+    return bands.accepts(first, second, tensor, target, options) or attention.accepts(
+        first, second, tensor
+    )
+
+
 def emit(site: Site) -> bool:
+    if site.group.upstream and any(isinstance(part.op, P.Reduce) for part in site.group.chain()):
+        attention.Attention(site).emit()
+        return True
     if not isinstance(site.group.op, P.Contract | P.Pool):
         return False
     layers = [Layer(group) for group in site.group.chain()]
     layer = layers[-1]
-    if len(layers) > 1 or (bands.suits(layer) and _prefers_bands(layer)):
+    scheme = choose_scheme(layer, site.target)
+    if scheme and has_room(site, layer, scheme):
+        Winograd(site, layer, scheme).emit()
+    elif len(layers) > 1 or (bands.suits(layer) and _prefers_bands(layer)):
         Bands(site, layers).emit()
     elif layer.is_depthwise:
         return False

@@ -14,10 +14,11 @@ from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.options import Options
 from edgefuse.target import Target
-from edgefuse.templates.cpu.layer import Layer, Sink
+from edgefuse.templates.cpu.layer import Layer, Sink, thread_room
 from edgefuse.templates.cpu.products import share, split_work
 from edgefuse.templates.cpu.rings import padded_width
 from edgefuse.templates.cpu.stages import Dense, Depthwise, Stage
+from edgefuse.templates.cpu.winograd import choose_scheme
 from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import count_tasks, shape_text, task_loop
 
@@ -48,11 +49,13 @@ def _shared_rows(layers: list[Layer]) -> float:
 
 
 def accepts(first: Group, second: Group, tensor: Value, target: Target, options: Options) -> bool:
-    if not all(isinstance(group.op, P.Contract | P.Pool) for group in (first, second)):
+    if not all(isinstance(group.op, P.Contract | P.Pool) for group in (*first.chain(), second)):
         return False
     layers = [Layer(group) for group in (*first.chain(), second)]
     before, after = layers[-2:]
     if len(layers) > _LONGEST_CHAIN or not (suits(before) and suits(after)):
+        return False
+    if choose_scheme(before, target) or choose_scheme(after, target):
         return False
     source = after.x
     while isinstance(source.op, P.Rearrangement):
@@ -106,8 +109,13 @@ class Bands:
         cache = self.site.target.l2_bytes
         if sum(map(self._weight_bytes, self.layers)) // self.parts <= cache // 4:
             return 1
-        inputs = max(E.hint(layer.x.nbytes) // E.hint(layer.x.shape[0]) for layer in self.layers)
-        most = max(cache // 2 * E.hint(self.layers[-1].y.shape[1]) // inputs, 1)
+        rows, growth, fixed = E.hint(self.layers[-1].y.shape[1]), 0, 0
+        for layer in self.layers:
+            size = 4 if layer.is_depthwise else layer.x.dtype.itemsize
+            line = E.hint(padded_width(layer) * layer.inputs) * size
+            growth += line * E.hint(layer.x.shape[1]) // rows
+            fixed += line * (layer.window.span(0) - 1)
+        most = max((thread_room(self.site, cache * 3 // 4) - fixed) // max(growth, 1), 1)
         return -(-height // -(-height // most))
 
     def emit(self) -> None:
@@ -157,10 +165,7 @@ class Bands:
             before = self.layers[position - 1]
 
             def supply(point: P.Index, total: Expr) -> None:
-                assert before.group.result is not None
-                x = self.site.evaluate(
-                    before.group, before.group.result, point, {before.biased[0]: total}
-                )
+                x = before.result(self.site, point, total)
                 ring.put(point[1], point[2], sum(point[3:], E.ZERO), x)
 
             self._compute(position - 1, first, last, supply)

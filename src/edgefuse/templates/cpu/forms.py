@@ -16,6 +16,8 @@ from edgefuse.reference import fold
 from edgefuse.target import Target
 from edgefuse.templates.cpu.layer import Layer
 
+Dot = Literal["s8s8", "u8s8", "s16s16"]
+
 
 @dataclass(frozen=True)
 class Form:
@@ -29,15 +31,17 @@ class Form:
     total: DType
     x_type: DType
     w_type: DType
-    dot: Literal["s8s8", "u8s8", "s16s16"] | None = None
+    dot: Dot | None = None
     x_shift: int = 0
     w_shift: int = 0
     x_zero: int = 0
     w_zero: int = 0
+    paired: bool = False
+    """Whether two rows are multiplied at once, eight terms deep."""
 
     @property
     def pack(self) -> int:
-        return 4 // self.x_type.itemsize if self.dot else 1
+        return (4 << self.paired) // self.x_type.itemsize if self.dot else 1
 
     def input(self, x: Expr) -> Expr:
         return _shifted(x, self.x_shift, self.x_type)
@@ -62,6 +66,8 @@ class Form:
         return E.bitcast(x, I32) if self.dot else x.cast(self.total)
 
     def accumulate(self, total: Expr, x: Expr, w: Expr) -> Expr:
+        if self.dot == "s8s8":  # Only the last operand can be one lane of a register.
+            return ir.dot(total, w, x, self.dot)
         return ir.dot(total, x, w, self.dot) if self.dot else E.fma(x, w, total)
 
 
@@ -70,7 +76,7 @@ def _shifted(x: Expr, shift: int, dtype: DType) -> Expr:
         return x.cast(dtype)
     # A value that was just narrowed is still at hand in 32 bits; a loaded one is cheapest as it is.
     wide = I32 if x.op == "cast" and dtype.bits < 32 else dtype
-    return (x.cast(wide) - shift).cast(dtype)
+    return (x.cast(wide) + -shift).cast(dtype)
 
 
 def _fits(low: int, high: int, zero: int, dtype: DType) -> bool:
@@ -95,7 +101,9 @@ def choose_form(layer: Layer, target: Target, *, packed: bool) -> Form:
             x_shift = int(x.lowest - x_type.lowest)
             w_shift = op.w_zero if centred else int(w.lowest - I8.lowest)
             zeros = op.x_zero - x_shift, op.w_zero - w_shift
-            return Form(total, x_type, I8, "u8s8" if unsigned else "s8s8", x_shift, w_shift, *zeros)
+            paired = target.has_feature("i8mm") and not layer.is_depthwise
+            dot: Dot = "u8s8" if unsigned else "s8s8"
+            return Form(total, x_type, I8, dot, x_shift, w_shift, *zeros, paired)
     short = _fits(int(x.lowest), int(x.highest), op.x_zero, I16) and _fits(
         low, high, op.w_zero, I16
     )

@@ -98,8 +98,18 @@ class Layer:
         grid = dict(zip(axes, np.indices(shape), strict=True))
         return np.broadcast_to(fold(others[0])[tuple(E.evaluate(n, grid) for n in index)], shape)
 
+    def result(self, site: Site, point: P.Index, total: Expr) -> Expr:
+        """For a layer inside another's kernel: the element that it hands on."""
+        assert self.group.result is not None
+        return site.evaluate(self.group, self.group.result, point, {self.biased[0]: total})
+
     def store(self, site: Site) -> Sink:
         return lambda point, total: site.store(point, {self.biased[0]: total})
+
+
+def expected(size: Dim) -> int:
+    """What to plan for. A symbol that is small now is likely to be larger on another run."""
+    return size if isinstance(size, int) else max(E.hint(size), 32)
 
 
 def round_up(size: Dim, multiple: int) -> Dim:
@@ -119,6 +129,11 @@ def is_dense(x: Expr) -> bool:
     loads = [part for part in E.postorder([x]) if part.op == "load"]
     lines = [E.lane_stride(load.args[0]) for load in loads]
     return all(line is not None and line[1] in (0, 1) for line in lines)
+
+
+def thread_room(site: Site, wanted: int) -> int:
+    """The `wanted` bytes of scratch for each thread, or as many as the arena has to spare."""
+    return min(wanted, site.room // site.options.threads)
 
 
 def thread_scratch(

@@ -9,7 +9,7 @@ from edgefuse.kernel import ir
 from edgefuse.reference import fold
 from edgefuse.templates.cpu import tiles
 from edgefuse.templates.cpu.forms import choose_form
-from edgefuse.templates.cpu.layer import Layer, round_up, thread_scratch
+from edgefuse.templates.cpu.layer import Layer, expected, round_up, thread_room, thread_scratch
 from edgefuse.templates.cpu.operands import Staged
 from edgefuse.templates.generic import window_taps
 from edgefuse.templates.site import Site
@@ -42,16 +42,13 @@ class Products:
         self.form = form = choose_form(layer, site.target, packed=packed)
         self.groups, self.columns = layer.y.shape[-2:]
         self.pixels = E.volume(layer.y.shape[:-2])
-        self.taps = E.volume(layer.window.size)
         self.pitch = round_up(layer.depth, form.pack)
         """From one staged row to the next."""
         self.stride = self._direct_stride()
         stride = E.as_expr(self.pitch) if self.stride is None else self.stride
-        plain = stride.is_const and stride.value * form.x_type.itemsize % 4096
-        most = tiles.MOST_ROWS if plain and isinstance(self.pixels, int) else tiles.MOST_POINTERS
-        # A symbolic extent gets a tile that is good for any value.
-        rows, columns = (n if isinstance(n, int) else 960 for n in (self.pixels, self.columns))
-        self.tile = tiles.choose_tile(site.target, form, rows, columns, most)
+        heights = tiles.heights(self.pixels, stride, form.x_type.itemsize)
+        rows, columns = tiles.covered(self.pixels), tiles.covered(self.columns)
+        self.tile = tiles.choose_tile(site.target, form, rows, columns, heights)
         self.count = E.ceil_div(self.pixels, self.tile.rows)
         self._divide()
 
@@ -91,12 +88,14 @@ class Products:
     def _divide(self) -> None:
         """Cuts the work into blocks of tiles whose inputs stay in the cache, and into tasks."""
         site, tile, cache = self.site, self.tile, self.site.target.l2_bytes
-        groups, columns, pixels, depth, count = E.hints(
-            (self.groups, self.columns, self.pixels, self.layer.depth, self.count)
-        )
+        sizes = self.groups, self.columns, self.pixels, self.layer.depth
+        groups, columns, pixels, depth = map(expected, sizes)
+        count = -(-pixels // tile.rows)
         size, panels = self.form.x_type.itemsize, -(-columns // tile.width)
         light = columns * depth * size <= cache // 4
         room = 16 << 10 if light and self.layer.w.is_constant else cache // 2
+        if self.stride is None:
+            room = thread_room(site, room)
         block = max(room // (tile.rows * depth * size), 1)
         work = groups * pixels * -(-columns // tile.lanes) * (depth / self.form.pack + 4)
         self.tasks = count_tasks(site, work, groups * count * panels)
@@ -119,9 +118,7 @@ class Products:
         with task_loop(builder, "unit", self.tasks, E.volume(extents)) as unit:
             group, part, block = E.unflatten(unit, E.exprs(extents))
             start, stop = (builder.let("tile", n) for n in share(block, self.blocks, self.count))
-            base = start * tile.rows
-            if isinstance(self.pixels, int) and self.pixels % tile.rows:
-                base = builder.let("base", E.minimum(base, self.pixels - tile.rows))
+            base = tiles.first_row(site, tile, start, self.pixels)
             if self.stride is None:
                 with builder.loop(
                     "pixel", E.minimum(stop * tile.rows, self.pixels), start=base

@@ -47,11 +47,9 @@ class Dense(Stage):
         taps, run = (
             (window.size[:1], window.size[1] * channels) if joined else (window.size, channels)
         )
-        aliased = channels * window.stride[1] * form.x_type.itemsize % 4096 == 0
-        static = isinstance(self.width, int)
-        most = tiles.MOST_ROWS if static and not aliased else tiles.MOST_POINTERS
+        heights = tiles.heights(self.width, channels * window.stride[1], form.x_type.itemsize)
         self.tile = tiles.choose_tile(
-            site.target, form, int(self.width) if static else 960, columns, most
+            site.target, form, tiles.covered(self.width), columns, heights
         )
         data = form.weights(fold(layer.w)).reshape(1, columns, -1, run)
         weights = tiles.Packed(site, form, self.tile, data, layer.biased[1], layer.w)
@@ -171,9 +169,7 @@ class Depthwise(Stage):
                 if isinstance(self.width, int):
                     with builder.loop("run", -(-self.width // self.run)) as n:
                         tile = tiles.Tile(self.run, 1, self.lanes)
-                        outputs(
-                            channels, tiles.tile_rows(self.site, tile, n, self.width)(0), self.run
-                        )
+                        outputs(channels, tiles.first_row(self.site, tile, n, self.width), self.run)
                     return
                 with builder.loop("run", self.width // self.run) as n:
                     outputs(channels, n * self.run, self.run)

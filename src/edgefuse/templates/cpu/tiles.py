@@ -19,7 +19,7 @@ from edgefuse.templates.cpu.layer import pad_axis, round_up
 from edgefuse.templates.site import Site, empty_aligned
 from edgefuse.templates.sweep import vector_loop
 
-MOST_ROWS = 14
+_MOST_ROWS = 14
 MOST_POINTERS = 8
 """The most rows whose addresses each need a register, or that may share a set of the cache."""
 _UNROLLED_EPILOGUE = 48
@@ -50,34 +50,55 @@ def _by_lane(target: Target) -> bool:
     return target.has_feature("neon")
 
 
+def covered(extent: Dim) -> int:
+    """The extent to choose a tile for. A symbol gets one that is good for any value."""
+    return extent if isinstance(extent, int) else 960
+
+
+def heights(extent: Dim, stride: Dim | Expr, itemsize: int) -> range:
+    """How high a tile can be whose rows are `stride` elements apart."""
+    step = E.as_expr(stride)
+    plain = isinstance(extent, int) and step.is_const and step.value * itemsize % 4096
+    return range(1, (_MOST_ROWS if plain else MOST_POINTERS) + 1)
+
+
 @lru_cache(maxsize=1024)
-def choose_tile(target: Target, form: Form, rows: int, columns: int, most_rows: int) -> Tile:
-    """The tile that covers `rows` by `columns` in the fewest cycles, without spilling."""
+def choose_tile(
+    target: Target, form: Form, rows: int, columns: int, heights: range, *, whole: bool = False
+) -> Tile:
+    """The tile that covers `rows` by `columns` in the fewest cycles, without spilling.
+
+    With `whole`, the last panel is as wide as the others, whatever it needs.
+    """
     lanes = max(target.vector_bytes // max(form.total.itemsize, 4), 1)
     vectors = -(-columns // lanes)
-    spare = 1 + (form.total.is_integer and not target.has_dot4)
+    spare = 1 + (form.total.is_integer and not target.has_dot4) * (1 + _by_lane(target))
 
     def step(height: int, count: int) -> float:
         # Two multiplies and two loads a cycle, four cycles of latency, and the cache's traffic.
+        height += height % 2 * form.paired
         bound = max(height * count / 2, (height + count) / 1.8, 4)
         return bound + 0.05 * height + 0.1 * count + 0.3 if count else 0
 
     def cycles(tile: Tile) -> float:
-        whole, rest = divmod(vectors, tile.vectors)
+        full, rest = divmod(vectors, tile.vectors)
+        last = tile.vectors if whole and rest else rest
         return -(-rows // tile.rows) * (
-            whole * step(tile.rows, tile.vectors) + step(tile.rows, rest)
+            full * step(tile.rows, tile.vectors) + step(tile.rows, last)
         )
 
-    return min(
-        (
-            Tile(height, count, lanes)
-            for height in range(1, min(rows, most_rows) + 1)
-            for count in range(1, min(vectors, 8) + 1)
-            if height * count + count + (height if _by_lane(target) else spare)
-            <= target.vector_registers
-        ),
-        key=cycles,
-    )
+    def registers(height: int, count: int) -> int:
+        if form.paired:
+            return (height + height % 2 + 2) * count + 3
+        return (height + 1) * count + spare + height * _by_lane(target)
+
+    candidates = [
+        Tile(height, count, lanes)
+        for height in heights
+        for count in range(1, min(vectors, 8) + 1)
+        if height <= rows and registers(height, count) <= target.vector_registers
+    ]
+    return min(candidates, key=cycles)
 
 
 class Weights:
@@ -94,8 +115,8 @@ class Weights:
         """What the sums of these columns start from."""
         return None
 
-    def prefetch(self, step: Expr, tile: Expr, tiles: int) -> None:
-        """Fetches the share of the next panel that falls to this step of this one of `tiles`."""
+    def prefetch(self, step: Expr, steps: int, tile: Expr, tiles: int) -> None:
+        """Fetches the share of the next panel that falls to these steps of one of `tiles`."""
 
 
 class Packed(Weights):
@@ -110,7 +131,9 @@ class Packed(Weights):
         groups, self._columns = data.shape[:2]
         data = data.reshape(groups, self._columns, -1, form.pack)
         self._steps, split = data.shape[2], self._columns // tile.width * tile.width
-        words = np.ascontiguousarray(data).view(np.int32)[..., 0] if form.dot else data[..., 0]
+        words = (np.ascontiguousarray(data).view(f"i{4 << form.paired}") if form.dot else data)[
+            ..., 0
+        ]
         packed = empty_aligned((groups, self._columns * self._steps), words.dtype)
         for part, place in (
             (words[:, :split], packed[:, : split * self._steps]),
@@ -135,11 +158,11 @@ class Packed(Weights):
     def start(self, columns: Expr) -> Expr | None:
         return None if self._start is None else ir.load(self._start, self._first + columns)
 
-    def prefetch(self, step: Expr, tile: Expr, tiles: int) -> None:
-        if self._cold and tiles > 1:
+    def prefetch(self, step: Expr, steps: int, tile: Expr, tiles: int) -> None:
+        if self._cold:
             share, line = -(-self._width // tiles), 64 // self._buffer.dtype.itemsize
             following = (self._first + self._width) * self._steps
-            for offset in range(0, share, line):
+            for offset in range(0, share * steps, line):
                 position = following + (tile * self._steps + step) * share + offset
                 self._site.builder.prefetch(self._buffer, position)
 
@@ -208,26 +231,63 @@ class Product:
         count = -(-width // lanes) if isinstance(width, int) else self.tile.vectors
         vectors = [n * lanes + E.lane(lanes) for n in range(count)]
         starts = [self.weights.start(v) for v in vectors]
-        totals = []
-        for offset in offsets or [E.const(0, form.total)] * self.tile.rows:
-            firsts = [offset if first is None else first + offset for first in starts]
-            totals.append([builder.register("sum", first, lanes) for first in firsts])
+        firsts = [
+            [ir.splat(offset if first is None else first + offset, lanes) for first in starts]
+            for offset in offsets or [E.const(0, form.total)] * self.tile.rows
+        ]
+        if form.paired:
+            return self._multiply_pairs(rows, firsts, turn)
+        totals = [[builder.register("sum", first) for first in line] for line in firsts]
         steps = E.as_expr(E.ceil_div(self.run, form.pack))
         unroll = 4 if adjacent and _by_lane(self.site.target) and steps % 4 is E.ZERO else 1
         with builder.loops("tap", self.taps) as tap, builder.loop("k", steps // unroll) as k:
             positions = k * unroll * form.pack + E.lane(unroll * form.pack)
+            step = E.flatten(tap, E.exprs(self.taps)) * steps + k * unroll
+            self.weights.prefetch(step, unroll, *turn)
             inputs: dict[int, Expr] = {}
             for n in range(unroll):
-                step = E.flatten(tap, E.exprs(self.taps)) * steps + k * unroll + n
-                weights = [builder.let("w", self.weights.load(step, v)) for v in vectors]
-                self.weights.prefetch(step, *turn)
+                weights = [builder.let("w", self.weights.load(step + n, v)) for v in vectors]
                 for row, sums in enumerate(totals):
                     if row not in inputs:
-                        inputs[row] = builder.let("x", form.words(rows(row, tap, positions)))
-                    x = ir.shuffle(inputs[row], [n])
+                        loaded = rows(row, tap, positions)
+                        inputs[row] = builder.let("x", form.words(loaded) if form.dot else loaded)
+                    # Widening comes last, where it can be part of the multiply.
+                    x = ir.splat(ir.shuffle(inputs[row], [n]), lanes).cast(form.total)
                     for total, w in zip(sums, weights, strict=True):
                         builder.assign(total, form.accumulate(total, x, w))
         return totals
+
+    def _multiply_pairs(
+        self, rows: Rows, firsts: list[list[Expr]], turn: tuple[Expr, int]
+    ) -> list[list[Expr]]:
+        """With Arm's matrix instruction, a register holds two rows by two columns."""
+        builder, words, halves = self.site.builder, self.form.words, ((0, 1, 4, 5), (2, 3, 6, 7))
+        pairs = [(n, min(n + 1, len(firsts) - 1)) for n in range(0, len(firsts), 2)]
+        totals = [
+            [
+                builder.register("sum", ir.shuffle(a, picks, b))
+                for a, b in zip(firsts[top], firsts[bottom], strict=True)
+                for picks in halves
+            ]
+            for top, bottom in pairs
+        ]
+        steps = E.ceil_div(self.run, 8)
+        with builder.loops("tap", self.taps) as tap, builder.loop("k", steps) as k:
+            step = E.flatten(tap, E.exprs(self.taps)) * steps + k
+            columns = [2 * n + E.lane(2) for n in range(len(totals[0]))]
+            weights = [builder.let("w", self.weights.load(step, at)) for at in columns]
+            self.weights.prefetch(step, 1, *turn)
+            for pair, sums in zip(pairs, totals, strict=True):
+                a, b = (words(rows(n, tap, k * 8 + E.lane(8))) for n in pair)
+                x = builder.let("x", ir.shuffle(a, range(4), b))
+                for total, w in zip(sums, weights, strict=True):
+                    builder.assign(total, ir.dot(total, x, w, "s8s8x2"))
+        lines = [
+            [ir.shuffle(a, picks, b) for a, b in zip(sums[::2], sums[1::2], strict=True)]
+            for sums in totals
+            for picks in halves
+        ]
+        return lines[: len(firsts)]
 
     def finish(self, totals: list[list[Expr]], width: Dim | Expr, body: Finish) -> None:
         """Hands on the first `width` columns of each row."""
@@ -258,14 +318,21 @@ class Product:
                 vector_loop(builder, "column", width, lanes, visit)
 
 
+def first_row(site: Site, tile: Tile, number: Expr, extent: Dim) -> Expr:
+    """Where the tile `number` starts in `range(extent)`."""
+    start = number * tile.rows
+    if isinstance(extent, int) and extent % tile.rows:
+        last = extent - tile.rows
+        return site.builder.let("first", E.minimum(start, last), below=last + 1)
+    return start
+
+
 def tile_rows(site: Site, tile: Tile, number: Expr, extent: Dim) -> Callable[[E.Operand], Expr]:
     """Where each row of the tile `number` is in `range(extent)`. None is outside it: the last
     tile overlaps the one before or, if the extent is a symbol, repeats its last row."""
     builder = site.builder
     if isinstance(extent, int):
-        start = E.minimum(number * tile.rows, extent - tile.rows)
-        if extent % tile.rows:
-            start = builder.let("first", start, below=extent - tile.rows + 1)
+        start = first_row(site, tile, number, extent)
         return lambda row: start + row
 
     def clamp(row: E.Operand) -> Expr:

@@ -1,0 +1,262 @@
+"""3x3 convolutions with a quarter of the multiplications, by Winograd's minimal filtering.
+
+Squares of the input are transformed, multiplied by the transformed weights as one matrix product
+for each position in the square, and transformed back. The error is about 1e-5 of the output.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from edgefuse import expr as E
+from edgefuse.dtypes import F32, Array
+from edgefuse.expr import Expr
+from edgefuse.kernel import ir
+from edgefuse.reference import fold
+from edgefuse.target import Target
+from edgefuse.templates.cpu import tiles
+from edgefuse.templates.cpu.forms import Form
+from edgefuse.templates.cpu.layer import Layer, pad_axis, thread_room, thread_scratch
+from edgefuse.templates.cpu.products import share, split_work
+from edgefuse.templates.site import Site
+from edgefuse.templates.sweep import count_tasks, shape_text, task_loop, vector_loop
+
+Transform = Callable[[Sequence[Expr]], list[Expr]]
+_BYTES_A_CYCLE = 8
+"""How fast one core reads weights that are in no cache."""
+
+
+def _inputs_6(d: Sequence[Expr]) -> list[Expr]:
+    a, b = E.fma(d[2], -4, d[4]), E.fma(d[1], -4, d[3])
+    c, e = d[4] - d[2], d[3] - d[1]
+    first, last = (E.fma(d[n], 4, E.fma(d[n + 2], -5, d[n + 4])) for n in (0, 1))
+    return [first, a + b, a - b, E.fma(e, 2, c), E.fma(e, -2, c), last]
+
+
+def _outputs_4(m: Sequence[Expr]) -> list[Expr]:
+    a, b, c, d = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    return [m[0] + a + c, E.fma(d, 2, b), E.fma(c, 4, a), E.fma(d, 8, b) + m[5]]
+
+
+@dataclass(frozen=True)
+class Scheme:
+    size: int
+    """The side of a square of outputs. That of its inputs is two more."""
+    inputs: Transform
+    outputs: Transform
+    weights: tuple[tuple[float, ...], ...]
+
+    @property
+    def positions(self) -> int:
+        return (self.size + 2) ** 2
+
+    def squares(self, layer: Layer) -> E.Shape:
+        return (layer.y.shape[0], *(E.ceil_div(n, self.size) for n in layer.y.shape[1:3]))
+
+
+_SCHEMES = (
+    Scheme(
+        4,
+        _inputs_6,
+        _outputs_4,
+        ((1 / 4, 0, 0), (-1 / 6, -1 / 6, -1 / 6), (-1 / 6, 1 / 6, -1 / 6),
+         (1 / 24, 1 / 12, 1 / 6), (1 / 24, -1 / 12, 1 / 6), (0, 0, 1)),
+    ),
+    Scheme(
+        2,
+        lambda d: [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]],
+        lambda m: [m[0] + m[1] + m[2], m[1] - m[2] - m[3]],
+        ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)),
+    ),
+)  # fmt: skip
+
+
+def choose_scheme(layer: Layer, target: Target) -> Scheme | None:
+    """The scheme that should take the fewest cycles, if it clearly beats the direct sum."""
+    window = layer.window
+    if layer.is_pool or layer.dtype is not F32 or not layer.w.is_constant:
+        return None
+    if (window.size, window.stride, window.dilation) != ((3, 3), (1, 1), (1, 1)):
+        return None
+    groups, outputs, _, _, inputs = E.hints(layer.w.shape)
+    lanes = target.vector_bytes // 4
+    if groups > 1 or min(inputs, outputs) < max(lanes, 16):
+        return None
+
+    def cycles(scheme: Scheme) -> float:
+        count = E.hint(E.volume(scheme.squares(layer)))
+        products = max(count, 8) * inputs * outputs / lanes / 2
+        transforms = count * (inputs + outputs) / lanes * 6
+        return scheme.positions * (
+            max(products, inputs * outputs * 4 / _BYTES_A_CYCLE) + transforms
+        )
+
+    best = min(_SCHEMES, key=cycles)
+    return best if cycles(best) < 0.75 * E.hint(layer.y.size) * 9 * inputs / lanes / 2 else None
+
+
+def has_room(site: Site, layer: Layer, scheme: Scheme) -> bool:
+    """Whether a few transformed squares fit the arena. In a very small model they do not."""
+    least = 8 * 4 * scheme.positions * (int(layer.inputs) + min(int(layer.outputs), 64))
+    return site.room >= min(site.options.threads, 2) * least
+
+
+def _both_ways(transform: Transform, square: Sequence[Sequence[Expr]]) -> list[list[Expr]]:
+    columns = [transform(column) for column in zip(*square, strict=True)]
+    return [transform(row) for row in zip(*columns, strict=True)]
+
+
+class Winograd:
+    def __init__(self, site: Site, layer: Layer, scheme: Scheme) -> None:
+        self.site, self.layer, self.scheme = site, layer, scheme
+        self.inputs, self.outputs = int(layer.inputs), int(layer.outputs)
+        self.squares = E.volume(scheme.squares(layer))
+        form, static = Form(F32, F32, F32), isinstance(self.squares, int)
+        rows, heights = tiles.covered(self.squares), tiles.heights(self.squares, self.inputs, 4)
+        self.tile = tile = tiles.choose_tile(
+            site.target, form, rows, self.outputs, heights, whole=True
+        )
+        self.panels = -(-self.outputs // tile.width)
+        self.count = E.ceil_div(self.squares, tile.rows)
+
+        count, row_bytes = E.hint(self.count), scheme.positions * self.inputs * 4
+        cache, squares = site.target.l2_bytes, E.hint(self.squares)
+        # Weights that stay in the cache leave less of it; others are worth reading fewer times.
+        room = cache // 8 if row_bytes * self.outputs <= cache else cache * 2 // 3
+        block = max(min(room, thread_room(site, 2 * room) // 2) // (tile.rows * row_bytes), 1)
+        self.tasks = count_tasks(site, squares * row_bytes * self.outputs / 64, count * self.panels)
+        heavy = self.outputs > 4 * squares
+        blocks, self.parts = split_work(site, self.tasks, -(-count // block), self.panels, heavy)
+        self.blocks: E.Dim = min(blocks, count)
+        self.block = -(-count // min(blocks, count))
+        if static:
+            self.tasks = min(self.tasks, min(blocks, count) * self.parts)
+        else:
+            self.blocks = E.ceil_div(self.count, self.block)
+
+        weights = tiles.Packed(site, form, tile, self._transformed_weights(), None, layer.w)
+        self.product = tiles.Product(site, form, tile, weights, 0, (), self.inputs)
+        bias = layer.biased[1]
+        self.bias = None if bias is None else site.constant("bias", bias)
+        # One more cache line keeps the positions of a square out of one set of the cache.
+        self.pitches = [self.block * tile.rows * n + 16 for n in (self.inputs, tile.width)]
+        self.before, self.after = (
+            thread_scratch(site, "squares", F32, scheme.positions * pitch, self.tasks)
+            for pitch in self.pitches
+        )
+
+    def _transformed_weights(self) -> Array:
+        """As the columns `[panel][position][column]` of one matrix."""
+        matrix = np.array(self.scheme.weights)
+        w = pad_axis(fold(self.layer.w)[0], 0, self.tile.width)
+        w = w.reshape(self.panels, self.tile.width, 9, self.inputs).swapaxes(1, 2)
+        both = np.kron(matrix, matrix).astype(np.float32)
+        return np.asarray(both @ w.reshape(self.panels, 9, -1)).reshape(1, -1, 1, self.inputs)
+
+    def emit(self) -> None:
+        builder, tile, positions = self.site.builder, self.tile, self.scheme.positions
+        with task_loop(builder, "unit", self.tasks, self.parts * self.blocks) as unit:
+            part, block = E.unflatten(unit, E.exprs((self.parts, self.blocks)))
+            start, stop = (builder.let("tile", n) for n in share(block, self.blocks, self.count))
+            first, last = start * tile.rows, E.minimum(stop * tile.rows, self.squares)
+            base = tiles.first_row(self.site, tile, start, self.squares)
+            with builder.loop("square", last, start=base) as n:
+                self._transform_inputs(n, n - base)
+            lowest, highest = share(part, self.parts, self.panels)
+            with builder.loop("panel", highest, start=lowest) as n:
+                panel = builder.let("panel", n, below=self.panels)
+                with builder.loop("position", positions) as position:
+                    column = (panel * positions + position) * tile.width
+                    self.product.weights.select(E.ZERO, column, tile.width)
+                    with builder.loop("tile", stop, start=start) as number:
+                        self._multiply(position, number, base, number - start)
+                with builder.loop("square", last, start=first) as n:
+                    self._transform_outputs(n, n - base, panel)
+        size, shape = self.scheme.size, shape_text(self.layer.y.shape)
+        self.site.launch("winograd", f"squares of {size} to {shape}, tiles of {tile}", [self.tasks])
+
+    def _corner(self, square: Expr) -> list[Expr]:
+        known = self.site.builder.let("square", square, below=self.squares)
+        batch, down, across = E.unflatten(known, E.exprs(self.scheme.squares(self.layer)))
+        return [batch, down * self.scheme.size, across * self.scheme.size]
+
+    def _transform_inputs(self, square: Expr, row: Expr) -> None:
+        site, x, side = self.site, self.layer.x, range(self.scheme.size + 2)
+        batch, top, left = self._corner(square)
+        top, left = top - self.layer.window.before[0], left - self.layer.window.before[1]
+
+        def transform(channels: Expr) -> None:
+            def load(down: Expr, across: Expr) -> Expr:
+                valid = (down >= 0) & (down < x.shape[1]) & ((across >= 0) & (across < x.shape[2]))
+                return site.load_padded(x, (batch, down, across, 0, channels), valid)
+
+            loaded = [[load(top + i, left + j) for j in side] for i in side]
+            results = (y for line in _both_ways(self.scheme.inputs, loaded) for y in line)
+            for position, y in enumerate(results):
+                at = self.before[1] + position * self.pitches[0] + row * self.inputs + channels
+                site.builder.store(self.before[0], at, y)
+
+        vector_loop(site.builder, "channel", self.inputs, self.tile.lanes, transform)
+
+    def _multiply(self, position: Expr, number: Expr, base: Expr, turn: Expr) -> None:
+        square, tile = tiles.tile_rows(self.site, self.tile, number, self.squares), self.tile
+        source = self.before[1] + position * self.pitches[0]
+        totals = self.product.multiply(
+            lambda n, _, at: ir.load(
+                self.before[0], source + (square(n) - base) * self.inputs + at
+            ),
+            tile.width,
+            turn=(turn, self.block),
+        )
+        for n, sums in enumerate(totals):
+            start = self.after[1] + position * self.pitches[1] + (square(n) - base) * tile.width
+            for v, total in enumerate(sums):
+                self.site.builder.store(
+                    self.after[0], start + v * tile.lanes + E.lane(tile.lanes), total
+                )
+
+    def _transform_outputs(self, square: Expr, row: Expr, panel: Expr) -> None:
+        builder, size, lanes = self.site.builder, self.scheme.size, self.tile.lanes
+        batch, top, left = self._corner(square)
+        held, side = builder.array("outputs", F32, size * size * lanes), range(size + 2)
+        height, width = self.layer.y.shape[1:3]
+
+        def transform(columns: Expr) -> None:
+            channels = panel * self.tile.width + columns
+            start = self.after[1] + row * self.tile.width + columns
+            loaded = [
+                [builder.let("m", ir.load(self.after[0], start + (i * len(side) + j) * self.pitches[1]))
+                 for j in side] for i in side
+            ]  # fmt: skip
+            within = E.lane(columns.lanes)
+            results = (y for line in _both_ways(self.scheme.outputs, loaded) for y in line)
+            for n, y in enumerate(results):
+                builder.store(
+                    held,
+                    n * lanes + within,
+                    y + (0 if self.bias is None else ir.load(self.bias, channels)),
+                )
+            with builder.loop("down", E.minimum(height - top, size)) as i:
+                down = builder.let("down", top + i, below=height)
+                with builder.loop("across", E.minimum(width - left, size)) as j:
+                    point = (
+                        batch,
+                        down,
+                        builder.let("across", left + j, below=width),
+                        E.ZERO,
+                        channels,
+                    )
+                    y = builder.let("y", ir.load(held, (i * size + j) * lanes + within))
+                    self.layer.store(self.site)(point, y)
+
+        whole = E.minimum(self.outputs // lanes - panel * self.tile.vectors, self.tile.vectors)
+        with builder.loop("vector", whole) as n:
+            transform(n * lanes + E.lane(lanes))
+        if self.outputs % lanes:
+            with builder.when(panel.eq(self.panels - 1)):
+                transform(
+                    self.outputs // lanes % self.tile.vectors * lanes + E.lane(self.outputs % lanes)
+                )

@@ -1,0 +1,108 @@
+"""Processors other than this one: narrower x86 ones run here, and Arm ones under QEMU."""
+
+import platform
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+from edgefuse.runtime.cpu import CpuDriver
+from edgefuse.runtime.cpu.jit import host_target, processor_target
+from edgefuse.runtime.driver import Port, Replay
+
+_SSE = "+sse,+sse2,+sse3,+ssse3,+sse4.1,+sse4.2"
+_AVX2 = f"{_SSE},+avx,+avx2,+fma,+f16c"
+_AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512vl,+avx512dq"
+X86 = {
+    "nehalem": _SSE,
+    "haswell": _AVX2,
+    "alderlake": f"{_AVX2},+avxvnni",
+    "skylake-avx512": _AVX512,
+    "cascadelake": f"{_AVX512},+avx512vnni",
+}
+ARM = {
+    "cortex-a53": "+neon",
+    "cortex-a76": "+neon,+dotprod",
+    "neoverse-v1": "+neon,+dotprod,+i8mm,-sve",
+}
+_LINKER, _EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
+
+
+def target_of(cpu):
+    if cpu in ARM:
+        return processor_target("aarch64-unknown-linux-gnu", cpu, ARM[cpu])
+    return processor_target("x86_64-unknown-linux-gnu", cpu, X86[cpu])
+
+
+def driver_for(cpu, folder):
+    if cpu in ARM:
+        if not (shutil.which(_LINKER) and shutil.which(_EMULATOR)):
+            pytest.skip(f"Arm kernels need {_LINKER} and {_EMULATOR}")
+        return EmulatedDriver(target_of(cpu), folder)
+    features = [name[1:] for name in X86[cpu].split(",")]
+    if platform.machine() != "x86_64" or not all(map(host_target().has_feature, features)):
+        pytest.skip(f"this processor cannot run code for {cpu}")
+    return CpuDriver(target_of(cpu))
+
+
+class EmulatedDriver(CpuDriver):
+    def __init__(self, target, folder):
+        super().__init__(target)
+        self.folder = folder
+
+    def load(self, binary, codes):
+        return binary, codes
+
+    def record(self, module, calls, ports, threads):
+        return _Emulation(self, *module, calls)
+
+
+class _Emulation(Replay):
+    """A C program reads all of the memory as one image, makes the calls, and writes it back."""
+
+    def __init__(self, driver, binary, codes, calls):
+        self.driver, self.binary, self.codes, self.calls = driver, binary, codes, calls
+
+    def run(self, arguments):
+        arrays = {n: x.reshape(-1).view(np.uint8) for n, x in enumerate(arguments)}
+        for call in self.calls:
+            arrays |= {b.memory: b.memory.data for b in call.buffers if not isinstance(b, Port)}
+        ends = np.cumsum([0, *(-(-x.size // 64) * 64 for x in arrays.values())])
+        starts = dict(zip(arrays, ends.tolist(), strict=False))
+        image = np.zeros(ends[-1], np.uint8)
+        for key, x in arrays.items():
+            image[starts[key] :][: x.size] = x
+        folder = self.driver.folder
+        (folder / "kernels.o").write_bytes(self.binary)
+        (folder / "main.c").write_text(self._program(starts, image.size))
+        link = [_LINKER, "-static", "main.c", "kernels.o", "-lm", "-o", "main"]
+        subprocess.run(link, cwd=folder, check=True)
+        # QEMU 7 has no model of the newer cores, but "max" has all of their instructions.
+        cpu = "max" if self.driver.target.has_feature("i8mm") else self.driver.target.cpu
+        command = [_EMULATOR, "-cpu", cpu, "./main"]
+        done = subprocess.run(
+            command, cwd=folder, input=image.tobytes(), capture_output=True, check=True
+        )
+        for n, x in enumerate(arguments):
+            if x.flags.writeable:
+                arrays[n][:] = np.frombuffer(done.stdout, np.uint8, x.nbytes, starts[n])
+
+    def _program(self, starts, size):
+        lines = ["#include <stdio.h>", f"static _Alignas(64) char image[{size}];"]
+        lines += [f"void {code.name}(long *, long, long);" for code in self.codes]
+        lines.append("int main() { fread(image, 1, sizeof image, stdin);")
+        for call in self.calls:
+            offsets = [
+                starts[b.position] if isinstance(b, Port) else starts[b.memory] + b.offset
+                for b in call.buffers
+            ]
+            words = ", ".join([*(f"(long)image + {n}" for n in offsets), *map(str, call.symbols)])
+            kernel = self.codes[call.code].name
+            lines.append(
+                f"for (long t = 0; t < {call.grid[0]}; t++) {kernel}((long[]){{{words}}}, t, 0);"
+            )
+        return "\n".join([*lines, "fwrite(image, 1, sizeof image, stdout); }"])
+
+    def profile(self, arguments):
+        raise NotImplementedError

@@ -1,0 +1,132 @@
+"""The tuned CPU templates give the reference's answers on every kind of processor."""
+
+import re
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from edgefuse import expr as E
+from edgefuse import operators as ops
+from edgefuse.api.model import Model
+from edgefuse.compiler.pipeline import compile_graph
+from edgefuse.dtypes import I8
+from edgefuse.graph import apply, constant
+from edgefuse.options import Options
+from edgefuse.program import link
+from edgefuse.runtime.cpu.jit import generate
+from tests.backends import assert_matches
+from tests.graphs import FunctionFile, graph_of, load_function, noise, run_function
+from tests.templates.cpu import cases
+from tests.templates.cpu.processors import ARM, X86, driver_for, target_of
+
+
+def check(model, function, arrays):
+    expected = run_function(function, arrays, "reference")
+    for actual, wanted in zip(model.run(arrays).values(), expected, strict=True):
+        assert_matches(actual, wanted)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "kind"),
+    [(cpu, "FLOAT") for cpu in ("nehalem", "haswell", "skylake-avx512", "cortex-a76")]
+    + [(cpu, "INTEGER") for cpu in (*X86, *ARM)],
+)
+def test_templates_match_the_reference(cpu, kind, tmp_path):
+    chosen = getattr(cases, kind)
+    function, arrays = cases.together(chosen)
+    model = Model(FunctionFile(function, arrays), driver_for(cpu, tmp_path), Options(threads=1))
+    check(model, function, arrays)
+    assert Counter(k.name for k in model.plan.kernels) == Counter(name for name, _, _ in chosen)
+
+
+def test_threads_divide_rows_and_columns():
+    def function(x, y, z):
+        heavy = cases.conv(z, 200, 3, stride=(2, 2), padding="same")
+        return (
+            cases.block(x, 96, 24),
+            cases.quantized_block(y, 96, 24),
+            cases.conv(z, 200, 3),
+            heavy,
+        )
+
+    arrays = [cases.image(57, 30, 24), cases.image(57, 30, 24, I8), cases.image(14, 14, 96)]
+    check(load_function(function, arrays, "cpu", threads=3), function, arrays)
+
+
+def test_symbolic_extents_compile_once():
+    def function(x, y, z, *sequence):
+        wide = cases.conv(z, 48, 3, padding="same")
+        return cases.block(x, 20, 9), cases.quantized_block(y, 20, 9), wide, cases.attend(*sequence)
+
+    def arrays(height, width):
+        images = [cases.image(height, width, *rest) for rest in ((5,), (5, I8), (48,))]
+        return images + cases.sequence(height + width + 1)
+
+    model = load_function(function, arrays(20, 21), "cpu")
+    for size in (20, 21), (40, 23):
+        check(model, function, arrays(*size))
+    sources = [kernel.source for kernel in model.plan.kernels]
+    for size in (3, 2), (5, 67), (33, 16):
+        check(model, function, arrays(*size))
+        assert [kernel.source for kernel in model.plan.kernels] == sources
+
+
+@pytest.mark.parametrize("cpu", ["haswell", "cascadelake", "cortex-a76"])
+def test_rescale_is_exact_at_ties_and_extremes(cpu, tmp_path):
+    random = np.random.default_rng(0)
+    shift = random.integers(32, 63, 64).astype(np.int32)
+    shift[:32] = random.integers(32, 38, 32)
+    multiplier = random.integers(0, 1 << 31, 64).astype(np.int32)
+    multiplier[::2], multiplier[1] = 1 << 30, (1 << 31) - 1
+    totals = [
+        *range(-300, 300),
+        -(1 << 31),
+        (1 << 31) - 1,
+        *random.integers(-(1 << 31), 1 << 31, 200),
+    ]
+    arrays = [np.repeat(np.array(totals, np.int32)[:, None], 64, 1)]
+
+    def function(x):
+        scaled = [ops.rescale(x, multiplier, shift, double=double) for double in (False, True)]
+        clamped = [ops.clip(y - 128, -128, 127) + 128 for y in scaled]
+        halved = apply(
+            lambda a: E.rescale((a.cast(I8).cast(a.dtype) + 3) << 20, 1 << 30, 31, double=True), x
+        )
+        return [*scaled, *clamped, halved]
+
+    check(
+        Model(FunctionFile(function, arrays), driver_for(cpu, tmp_path), Options()),
+        function,
+        arrays,
+    )
+
+
+@pytest.mark.parametrize(
+    ("cpu", "dtype", "instruction"),
+    [
+        ("cortex-a76", np.float32, "fmla"),
+        ("cortex-a53", np.int8, "smlal"),
+        ("cortex-a76", np.int8, "sdot"),
+        ("neoverse-v1", np.int8, "smmla"),
+        ("haswell", np.float32, "vfmadd"),
+        ("haswell", np.int8, "vpmaddwd"),
+        ("cascadelake", np.float32, "vfmadd"),
+        ("cascadelake", np.int8, "vpdpbusd"),
+    ],
+)
+def test_inner_loops_do_not_spill(cpu, dtype, instruction):
+    def function(x):
+        w = constant(noise(192, 3, 3, 64, dtype=dtype))
+        return ops.conv(x, w, stride=(2, 2)), ops.matmul(x, constant(noise(64, 96, dtype=dtype)))
+
+    target = target_of(cpu)
+    program = compile_graph(
+        graph_of(function, [noise(1, 24, 57, 64, dtype=dtype)]), target, Options()
+    )
+    assembly = generate(link(program.codes), target, assembly=True).decode()
+    blocks = re.findall(r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)\s\1$", assembly, re.MULTILINE | re.DOTALL)
+    loops = [body for _, body in blocks if body.count(instruction) >= 8]
+    assert len(loops) >= 2
+    for body in loops:
+        assert not re.search(r"\[sp|\(%rsp\)", body), body
