@@ -126,8 +126,8 @@ class Case:
 
     def run(self, backend: str) -> dict[str, Any]:
         data, feeds = self.graph()
-        model = ef.load(data, backend, cache=False)
-        return {} if self.is_invalid else model.run(feeds)
+        with ef.load(data, backend, cache=False) as model:
+            return {} if self.is_invalid else model.run(feeds)
 
     def differences(self, outputs: dict[str, Any]) -> str | None:
         for name, file in self.files("ofm").items():

@@ -203,7 +203,7 @@ CASES = {
         lambda x: [
             y
             for n in [ops.arg_extreme("max", x, 1)]
-            for y in (n, n / 4, n % 4, -n, ops.cast(n % 4 * 3 + 1, F32), ops.take_along(x, n, 1))
+            for y in (n, n / 4, n % 4, -n, ops.cast(n * 3 + 1, F32), ops.take_along(x, n, 1))
         ],
         noise(5, 11),
     ),

@@ -176,3 +176,17 @@ def test_inner_tensor_and_custom_operator():
         ef.load(data, "reference")
     model = ef.load(data, "reference", outputs=[inner], custom_ops={"acme.Twice": lambda x: x + x})
     assert_matches(model.run([noise(3)])[inner], 2 * noise(3))
+
+
+def test_computed_zero_point(backend):
+    b, x = BlockBuilder(), np.int8([-128, 5, 127])
+    data = b.build(b.op("NEGATE", [b.input(x), b.input(np.int8([0])), b.const([1], "INT8")]))
+    assert_equals_arm(data, backend, *([x, np.int8([zero])] for zero in (0, -9, 0)))
+
+
+@pytest.mark.parametrize("type", ["BF16", "FP8E4M3", "FP8E5M2"])
+def test_small_floats(type, backend):
+    b = BlockBuilder()
+    narrow = b.op("CAST", [b.input(10 * noise(1, 4, 4, 2))], type)
+    pooled = b.op("MAX_POOL2D", [narrow], shape=(1, 2, 2, 2), nan_mode="PROPAGATE", **POOL)
+    assert_equals_arm(b.build(b.op("CAST", [pooled], "FP32")), backend, list(b.feeds.values()))

@@ -35,7 +35,7 @@ def stored_type(x: Expr) -> str:
 
 
 def tightened(x: Expr) -> Expr:
-    """An equal expression, in a form whose bounds show that an int64 fits int32, if one is known."""
+    """An int64 in an equal form, if there is one, whose bounds show that it fits int32."""
     if x.dtype is not I64 or fits(x):
         return x
     if x.op == "select" and x.args[0].op == "lt" and x.args[0].args[1].is_const:
