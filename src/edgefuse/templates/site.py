@@ -58,7 +58,7 @@ def is_expanded(value: Value, depth: int = 6) -> bool:
         return False
     sources = sum(E.hint(x.nbytes) for x in value.inputs)
     return 1.5 * sources < E.hint(value.nbytes) or any(
-        is_expanded(x, depth - 1) for x in value.inputs
+        is_expanded(x, depth - (not isinstance(value.op, P.View))) for x in value.inputs
     )
 
 

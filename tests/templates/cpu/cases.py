@@ -57,24 +57,48 @@ def sequence(tokens):
 # Each has the kernel that it is meant to reach, its function and its inputs.
 FLOAT = [
     ("conv_depthwise_conv", lambda x: block(x, 40, 21) + x, [image(29, 15, 21)]),
-    ("conv_depthwise_conv", lambda x: block(x, 24, 8, 5, stride=(2, 2)), [image(9, 11, 5, batch=2)]),
-    ("conv", lambda x: conv(ops.channels_last(x), 19, 3, stride=(2, 2), padding="same"), [noise(1, 3, 9, 37)]),
+    (
+        "conv_depthwise_conv",
+        lambda x: block(x, 24, 8, 5, stride=(2, 2)),
+        [image(9, 11, 5, batch=2)],
+    ),
+    (
+        "conv",
+        lambda x: conv(ops.channels_last(x), 19, 3, stride=(2, 2), padding="same"),
+        [noise(1, 3, 9, 37)],
+    ),
     ("conv", lambda x: conv(x, 6, 3, groups=2, dilation=(2, 1), padding="same"), [image(5, 7, 10)]),
-    ("pool", lambda x: ops.pool("max", x, (3, 2), stride=(2, 3), padding="same"), [image(8, 11, 17)]),
+    (
+        "pool",
+        lambda x: ops.pool("max", x, (3, 2), stride=(2, 3), padding="same"),
+        [image(8, 11, 17)],
+    ),
     ("winograd", lambda x: conv(x, 70, 3, padding="same"), [image(15, 14, 65, batch=4)]),
     ("matmul", lambda x: ops.matmul(x, constant(noise(52, 75))), [noise(23, 52)]),
     ("matmul", dequantized_matmul, [noise(9, 333)]),
     ("dots", dequantized_matmul, [noise(2, 333)]),
     ("attention", attend, sequence(21)),
-]  # fmt: skip
+]
 INTEGER = [
     ("conv_depthwise_conv", lambda x: quantized_block(x, 40, 21), [image(29, 15, 10, I8)]),
-    ("conv_depthwise_conv", lambda x: quantized_block(x, 20, 5, 3, 141, stride=(2, 2)), [image(17, 9, 7, U8)]),
-    ("depthwise", lambda x: quantized(x, 18, 5, groups=18, dilation=(2, 2)), [image(12, 9, 18, I8)]),
+    (
+        "conv_depthwise_conv",
+        lambda x: quantized_block(x, 20, 5, 3, 141, stride=(2, 2)),
+        [image(17, 9, 7, U8)],
+    ),
+    (
+        "depthwise",
+        lambda x: quantized(x, 18, 5, groups=18, dilation=(2, 2)),
+        [image(12, 9, 18, I8)],
+    ),
     ("conv", lambda x: quantized(x, 17, 3, w_zero=100, stride=(2, 2)), [image(7, 19, 3, U8)]),
     ("conv", lambda x: quantized(x, 33, 1, relu=False, double=False), [image(3, 5, 230, I8)]),
-    ("matmul", lambda x: ops.matmul(x, constant(noise(37, 9, dtype=np.int8))), [noise(5, 37, dtype=np.int16)]),
-]  # fmt: skip
+    (
+        "matmul",
+        lambda x: ops.matmul(x, constant(noise(37, 9, dtype=np.int8))),
+        [noise(5, 37, dtype=np.int16)],
+    ),
+]
 
 
 def together(cases):

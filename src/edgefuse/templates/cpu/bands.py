@@ -133,7 +133,8 @@ class Bands:
             "pool" if n.is_pool else "depthwise" if n.is_depthwise else "conv" for n in self.layers
         ]
         comment = "\n".join(
-            f"{name} {shape_text(stage.layer.window.size)} to {shape_text(stage.layer.y.shape)}, {stage}"
+            f"{name} {shape_text(stage.layer.window.size)} "
+            f"to {shape_text(stage.layer.y.shape)}, {stage}"
             for name, stage in zip(names, self.stages, strict=True)
         )
         site.launch("_".join(names), comment, [self.tasks])

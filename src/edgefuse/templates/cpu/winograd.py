@@ -222,15 +222,18 @@ class Winograd:
         builder, size, lanes = self.site.builder, self.scheme.size, self.tile.lanes
         batch, top, left = self._corner(square)
         held, side = builder.array("outputs", F32, size * size * lanes), range(size + 2)
-        height, width = self.layer.y.shape[1:3]
+        (height, width), pitch = self.layer.y.shape[1:3], self.pitches[1]
 
         def transform(columns: Expr) -> None:
             channels = panel * self.tile.width + columns
             start = self.after[1] + row * self.tile.width + columns
             loaded = [
-                [builder.let("m", ir.load(self.after[0], start + (i * len(side) + j) * self.pitches[1]))
-                 for j in side] for i in side
-            ]  # fmt: skip
+                [
+                    builder.let("m", ir.load(self.after[0], start + (i * len(side) + j) * pitch))
+                    for j in side
+                ]
+                for i in side
+            ]
             within = E.lane(columns.lanes)
             results = (y for line in _both_ways(self.scheme.outputs, loaded) for y in line)
             for n, y in enumerate(results):
