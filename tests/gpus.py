@@ -60,29 +60,18 @@ def compile_with_nvrtc(codes, target):
     return compile_source(link(tuple(codes)), target.ptx)
 
 
-MALI_G610 = Target(
-    "Mali-G610",
-    "opencl",
-    has_float64=False,
-    dot4="khr",
-    compute_units=4,
-    local_memory_bytes=32 << 10,
-)
-MALI_G52 = Target(
-    "Mali-G52",
-    "opencl",
-    has_float64=False,
-    dot4="arm",
-    compute_units=2,
-    local_memory_bytes=32 << 10,
-)
-ADRENO = Target(
-    "Adreno 640", "opencl", has_float64=False, dot4="qcom", compute_units=2,
-    local_memory_bytes=32 << 10, has_fma=False,
+_PHONE = Target(
+    "", "opencl", has_float64=False, max_allocation=1 << 30, local_memory_bytes=32 << 10,
+    max_texels=1 << 16,
 )  # fmt: skip
-RUSTICL = Target(
-    "Mesa rusticl", "opencl", has_float64=False, max_allocation=1 << 28, max_group_size=64,
-    max_group_shape=(64, 64, 64), has_fma=False,
+MALI_G610 = replace(_PHONE, name="Mali-G610", dot4="khr", compute_units=4)
+MALI_G52 = replace(_PHONE, name="Mali-G52", dot4="arm", compute_units=2, rounds_division=False)
+ADRENO = replace(
+    _PHONE, name="Adreno", dot4="qcom", compute_units=2, has_fma=False, rounds_division=False
+)
+RUSTICL = replace(
+    _PHONE, name="Mesa rusticl", max_group_size=64, max_group_shape=(64, 64, 64),
+    local_memory_bytes=16 << 10, has_fma=False, rounds_division=False, max_texels=0,
 )  # fmt: skip
 DESKTOP = Target(
     "Desktop", "opencl", dot4="khr", compute_units=32, busy_items=512, local_memory_bytes=64 << 10,

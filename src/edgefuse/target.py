@@ -38,6 +38,10 @@ class Target:
     """Whether local memory is on the chip, so that staging tiles through it pays."""
     has_fma: bool = True
     """Whether `fma` is an instruction. Where it is not, drivers emulate it slowly."""
+    rounds_division: bool = True
+    """Whether float32 division and square roots are correctly rounded."""
+    max_texels: int = 0
+    """The length of the longest one-dimensional image; 0 where there are no images."""
     ptx: int = 0
     """The compute capability, 86 for 8.6, where kernels may hold inline PTX."""
 

@@ -10,7 +10,7 @@ from edgefuse import expr as E
 from edgefuse.dtypes import INDEX
 from edgefuse.expr import Expr
 from edgefuse.kernel import ir
-from edgefuse.printers.c_dialects import Cuda, OpenCL
+from edgefuse.printers.c_dialects import Cuda, OpenCL, images_of
 from edgefuse.printers.c_instructions import AWAIT_INPUTS, spell_instruction
 from edgefuse.printers.c_lanes import Splitter
 from edgefuse.printers.c_operations import PREFIX, SUM, Operations, Text, repeats_operands
@@ -24,6 +24,7 @@ _LONGEST_EXPRESSION = 72
 def print_kernel(kernel: ir.Kernel, target: Target) -> Code:
     printer = _Printer(kernel, target)
     source = printer.source()
+    images = images_of(kernel)
     return Code(
         kernel.name,
         source,
@@ -32,6 +33,7 @@ def print_kernel(kernel: ir.Kernel, target: Target) -> Code:
         len(kernel.symbols),
         kernel.block,
         kernel.wide,
+        tuple((n, x.dtype) for n, x in enumerate(kernel.parameters) if x in images),
     )
 
 

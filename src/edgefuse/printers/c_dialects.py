@@ -16,6 +16,13 @@ _TYPES = {
     "int8": "char", "int16": "short", "int32": "int", "int64": "long",
     "uint8": "uchar", "uint16": "ushort", "uint32": "uint", "uint64": "ulong",
 }  # fmt: skip
+_FEW_ITEMS = 512
+
+
+def images_of(kernel: ir.Kernel) -> set[ir.Buffer]:
+    """The parameters that the kernel reads through the texture cache."""
+    reads = (x for x in ir.statements(kernel.body) if isinstance(x, ir.Instruction))
+    return {read.buffers[0] for read in reads if read.name == "read_texel"}
 
 
 class Dialect(ABC):
@@ -64,16 +71,29 @@ class Dialect(ABC):
             convert = "vstore_half_rte(x, 0, (half *)&bits);"
         return self.define("ushort", "to_half", "float x", "ushort bits;", convert, "return bits;")
 
+    def refined(self, op: str) -> str:
+        """A float32 `div` or `sqrt` that is exact wherever the true result is a float, as it is at
+        the ties of quantization."""
+        parameters, estimate, step = _REFINED[op]
+        body = (f"const float x = {estimate};", f"const float step = {step};")
+        result = "return isfinite(step) && step != 0.0f ? x + step : x;"
+        return self.define("float", f"refined_{op}", parameters, *body, result)
+
     def dot(self, kind: str) -> str:
         """The function `(total, a, b)` for `ir.dot`."""
-        body = _DOTS.get((self.target.dot4, kind))
-        if body is None:
-            first = {"s8s8": self.types["int8"], "u8s8": "uchar", "s16s16": "short"}[kind]
-            second, bits = ("short", 16) if kind == "s16s16" else (self.types["int8"], 8)
-            products = (f"({first})(a >> {n}) * ({second})(b >> {n})" for n in range(0, 32, bits))
-            body = ("return (uint)total + " + " + ".join(products) + ";",)
-        elif self.target.dot4 in _DOT_EXTENSIONS:
-            self.need(f"#pragma OPENCL EXTENSION {_DOT_EXTENSIONS[self.target.dot4]} : enable")
+        first = {"s8s8": self.types["int8"], "u8s8": "uchar", "s16s16": "short"}[kind]
+        second, bits = ("short", 16) if kind == "s16s16" else (self.types["int8"], 8)
+        products = (f"({first})(a >> {n}) * ({second})(b >> {n})" for n in range(0, 32, bits))
+        body = ["return (uint)total + " + " + ".join(products) + ";"]
+        spelling = self.target.dot4 if kind == "s8s8" else ""
+        if spelling == "ptx":
+            body = [_DP4A, "return total;"]
+        elif spelling:
+            # A driver may list an extension, and yet lack it in OpenCL C 1.2.
+            macro, dot = _DOT_EXTENSIONS[spelling]
+            if macro.startswith("cl_"):
+                self.need(f"#ifdef {macro}\n#pragma OPENCL EXTENSION {macro} : enable\n#endif")
+            body = [f"#ifdef {macro}", f"return (uint)total + {dot};", "#else", *body, "#endif"]
         return self.define("int", f"dot_{kind}", "int total, int a, int b", *body)
 
     @abstractmethod
@@ -109,25 +129,24 @@ class Dialect(ABC):
         """What precedes the kernel's name, its buffer parameters, and its first statements."""
 
 
-_DOT_EXTENSIONS = {"arm": "cl_arm_integer_dot_product_int8", "qcom": "cl_qcom_dot_product8"}
-_DP4A = 'asm("dp4a.{}.s32 %0, %1, %2, %0;" : "+r"(total) : "r"(a), "r"(b));'
-# Where an extension lacks a mix of signs, one operand is moved by 128 and the sum corrected.
-_DOTS: dict[tuple[str, str], tuple[str, ...]] = {
-    ("ptx", "s8s8"): (_DP4A.format("s32"), "return total;"),
-    ("ptx", "u8s8"): (_DP4A.format("u32"), "return total;"),
-    ("khr", "s8s8"): ("return (uint)total + dot_4x8packed_ss_int((uint)a, (uint)b);",),
-    ("khr", "u8s8"): ("return (uint)total + dot_4x8packed_us_int((uint)a, (uint)b);",),
-    ("arm", "s8s8"): ("return (uint)total + arm_dot(as_char4(a), as_char4(b));",),
-    ("arm", "u8s8"): (
-        "const int moved = arm_dot(as_char4(a ^ 0x80808080u), as_char4(b));",
-        "return (uint)total + moved - arm_dot((char4)(-128), as_char4(b));",
+_DP4A = 'asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(total) : "r"(a), "r"(b));'
+_DOT_EXTENSIONS = {
+    "khr": (
+        "__opencl_c_integer_dot_product_input_4x8bit_packed",
+        "dot_4x8packed_ss_int((uint)a, (uint)b)",
     ),
-    ("qcom", "u8s8"): ("return (uint)total + qcom_dot8_acc((uint)b, (uint)a, 0);",),
-    ("qcom", "s8s8"): (
-        "const int moved = qcom_dot8_acc((uint)b, a ^ 0x80808080u, 0);",
-        "return (uint)total + moved - qcom_dot8_acc((uint)b, 0x80808080u, 0);",
+    "arm": ("cl_arm_integer_dot_product_int8", "arm_dot(as_char4(a), as_char4(b))"),
+    # Its second operand is unsigned, so that one is moved by 128 and the sum corrected.
+    "qcom": (
+        "cl_qcom_dot_product8",
+        "qcom_dot8_acc((uint)b, a ^ 0x80808080u, 0) - qcom_dot8_acc((uint)b, 0x80808080u, 0)",
     ),
 }
+_REFINED = {
+    "div": ("float a, float b", "a / b", "fma(-x, b, a) / b"),
+    "sqrt": ("float a", "sqrt(a)", "fma(-x, x, a) / (x + x)"),
+}
+"""Parameters, an estimate `x`, and the Newton step that corrects it."""
 
 
 class OpenCL(Dialect):
@@ -168,8 +187,11 @@ class OpenCL(Dialect):
 
     def opening(self, kernel: ir.Kernel) -> tuple[str, list[str], list[str]]:
         block = ", ".join(str(n) for n in (*kernel.block, 1, 1)[:3])
-        parameters, statements = [], []
+        parameters, statements, images = [], [], images_of(kernel)
         for buffer in kernel.parameters:
+            if buffer in images:
+                parameters.append(f"__read_only image1d_buffer_t {buffer.name}")
+                continue
             name, pointer = buffer.name, self.pointer(buffer, self.stored_type(buffer.dtype))
             base = self.pointer(buffer, "uchar")
             parameters.append(f"{base}restrict {name}_base, const ulong {name}_offset")
@@ -232,5 +254,15 @@ class Cuda(Dialect):
             for buffer in kernel.parameters
         ]
         statements = ['asm volatile("griddepcontrol.launch_dependents;");']
-        prefix = f'extern "C" __global__ __launch_bounds__({math.prod(kernel.block)})'
+        prefix = f'extern "C" __global__ __launch_bounds__({self._bounds(kernel)})'
         return prefix, parameters, statements if overlapped else []
+
+    def _bounds(self, kernel: ir.Kernel) -> str:
+        """Told that few groups share a compute unit, the compiler spends registers on having more
+        loads in flight."""
+        items = math.prod(kernel.block)
+        if all(size.is_const for size in kernel.grid):
+            share = -(-math.prod(size.value for size in kernel.grid) // self.target.compute_units)
+            if 0 < share * items <= _FEW_ITEMS:
+                return f"{items}, {share}"
+        return str(items)

@@ -1,4 +1,4 @@
-"""Spells the instructions of `templates.gpu.instructions` as inline PTX, which both dialects take."""
+"""Spells `templates.gpu.instructions`, mostly as PTX that both dialects take."""
 
 from __future__ import annotations
 
@@ -46,6 +46,10 @@ def spell_instruction(
         return 'asm volatile("cp.async.commit_group;" ::: "memory");'
     if name == "await_copies":
         return f'asm volatile("cp.async.wait_group {instruction.args[0].value};" ::: "memory");'
+    if name == "read_texel":
+        read = f"read_image{'f' if kind == 'f' else 'i'}({buffers[0].name}, (int){args[0]})"
+        lanes = " ".join(f"{x} = texel.s{n};" for n, x in enumerate(results))
+        return f"{{ const {'float' if kind == 'f' else 'int'}4 texel = {read}; {lanes} }}"
     if name == "await_inputs":
         return AWAIT_INPUTS
     if name == "warm_cache":

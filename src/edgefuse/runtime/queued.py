@@ -4,33 +4,44 @@ from __future__ import annotations
 
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, groupby
 
 import numpy as np
 
 from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError
-from edgefuse.runtime.driver import Address, Argument, Call, Cycle, Driver, Port, Replay
+from edgefuse.runtime.driver import Address, Argument, Call, Cycle, Driver, Memory, Port, Replay
+from edgefuse.target import Target
 
 _LONGEST_BATCH = 2048
 """Launches. A loop that would make more is counted on the host."""
 _PORT_ALIGNMENT = 256
-_PIECE = 1 << 20
-"""Bytes. One piece of a large input travels while the host stages the next."""
+_SMALL_PORT = 1 << 17
+"""Bytes. Ports up to this size lie side by side, so that one copy carries them all."""
 
 
 class GroupSizeError(DeviceError):
-    """A built kernel allows fewer work-items than its tile has. Compile again within `limit`."""
+    """A built kernel allows fewer work-items than its tile has. Compile again, for `fit`."""
 
     def __init__(self, kernel: str, wanted: int, limit: int) -> None:
         super().__init__(f"{kernel} needs {wanted} work-items, and the driver allows it {limit}")
         self.limit = limit
 
+    def fit(self, target: Target) -> Target:
+        """`target` with smaller work-groups. If they cannot shrink, this error stands."""
+        smaller = 1 << max(self.limit.bit_length() - 1, 0)
+        if smaller >= target.max_group_size:
+            raise self
+        return replace(target, max_group_size=smaller)
+
 
 class QueuedDriver(Driver):
+    piece = 1 << 20
+    """Bytes. One piece of a large input travels while the host stages the next."""
+
     def __init__(self) -> None:
         self._process = os.getpid()
 
@@ -73,6 +84,28 @@ class _Loop:
     condition: Address | None
 
 
+@dataclass(frozen=True)
+class _Parcel:
+    """Inputs, or outputs, that cross between host and device together."""
+
+    home: Memory
+    staging: Array | None
+    ports: tuple[tuple[int, slice], ...]
+    """Each one's position, and where it lies in both."""
+
+
+def _parcels(driver: QueuedDriver, ports: Sequence[Port]) -> list[_Parcel]:
+    small = [port for port in ports if port.nbytes <= _SMALL_PORT]
+    parcels = []
+    for together in filter(None, [small, *([port] for port in ports if port.nbytes > _SMALL_PORT)]):
+        end, places = 0, []
+        for port in together:
+            start = -(-end // _PORT_ALIGNMENT) * _PORT_ALIGNMENT
+            places.append((port.position, slice(start, end := start + port.nbytes)))
+        parcels.append(_Parcel(driver.allocate(end), driver.staging(max(end, 1)), tuple(places)))
+    return parcels
+
+
 def as_bytes(array: Array) -> Array:
     """A C-contiguous array's own memory."""
     return array.reshape(-1).view(np.uint8)
@@ -87,9 +120,15 @@ class QueuedReplay(Replay):
         self.driver, self.ports = driver, ports
         self.calls: list[Call] = []
         self._steps = self._number(steps)
-        self._homes = [Address(driver.allocate(port.nbytes)) for port in ports]
+        self._inputs = _parcels(driver, [port for port in ports if not port.is_output])
+        self._outputs = _parcels(driver, [port for port in ports if port.is_output])
+        homes = {
+            position: Address(parcel.home, place.start)
+            for parcel in (*self._inputs, *self._outputs)
+            for position, place in parcel.ports
+        }
+        self._homes = [homes[port.position] for port in ports]
         """Where a port is when its argument is a host array."""
-        self._staging = self._allocate_staging()
         self.places = list(self._homes)
         """Where the launches take each port to be."""
         self._play: Callable[[], None] | None = None
@@ -129,15 +168,6 @@ class QueuedReplay(Replay):
             self._around(self._player(self._steps, timed), arguments)
         return seconds
 
-    def _allocate_staging(self) -> list[Array | None]:
-        sizes = [-(-port.nbytes // _PORT_ALIGNMENT) * _PORT_ALIGNMENT for port in self.ports]
-        block = self.driver.staging(max(sum(sizes), 1))
-        starts = np.cumsum([0, *sizes])
-        return [
-            None if block is None else block[start : start + port.nbytes]
-            for start, port in zip(starts, self.ports, strict=False)
-        ]
-
     def _number(self, steps: Sequence[Call | Cycle]) -> list[int | _Loop]:
         """Numbers the calls, and unrolls the loops that need no decision."""
         result: list[int | _Loop] = []
@@ -172,34 +202,44 @@ class QueuedReplay(Replay):
 
     def _around(self, play: Callable[[], None], arguments: Sequence[Argument]) -> None:
         """Puts the inputs in place, plays, and brings the outputs back."""
-        driver = self.driver
         self._move_ports(arguments)
         try:
-            for home, staging, data in self._on_host(arguments, outputs=False):
-                if staging is None:
-                    driver.send(data, home)
-                    continue
-                for start in range(0, len(data), _PIECE):
-                    piece = staging[start : start + _PIECE]
-                    piece[:] = data[start : start + _PIECE]
-                    driver.send(piece, Address(home.memory, start))
+            for parcel in self._inputs:
+                self._send(parcel, arguments)
             play()
-            outputs = list(self._on_host(arguments, outputs=True))
-            for home, staging, data in outputs:
-                driver.fetch(home, data if staging is None else staging)
+            arriving = [pair for parcel in self._outputs for pair in self._fetch(parcel, arguments)]
         finally:
             # Also after an interrupt: queued copies still use the caller's arrays.
-            driver.finish()
-        for _, staging, data in outputs:
-            if staging is not None:
-                data[:] = staging
+            self.driver.finish()
+        for data, staged in arriving:
+            data[:] = staged
 
-    def _on_host(
-        self, arguments: Sequence[Argument], *, outputs: bool
-    ) -> Iterator[tuple[Address, Array | None, Array]]:
-        for port, argument in zip(self.ports, arguments, strict=True):
-            if port.is_output == outputs and port.nbytes and not isinstance(argument, Address):
-                yield self._homes[port.position], self._staging[port.position], as_bytes(argument)
+    def _send(self, parcel: _Parcel, arguments: Sequence[Argument]) -> None:
+        driver, staging, parts = self.driver, parcel.staging, _on_host(parcel, arguments)
+        if staging is None:
+            for place, data in parts:
+                driver.send(data, Address(parcel.home, place.start))
+        elif len(parcel.ports) > 1 and parts:
+            for place, data in parts:
+                staging[place] = data
+            driver.send(staging, Address(parcel.home))
+        else:
+            for _, data in parts:
+                size = -(-len(data) // max(1, round(len(data) / driver.piece)))
+                for start in range(0, len(data), size):
+                    piece = staging[start : start + size]
+                    piece[:] = data[start : start + size]
+                    driver.send(piece, Address(parcel.home, start))
+
+    def _fetch(self, parcel: _Parcel, arguments: Sequence[Argument]) -> list[tuple[Array, Array]]:
+        """Gives the arrays that are still to be filled, each with where its data will be."""
+        staging, parts = parcel.staging, _on_host(parcel, arguments)
+        if staging is None or not parts:
+            for place, data in parts:
+                self.driver.fetch(Address(parcel.home, place.start), data)
+            return []
+        self.driver.fetch(Address(parcel.home), staging)
+        return [(data, staging[place]) for place, data in parts]
 
     def _move_ports(self, arguments: Sequence[Argument]) -> None:
         places = [
@@ -212,6 +252,14 @@ class QueuedReplay(Replay):
             for number, call in enumerate(self.calls):
                 if any(isinstance(b, Port) and b.position in moved for b in call.buffers):
                     self.rebind(number)
+
+
+def _on_host(parcel: _Parcel, arguments: Sequence[Argument]) -> list[tuple[slice, Array]]:
+    return [
+        (place, as_bytes(argument))
+        for position, place in parcel.ports
+        if not isinstance(argument := arguments[position], Address) and argument.size
+    ]
 
 
 def _looper(loop: _Loop, body: Callable[[], None]) -> Callable[[], None]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from edgefuse import operators as ops
-from edgefuse.dtypes import F32, I32
+from edgefuse.dtypes import F32
 from edgefuse.graph import constant
 from tests.graphs import noise
 
@@ -53,7 +53,7 @@ def self_attention(x, mask):
 
 
 def dequantized(*shape):
-    return ops.cast(ops.cast(weights(*shape, dtype=np.int8), I32) - 3, F32) * 0.001
+    return ops.dequantize(weights(*shape, dtype=np.int8), 0.001, 3)
 
 
 def transposed_rows(q, k):

@@ -12,10 +12,14 @@ from unittest.mock import patch
 
 from edgefuse.compiler import assembly
 from edgefuse.printers import c
+from edgefuse.printers.c_instructions import spell_instruction
 from edgefuse.runtime.discovery import drivers
 from edgefuse.templates.gpu import contraction, tiles
 
 _STAND_INS = """
+#define cl_arm_integer_dot_product_int8 1
+#define cl_qcom_dot_product8 1
+#define __opencl_c_integer_dot_product_input_4x8bit_packed 1
 #define DOT(a, b) (a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w)
 #define arm_dot(a, b) DOT((a), (b))
 #define dot_4x8packed_ss_int(a, b) DOT(as_char4(a), as_char4(b))
@@ -57,7 +61,8 @@ def _spell(instruction, results, args, dialect):
         local, source = (buffer.name for buffer in instruction.buffers)
         value = f"{args[2]} ? *(__global const int4 *)({source} + {args[1]}) : (int4)(0)"
         return f"*(__local int4 *)({local} + {args[0]}) = {value};"
-    return dialect.barrier if name == "barrier" else ""
+    portable = name in ("barrier", "read_texel")
+    return spell_instruction(instruction, results, args, dialect) if portable else ""
 
 
 def _print(kernel, target):
@@ -88,6 +93,7 @@ KINDS = {
     "direct": lambda tile: tile.slices == 1 and not tile.stages,
     "sliced": lambda tile: tile.slices > 1,
     "staged": lambda tile: tile.stages,
+    "image": lambda tile: tile.image,
 }
 
 
@@ -98,7 +104,7 @@ def tiling(kind, seed=0, largest=64):
     def ranked(problem, target):
         found = [
             tile
-            for tile in tiles.candidates(problem, target)
+            for tile in (*tiles.candidates(problem, target), *tiles.ranked(problem, target))
             if KINDS[kind](tile) and tile.item_rows * tile.item_columns * tile.unroll <= largest
         ]
         return [random.Random(seed).choice(found)] if found else tiles.ranked(problem, target)

@@ -8,7 +8,7 @@ from tests.backends import assert_matches
 from tests.gpus import GPU_BACKENDS, driver_of
 from tests.graphs import load_function, noise, run_function
 from tests.templates.gpu import cases
-from tests.templates.gpu.simulation import KINDS, tiling
+from tests.templates.gpu.simulation import tiling
 
 TOLERANCE = {"fp32": 1e-4, "fp16": 5e-3}
 
@@ -30,7 +30,7 @@ def check(function, arrays, backend, precision="fp32", **options):
 @pytest.mark.parametrize("precision", TOLERANCE)
 @pytest.mark.parametrize("name", cases.CASES)
 def test_every_kind_of_tile(gpu, name, precision):
-    for kind in KINDS if name in cases.PRODUCTS else ["best"]:
+    for kind in ["best", *["direct", "sliced", "staged"] * (name in cases.PRODUCTS)]:
         with tiling(kind, seed=len(name)):
             check(*cases.CASES[name], gpu, precision)
 

@@ -7,10 +7,11 @@ import pyopencl as cl
 from edgefuse.target import Target
 
 _DOT4 = {
-    "cl_khr_integer_dot_product": "khr",
     "cl_arm_integer_dot_product_int8": "arm",
     "cl_qcom_dot_product8": "qcom",
+    "cl_khr_integer_dot_product": "khr",
 }
+_ROUNDED = cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
 _LARGEST_GROUP = 256
 """Devices state more, but few allow it to a kernel that uses many registers."""
 
@@ -40,10 +41,12 @@ def target_of(device: cl.Device) -> Target:
         local_memory_bytes=device.local_mem_size,
         fast_local_memory=is_desktop,
         has_fma=bool(device.single_fp_config & cl.device_fp_config.FMA),
+        rounds_division=bool(device.single_fp_config & _ROUNDED),
+        max_texels=device.image_max_buffer_size if device.image_support else 0,
         ptx=ptx,
     )
 
 
 def build_options(device: cl.Device) -> list[str]:
-    exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    exact = device.single_fp_config & _ROUNDED
     return ["-cl-std=CL1.2", "-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]

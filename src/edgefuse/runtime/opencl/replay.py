@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import pyopencl as cl
 
-from edgefuse.runtime.driver import Call, Cycle, Port
-from edgefuse.runtime.opencl.memory import handle_of
+from edgefuse.dtypes import F16, F32, I32, DType
+from edgefuse.runtime.driver import Address, Call, Cycle, Port
+from edgefuse.runtime.opencl.memory import OpenCLMemory, handle_of
 from edgefuse.runtime.opencl.native import check, create_kernel, library
 from edgefuse.runtime.queued import QueuedDriver, QueuedReplay
 
@@ -18,6 +19,11 @@ if TYPE_CHECKING:
     from edgefuse.runtime.opencl.driver import Module, OpenCLDriver
 
 _Extents = ctypes.c_size_t * 3
+_CHANNELS = {
+    F16: cl.channel_type.HALF_FLOAT,
+    F32: cl.channel_type.FLOAT,
+    I32: cl.channel_type.SIGNED_INT32,
+}
 
 
 class OpenCLReplay(QueuedReplay):
@@ -30,6 +36,7 @@ class OpenCLReplay(QueuedReplay):
     ) -> None:
         super().__init__(driver, steps, ports)
         self._queue, self._module = driver.queue, module
+        self._images: dict[Address, cl.Image] = {}
         self._kernels: list[ctypes.c_void_p] = []
         weakref.finalize(self, _release, driver, self._kernels).atexit = False
         for number, call in enumerate(self.calls):
@@ -40,14 +47,30 @@ class OpenCLReplay(QueuedReplay):
     def rebind(self, number: int) -> None:
         call = self.calls[number]
         values: list[Any] = []
-        for address in map(self.address, call.buffers):
-            values += [ctypes.c_void_p(handle_of(address)), ctypes.c_uint64(address.offset)]
+        images = dict(self._module.codes[call.code].images)
+        for n, address in enumerate(map(self.address, call.buffers)):
+            if n in images:
+                values.append(ctypes.c_void_p(self._image(address, images[n]).int_ptr))
+            else:
+                values += [ctypes.c_void_p(handle_of(address)), ctypes.c_uint64(address.offset)]
         values += map(
             ctypes.c_int64 if self._module.codes[call.code].wide else ctypes.c_int32, call.symbols
         )
         for position, value in enumerate(values):
             argument = (position, ctypes.sizeof(value), ctypes.byref(value))
             check(library.clSetKernelArg(self._kernels[number], *argument), "clSetKernelArg")
+
+    def _image(self, address: Address, dtype: DType) -> cl.Image:
+        """A constant's own memory, as texels of four elements."""
+        memory = address.memory
+        assert isinstance(memory, OpenCLMemory) and not address.offset
+        if address not in self._images:
+            form = cl.ImageFormat(cl.channel_order.RGBA, _CHANNELS[dtype])
+            shape = (memory.nbytes // (4 * dtype.itemsize),)
+            self._images[address] = cl.create_image(
+                self._queue.context, cl.mem_flags.READ_ONLY, form, shape, buffer=memory.buffer
+            )
+        return self._images[address]
 
     def _launch(self, queue: cl.CommandQueue, number: int, event: Any = None) -> tuple[Any, ...]:
         """The arguments of `clEnqueueNDRangeKernel`."""

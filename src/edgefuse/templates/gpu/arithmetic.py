@@ -50,7 +50,7 @@ _FEWEST_MATRIX_ROWS = 4
 def choose_arithmetic(
     node: Node, rows: int, target: Target, options: Options, *, halves: bool, packs: bool
 ) -> Arithmetic:
-    """`halves` says that both operands may be held as float16; `packs`, that the weights are known."""
+    """`halves` says that both operands may be float16; `packs`, that the weights are known."""
     assert isinstance(node.op, P.Contract)
     (x, w), total = node.inputs, node.output.dtype
     matrix = target.has_tensor_cores and rows >= _FEWEST_MATRIX_ROWS

@@ -15,12 +15,11 @@ from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.target import Target
 from edgefuse.templates.gpu.grid import chosen, place_group
-from edgefuse.templates.gpu.links import feeds_input, indices_read, member_index
 from edgefuse.templates.gpu.operands import Operands, Upstream, common_width
 from edgefuse.templates.gpu.product import Product, Store
 from edgefuse.templates.gpu.rows import Rows, Team
 from edgefuse.templates.gpu.tiles import Tile
-from edgefuse.templates.rows import spans_row
+from edgefuse.templates.links import is_attention, row_point
 from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import shape_text
 
@@ -30,54 +29,14 @@ _LOCAL_BYTES = 44 << 10
 """What the largest tile takes, with its partial sums."""
 
 
-def _is_batched_product(group: Group) -> bool:
-    if not isinstance(group.op, P.Contract) or group.op.window.size or group.upstream:
-        return False
-    (x, w), y = group.anchors[0].inputs, group.anchors[0].output
-    return x.dtype is F32 and y.dtype is F32 and not w.is_constant
-
-
-def _row_point(reductions: Group, index: P.Index) -> P.Index:
-    """The point of the reductions' domain for a query, a head and a key."""
-    query, head, key = index
-    return (*E.unflatten(head, E.exprs(reductions.domain[:-2])), query, key)
-
-
-def _has_scores_shape(reductions: Group, shape: E.Shape) -> bool:
-    domain = reductions.domain
-    return len(domain) >= 2 and E.exprs(shape) == E.exprs(
-        (domain[-2], E.volume(domain[:-2]), domain[-1])
-    )
-
-
 def accepts_attention(first: Group, second: Group, tensor: Value, target: Target) -> bool:
     if target.max_group_size < _ITEMS or target.local_memory_bytes < _LOCAL_BYTES:
         return False
-    if isinstance(first.op, P.Reduce):
-        if first.upstream is None or not _is_batched_product(second) or tensor.dtype is not F32:
-            return False
-        shape = second.anchors[0].inputs[0].shape
-        return (
-            _has_scores_shape(first, shape)
-            and spans_row(first, tensor)
-            and feeds_input(first, second, tensor, _row_point(first, P.axes_of(shape)))
-        )
-    if not (
-        isinstance(second.op, P.Reduce)
-        and _is_batched_product(first)
-        and tensor.dtype is F32
-        and _has_scores_shape(second, first.domain)
-        and second.op.axes == (len(second.domain) - 1,)
-        and all(anchor.output.dtype.itemsize <= 4 for anchor in second.anchors)
-    ):
+    if not is_attention(first, second, tensor):
         return False
-    index = P.axes_of(first.domain)
-    point = _row_point(second, index)
-    wanted = [(anchor.inputs[0], point) for anchor in second.anchors]
-    wanted += [(y, member_index(second, y, point)) for y in second.stored]
-    matches = indices_read(second, tensor, wanted) == {member_index(first, tensor, index)}
-    # For a number of keys that varies, the comparison becomes a guard.
-    return matches and E.hint(first.domain[-1]) <= _MOST_KEYS and first.domain[-1] <= _MOST_KEYS
+    keys = first.domain[-1]
+    # For a number of keys that varies, the second comparison becomes a guard.
+    return E.hint(keys) <= _MOST_KEYS and keys <= _MOST_KEYS
 
 
 def _tile(operands: Operands, queries: int) -> Tile:
@@ -93,13 +52,13 @@ def _tile(operands: Operands, queries: int) -> Tile:
 
 class _Attention:
     def __init__(self, site: Site) -> None:
-        self.site, self.builder = site, site.builder
+        self.site = site
         self.scoring, self.reductions, *self.mixing = site.group.chain()
         self.rows, heads, keys = self.scoring.domain
         plenty = E.hint(self.rows * heads) >= 64 * site.target.compute_units
         self.queries = chosen(site, [16, 8] if plenty else [8, 16])
         self.pitch = (-(-keys // 4) * 4 if isinstance(keys, int) else _MOST_KEYS) + 4
-        self.scores = self.builder.array("scores", F32, self.queries * self.pitch, "local")
+        self.scores = self.site.builder.array("scores", F32, self.queries * self.pitch, "local")
         (self.head, self.row_tile), self.grid = place_group(
             site, (heads, E.ceil_div(self.rows, self.queries))
         )
@@ -111,10 +70,10 @@ class _Attention:
         tile = _tile(operands, self.queries)
         product = Product(operands, tile)
         tiles: Dim = E.ceil_div(operands.columns, tile.columns)
-        with self.builder.loop("columns", tiles) as column_tile:
+        with self.site.builder.loop("columns", tiles) as column_tile:
             product.compute(self.head, self.row_tile, column_tile, store)
             if tile.slices > 1 and E.as_expr(tiles) is not E.ONE:
-                self.builder.barrier()
+                self.site.builder.barrier()
 
     def score(self) -> None:
         group = self.scoring
@@ -122,17 +81,17 @@ class _Attention:
         def keep(point: P.Index, total: Expr) -> None:
             assert group.result is not None
             value = self.site.evaluate(group, group.result, point, {group.anchors[0].output: total})
-            self.builder.store(self.scores, self._position(point[0], point[2]), value)
+            self.site.builder.store(self.scores, self._position(point[0], point[2]), value)
 
         self._product(Operands(self.site, group.anchors[0]), keep)
-        self.builder.barrier()
+        self.site.builder.barrier()
 
     def reduce(self) -> None:
         site, group, size = self.site, self.reductions, _ITEMS // self.queries
         slot = ir.item_id(0, _ITEMS) // size
         number = self.row_tile * self.queries + slot
-        query = self.builder.let("query", E.minimum(number, self.rows - 1), below=self.rows)
-        row, exists = _row_point(group, (query, self.head, E.ZERO)), number < self.rows
+        query = self.site.builder.let("query", E.minimum(number, self.rows - 1), below=self.rows)
+        row, exists = row_point(group, (query, self.head, E.ZERO)), number < self.rows
 
         def supply(point: P.Index) -> None:
             assert self.scoring.result is not None
@@ -148,12 +107,12 @@ class _Attention:
 
         def replace(point: P.Index, counts: Expr) -> None:
             assert group.result is not None
-            with self.builder.when(exists & counts):
+            with self.site.builder.when(exists & counts):
                 value = site.evaluate(group, group.result, point, results)
-                self.builder.store(self.scores, self._position(slot, point[-1]), value)
+                self.site.builder.store(self.scores, self._position(slot, point[-1]), value)
 
         rows.walk(row, replace)
-        self.builder.barrier()
+        self.site.builder.barrier()
 
     def mix(self) -> None:
         assert self.reductions.result is not None

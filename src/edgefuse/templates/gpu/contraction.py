@@ -14,11 +14,11 @@ from edgefuse.options import Options
 from edgefuse.target import Target
 from edgefuse.templates.gpu.arithmetic import choose_arithmetic
 from edgefuse.templates.gpu.grid import chosen, place_group
-from edgefuse.templates.gpu.links import feeds_input
 from edgefuse.templates.gpu.operands import Operands, Upstream, piece_of
 from edgefuse.templates.gpu.product import Product
 from edgefuse.templates.gpu.tiles import Problem, cycles, ranked
 from edgefuse.templates.gpu.windows import Windows, is_depthwise
+from edgefuse.templates.links import feeds_input
 from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import shape_text
 

@@ -30,5 +30,4 @@ def place_group(site: Site, shape: Sequence[Dim]) -> tuple[P.Index, list[Expr]]:
 
 def chosen(site: Site, ways: Sequence[T]) -> T:
     """The way that the tuner picked; by default, and if there are too few, the first."""
-    choice = getattr(site, "choice", 0)
-    return ways[choice if choice < len(ways) else 0]
+    return ways[site.choice if site.choice < len(ways) else 0]

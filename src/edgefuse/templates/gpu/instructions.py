@@ -1,4 +1,4 @@
-"""Statements that only some GPUs have. `Target` says which; `printers.c_instructions` spells them."""
+"""Statements that only some GPUs have. `printers.c_instructions` spells them."""
 
 from __future__ import annotations
 
@@ -43,6 +43,13 @@ def commit_copies(builder: Builder) -> None:
 def await_copies(builder: Builder, pending: int) -> None:
     """Waits for all of this work-item's batches but the latest `pending`."""
     builder.emit(ir.Instruction("await_copies", (), (E.const(pending),)))
+
+
+def read_texel(builder: Builder, image: ir.Buffer, number: Expr) -> Expr:
+    """Four elements of a constant, through the texture cache. Halves come as floats."""
+    texel = builder.register("texel", E.const(0, image.dtype.wide), 4)
+    builder.emit(ir.Instruction("read_texel", (texel,), (number,), (image,)))
+    return texel
 
 
 def warm_cache(builder: Builder, buffer: ir.Buffer, index: Expr) -> None:

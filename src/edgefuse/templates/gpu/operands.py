@@ -25,7 +25,7 @@ from edgefuse.templates.gpu.tiles import Problem
 from edgefuse.templates.site import Site, is_expanded
 
 _TF32_NUDGE = 1 + 0.72 * 2.0**-11
-"""Tensor cores cut a float short. Growing it first, by half a step on average, makes that rounding."""
+"""Tensor cores cut a float short. Growing it first by half a step, on average, rounds it."""
 _LARGEST_TRIAL = 1 << 22
 """Elements of expanded weights that are worth computing, to see whether they are just halves."""
 

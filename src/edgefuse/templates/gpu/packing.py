@@ -1,7 +1,8 @@
 """A contraction's weights, laid out in the order that one tile's work-items load them.
 
 A *slot* is one vector load. The slots of a tile run over: runs of `neighbours` chunks, a
-work-item's columns, `column_items`, and the chunks of the run. So neighbours read neighbouring slots.
+work-item's columns, `column_items`, and the chunks of the run. So neighbouring work-items read
+neighbouring slots.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from edgefuse import expr as E
-from edgefuse.dtypes import I8, I32, Array, DType
+from edgefuse.dtypes import F16, F32, I8, I32, Array, DType
 from edgefuse.expr import Expr
 from edgefuse.kernel import ir
 from edgefuse.templates.gpu import instructions
@@ -20,6 +21,7 @@ from edgefuse.templates.gpu.operands import Operands
 from edgefuse.templates.gpu.seat import Seat
 from edgefuse.templates.gpu.tiles import STAGE_CHUNKS, Tile
 
+_TEXELS = (F16, F32, I32)
 _CACHE_LINE = 128
 _MOST_WARMED = 16
 """Cache lines that a work-item asks for ahead of time."""
@@ -38,6 +40,10 @@ class Weights:
         self._slots = -(-E.hint(operands.chunks) // grain) * grain * tile.columns
         """Of one tile."""
         self._buffer = self.site.constant("weights", self._packed(data), operands.w)
+        texels = self._slots * self._tiles * data.shape[0]
+        self._is_image = (
+            tile.image and self._buffer.dtype in _TEXELS and texels <= self.site.target.max_texels
+        )
         if operands.arithmetic.is_packed and operands.x_zero:
             sums = data.reshape(*data.shape[:2], -1).sum(-1, np.int64) * -operands.x_zero
             self._sums = self.site.constant("offsets", sums.astype(np.int32), operands.w)
@@ -80,7 +86,12 @@ class Weights:
         """The four lanes of one of a tile's slots; zeros past its last."""
         assert self._buffer is not None
         first = (group * self._tiles + column_tile) * self._slots + number
-        value = ir.load(self._buffer, first * 4 + E.lane(4), number < self._slots)
+        if self._is_image:
+            inside = first - number + E.minimum(number, self._slots - 1)
+            texel = instructions.read_texel(self.site.builder, self._buffer, inside)
+            value = E.select(number < self._slots, texel, 0)
+        else:
+            value = ir.load(self._buffer, first * 4 + E.lane(4), number < self._slots)
         arithmetic = self.operands.arithmetic
         if arithmetic.is_packed:
             return value

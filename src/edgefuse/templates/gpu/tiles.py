@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
 
@@ -14,7 +14,7 @@ from edgefuse.templates.gpu.instructions import WARP
 
 STAGE_CHUNKS = 4
 """How far along the summed axis one stage in local memory reaches."""
-_KEPT = 24
+MOST_CANDIDATES = 24
 """Tilings that the tuner may choose among."""
 
 
@@ -52,7 +52,9 @@ class Tile:
     unroll: int = 1
     """Steps whose loads are all in flight together."""
     stages: int = 0
-    """Buffers in local memory that operands pass through. With none they go straight to registers."""
+    """Buffers in local memory that operands pass through on their way to registers."""
+    image: bool = False
+    """Whether packed weights are read as an image."""
 
     @property
     def rows(self) -> int:
@@ -73,7 +75,7 @@ class Tile:
 
     @property
     def row_pitch(self) -> int:
-        """Of partial sums in local memory. The padding here and below spreads them over its banks."""
+        """Of partial sums in local memory. Padding, here and below, spreads them over its banks."""
         return self.columns + 4 * self.is_matrix
 
     @property
@@ -87,6 +89,7 @@ class Tile:
 
     def __str__(self) -> str:
         parts = [f"tile {self.rows}x{self.columns}", f"item {self.item_rows}x{self.item_columns}"]
+        parts += ["weights as an image"] * self.image
         counts = {"slices": self.slices, "steps at once": self.unroll, "stages": self.stages}
         return ", ".join(parts + [f"{n} {name}" for name, n in counts.items() if n > 1])
 
@@ -112,6 +115,10 @@ def _shapes(problem: Problem, target: Target) -> Iterator[Tile]:
     unit, largest = (8 if matrix else 1), (8 if desktop else 4)
     sizes = [n for n in ((64, 128, 256) if desktop else (64,)) if n <= target.max_group_size]
     sizes = sizes or [1 << (target.max_group_size.bit_length() - 1)]
+    # Where local memory is slow, slices are only for what would leave most of the GPU idle.
+    register_tiles = problem.groups * _ceil(problem.rows, 4) * _ceil(problem.columns, 4)
+    idle = target.compute_units * (target.busy_items - 1) // register_tiles
+    most_slices = min(problem.chunks // (4 if matrix else 1), 256 if desktop else idle // 2, 256)
     for item_rows, item_columns in product(
         _powers(1, min(largest, _ceil(problem.rows, unit))),
         _powers(1 + matrix, min(largest, _ceil(problem.columns, unit))),
@@ -122,29 +129,25 @@ def _shapes(problem: Problem, target: Target) -> Iterator[Tile]:
             sizes, _powers(unit, min(64, _ceil(problem.columns, item_columns)))
         ):
             rest = items * (1 + matrix) // column_items
-            for slices in _powers(1, min(problem.chunks // (4 if matrix else 1), 256)):
+            for slices in _powers(1, most_slices):
                 row_items = rest // slices
                 spare = row_items > unit and row_items * item_rows >= 2 * problem.rows
                 if row_items >= unit and not (spare and items > sizes[0]):
                     yield Tile(matrix, item_rows, item_columns, row_items, column_items, slices)
-                if target.busy_items == 1:
-                    break
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Tile]:
     itemsize = problem.arithmetic.element.itemsize
     for shape in _shapes(problem, target):
-        fields = (shape.is_matrix, shape.item_rows, shape.item_columns)
-        fields += (shape.row_items, shape.column_items, shape.slices)
         tiles = [shape]
         if target.fast_local_memory:
             steps = _ceil(problem.chunks, shape.step_chunks)
             unrolls = {_ceil(steps, _ceil(steps, most)) for most in (2, 3, 5)} - {1}
-            tiles += [Tile(*fields, unroll=n) for n in sorted(unrolls) if problem.loads <= 4]
+            tiles += [replace(shape, unroll=n) for n in sorted(unrolls) if problem.loads <= 4]
             if shape.slices == 1 and itemsize <= 4 and min(shape.rows, shape.columns) >= 16:
-                room = target.local_memory_bytes // Tile(*fields, stages=1).local_bytes(4)
+                room = target.local_memory_bytes // replace(shape, stages=1).local_bytes(4)
                 deep = problem.copies and target.has_tensor_cores
-                tiles.append(Tile(*fields, stages=max(2, min(room, 4 if deep else 2))))
+                tiles.append(replace(shape, stages=max(2, min(room, 4 if deep else 2))))
         for tile in tiles:
             fits = tile.local_bytes(max(itemsize, 4)) <= target.local_memory_bytes
             if fits and _registers(problem, tile) <= (168 if tile.unroll > 1 else 240):
@@ -152,7 +155,7 @@ def candidates(problem: Problem, target: Target) -> Iterator[Tile]:
 
 
 def cycles(problem: Problem, tile: Tile, target: Target) -> float:
-    """A compute unit's time: what its busiest resource needs, and the latency that it cannot hide."""
+    """A compute unit's time: what its busiest resource needs, and the latency left unhidden."""
     groups = problem.groups * _ceil(problem.rows, tile.rows) * _ceil(problem.columns, tile.columns)
     share, warps = _ceil(groups, target.compute_units), tile.items / WARP
     resident = min(
@@ -188,4 +191,15 @@ def cycles(problem: Problem, tile: Tile, target: Target) -> float:
 def ranked(problem: Problem, target: Target) -> tuple[Tile, ...]:
     """The tiles worth trying, from the one that should be fastest."""
     tiles = sorted(candidates(problem, target), key=lambda tile: cycles(problem, tile, target))
-    return tuple(tiles[:_KEPT])
+    # The model may misjudge a GPU, so every other place goes to the best of an untried kind.
+    kinds = {(t.item_rows, t.item_columns, t.slices > 1, t.stages > 0): t for t in reversed(tiles)}
+    varied = sorted(kinds.values(), key=tiles.index)
+    mixed = [tile for pair in zip(tiles, varied, strict=False) for tile in pair]
+    order = list(dict.fromkeys(mixed + tiles[:MOST_CANDIDATES]))
+    if target.max_texels and problem.packed and not target.fast_local_memory:
+        order = [
+            replace(tile, image=image)
+            for tile in order[:MOST_CANDIDATES]
+            for image in (False, True)
+        ]
+    return tuple(order[:MOST_CANDIDATES])

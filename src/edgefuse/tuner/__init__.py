@@ -1,0 +1,5 @@
+"""Measures each template's candidates on the device, and keeps the fastest that are right."""
+
+from edgefuse.tuner.search import tune
+
+__all__ = ["tune"]

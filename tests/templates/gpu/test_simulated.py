@@ -1,0 +1,164 @@
+"""Kernels generated for GPUs that are not here: checked for bounds and races under Oclgrind, run
+on the OpenCL device at hand, and compiled with NVRTC."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from edgefuse import operators as ops
+from edgefuse.compiler.pipeline import compile_graph
+from edgefuse.options import Options
+from edgefuse.program import link
+from tests import gpus
+from tests.backends import assert_matches
+from tests.graphs import graph_of, noise, run_function
+from tests.templates.gpu import cases
+from tests.templates.gpu.simulation import simulating, tiling
+
+PHONES = ["MALI_G610", "MALI_G52", "ADRENO", "RUSTICL"]
+
+
+def program_of(case, target, **options):
+    return compile_graph(graph_of(*case), target, Options(**options))
+
+
+@pytest.mark.parametrize("name", [*PHONES, "DESKTOP", "HOPPER"])
+def test_under_oclgrind(name, tmp_path):
+    if not shutil.which("oclgrind"):
+        pytest.skip("oclgrind is not installed")
+    target, log = getattr(gpus, name), tmp_path / "log"
+    # The stand-ins for warp instructions need some local memory of their own.
+    local = target.local_memory_bytes + (8 << 10) * bool(target.ptx)
+    limits = ["--max-wgsize", str(target.max_group_size), "--local-mem-size", str(local)]
+    checks = ["--data-races", "--uniform-writes", "--log", str(log)]
+    command = [sys.executable, "-m", "tests.templates.gpu.grind", name]
+    result = subprocess.run(
+        ["oclgrind", *limits, *checks, *command],
+        cwd=Path(__file__).parents[3],
+        env={**os.environ, "PYOPENCL_NO_CACHE": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[-200:] + result.stderr[-3000:]
+    assert "Oclgrind" in result.stdout
+    assert log.read_text()[:3000] == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "case", "kind", "precision"),
+    [
+        ("MALI_G610", "separable", "best", "fp32"),
+        ("MALI_G610", "grouped", "image", "fp32"),
+        ("MALI_G52", "int8", "image", "fp32"),
+        ("ADRENO", "uint8", "best", "fp32"),
+        ("ADRENO", "stem", "image", "fp16"),
+        ("RUSTICL", "norm", "best", "fp32"),
+    ],
+)
+def test_on_the_device_at_hand(name, case, kind, precision):
+    gpus.driver_of("opencl")
+    with simulating(getattr(gpus, name)), tiling(kind, largest=8):
+        (result,) = run_function(*cases.CASES[case], "opencl", precision=precision)
+    (expected,) = run_function(*cases.CASES[case], "reference")
+    assert_matches(result, expected, 1e-4 if precision == "fp32" else 5e-3)
+
+
+@pytest.mark.parametrize("capability", [75, 87, 90])
+def test_cuda_kernels_compile(capability):
+    target, codes = replace(gpus.HOPPER, ptx=capability), {}
+    with tiling("staged", largest=8):
+        for name in ("residual", "separable", "uint8", "self-attention"):
+            program = program_of(cases.CASES[name], target, precision="fp16")
+            codes.update(dict.fromkeys(program.codes))
+    source = link(tuple(codes))
+    for word in ("m16n8k16", "m16n8k32", "m16n8k8", "cp.async"):
+        assert (word in source) == (capability >= 80)
+    assert ("griddepcontrol" in source) == (capability >= 90)
+    assert gpus.compile_with_nvrtc(codes, target).startswith(b"\x7fELF")
+
+
+def bottleneck(x):
+    y = cases.layer(cases.layer(x, 128, 1), 128, 3, groups=128)
+    return cases.layer(cases.layer(y, 64, 1), 64, 3)
+
+
+LARGE = bottleneck, [noise(1, 56, 56, 64)]
+
+
+@pytest.mark.parametrize("name", PHONES)
+def test_phones_get_register_tiles_and_vectors(name):
+    target = getattr(gpus, name)
+    codes = program_of(LARGE, target).codes
+    assert len(codes) == 4
+    for code in codes:
+        assert "__local" not in code.source
+        assert "float4" in code.source
+        assert code.block[0] <= target.max_group_size
+        assert (" mad(" in code.source) != target.has_fma
+
+
+def test_desktops_stage_large_tiles_and_slice_small_ones():
+    large = program_of((lambda x: cases.layer(x, 256, 3), [noise(8, 28, 28, 256)]), gpus.DESKTOP)
+    small = program_of((lambda x: cases.layer(x, 64, 3), [noise(1, 3, 3, 256)]), gpus.DESKTOP)
+    assert "stages" in large.codes[0].source
+    assert "slices" in small.codes[0].source
+
+
+@pytest.mark.parametrize(
+    ("name", "word"),
+    [("MALI_G610", "dot_4x8packed"), ("MALI_G52", "arm_dot"), ("ADRENO", "qcom_dot8")],
+)
+def test_phones_use_their_dot_product(name, word):
+    assert word in link(program_of(cases.CASES["int8"], getattr(gpus, name)).codes)
+
+
+@pytest.mark.parametrize(
+    ("case", "kernels"),
+    [
+        ("separable", ["conv", "depthwise_conv"]),
+        ("quantized separable", ["depthwise_conv"]),
+        ("attention", ["attention"]),
+        ("self-attention", ["matmul", "attention"]),
+        ("scores", ["matmul_rows"]),
+        ("scores read twice", ["matmul", "rows"]),
+    ],
+)
+def test_which_anchors_share_a_kernel(case, kernels):
+    program = program_of(cases.CASES[case], gpus.HOPPER)
+    assert [group.name for group in program.groups] == kernels
+
+
+@pytest.mark.parametrize("case", ["small weights", "small weights by row"])
+def test_quantized_weights_stay_small(case):
+    program = program_of(cases.CASES[case], gpus.MALI_G610)
+    assert [data.dtype for data in program.constants.values()] == [np.int8]
+
+
+def test_ties_survive_a_driver_whose_division_is_inexact(monkeypatch):
+    driver = gpus.driver_of("opencl")
+    compile_ = driver.compile
+
+    def roughly(text):
+        return re.sub(r"x = (a / b|sqrt\(a\));", r"x = as_float(as_int(\1) - 2);", text)
+
+    def compile_roughly(codes):
+        rough = [replace(code, preamble=tuple(map(roughly, code.preamble))) for code in codes]
+        assert link(rough).count("- 2);") == 2
+        return compile_(tuple(rough))
+
+    monkeypatch.setattr(driver, "compile", compile_roughly)
+    halves, steps = np.arange(64, dtype=np.float32) + 0.5, np.arange(3, 67, dtype=np.float32)
+    with simulating(gpus.ADRENO):
+        results = run_function(
+            lambda a, b, c: (a / b, ops.unary("sqrt", c)),
+            [halves * steps, steps, halves**2],
+            "opencl",
+        )
+    np.testing.assert_array_equal(results, [halves, halves])
