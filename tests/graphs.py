@@ -49,11 +49,11 @@ def graph_of(function, arrays):
     return Graph(inputs, (results,) if isinstance(results, Value) else tuple(results))
 
 
-def kernels_of(function, arrays, **options):
-    """The anchor of each group, or "Map" for none, where no template joins two groups."""
+def groups_for(function, arrays, **options):
+    """The groups on a processor, where no template joins two of them."""
     graph, options = graph_of(function, arrays), Options(**options)
     fused = fuse(simplify(graph, options), drivers("cpu")[0].target, options, lambda *_: False)
-    return [type(group.op).__name__ if group.op else "Map" for group in groups_of(fused.steps)]
+    return list(groups_of(fused.steps))
 
 
 def noise(*shape, dtype=np.float32, seed=0):

@@ -1,6 +1,7 @@
 """The stated limits, and what holds below them whatever the model and its data."""
 
 import _thread
+import itertools
 import threading
 
 import numpy as np
@@ -54,7 +55,7 @@ def onnx_graph(nodes, inputs=()):
 
 def test_a_file_with_too_many_nodes_is_refused(monkeypatch):
     names = ["x", *map(str, range(10)), "y"]
-    nodes = [helper.make_node("Not", [a], [b]) for a, b in zip(names, names[1:], strict=False)]
+    nodes = [helper.make_node("Not", [a], [b]) for a, b in itertools.pairwise(names)]
     monkeypatch.setattr(limits, "MAX_NODES", 10)
     with pytest.raises(ef.ModelError, match="limit"):
         ef.load(helper.make_model(onnx_graph(nodes, "x")).SerializeToString(), cache=False)

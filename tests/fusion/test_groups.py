@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from edgefuse import operators as ops
+from edgefuse.dtypes import I8, I32
 from edgefuse.graph import constant
 from tests.backends import assert_matches
-from tests.graphs import kernels_of, noise, run_function
+from tests.graphs import groups_for, noise, run_function
 
 
 class Layers:
@@ -85,7 +86,8 @@ BLOCKS = {
 
 
 def assert_kernels(function, arrays, expected):
-    assert Counter(kernels_of(function, arrays)) == expected
+    anchors = [group.op for group in groups_for(function, arrays)]
+    assert Counter(type(op).__name__ if op else "Map" for op in anchors) == expected
     results = (run_function(function, arrays, backend) for backend in ("cpu", "reference"))
     for actual, wanted in zip(*results, strict=True):
         assert_matches(actual, wanted)
@@ -95,6 +97,16 @@ def assert_kernels(function, arrays, expected):
 @pytest.mark.parametrize("block", BLOCKS, ids=lambda block: block.__name__)
 def test_blocks_run_no_copy_or_elementwise_kernel(block, axis):
     assert_kernels(lambda x: block(Layers(axis), x), [noise(1, 8, 8, 8)], BLOCKS[block])
+
+
+def test_a_result_is_stored_before_it_is_widened():
+    def pooled(x):
+        y = ops.saturate(ops.conv(x, constant(noise(8, 1, 1, 4, dtype=np.int8))) >> 8, I8)
+        return ops.reduce("add", (ops.cast(y, I32) - 3) * 5, [1, 2])
+
+    x = noise(1, 30, 30, 4, dtype=np.int8)
+    assert [y.dtype for group in groups_for(pooled, [x]) for y in group.stored] == [I8, I32]
+    assert_kernels(pooled, [x], {"Contract": 1, "Reduce": 1})
 
 
 def test_a_recurrence_updates_its_state_in_place():

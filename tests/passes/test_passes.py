@@ -53,6 +53,23 @@ def test_only_padding_with_zero_joins_the_window(fill, pads):
     assert count(simplified(padded), P.Pad) == pads
 
 
+@pytest.mark.parametrize(
+    ("rows", "options", "size"),
+    [
+        (2, {}, (3, 5)),
+        (1, {}, (1, 5)),
+        (6, {"dilation": (6, 4)}, (1, 3)),
+        (2, {"stride": (2, 1)}, (2, 5)),
+    ],
+)
+def test_taps_that_meet_only_padding_are_dropped(rows, options, size):
+    def convolved(x):
+        return ops.conv(x, constant(noise(3, 5, 5, 4)), padding="same", **options)
+
+    nodes = simplified(convolved, [X[:, :rows]])
+    assert [node.op.window.size for node in nodes if isinstance(node.op, P.Contract)] == [size]
+
+
 def test_batch_norm_becomes_one_bias():
     def normed(x):
         y = ops.channels_first(layer(x, 5))

@@ -75,9 +75,20 @@ class _Settler:
         self._demands: dict[Value, _Demand] = defaultdict(_Demand)
         self._buffers: Counter[Group] = Counter()
         self._costs: dict[Value, tuple[int, int]] = {}
+        self._narrowest: dict[Value, int] = {}
+        """For a member that follows from one of fewer bytes alone, those bytes."""
         for node in placement.graph.nodes:
             if isinstance(node.op, INLINABLE) and not node.output.is_constant:
                 self._costs[node.output] = self._cost(node)
+                self._note_width(node)
+
+    def _note_width(self, node: Node) -> None:
+        y, owner = node.output, self.growth.owner
+        moving = [x for x in node.inputs if not x.is_constant]
+        if len(moving) == 1 and y in owner and owner.get(moving[0]) is owner[y]:
+            narrowest = self._narrowest.get(moving[0], E.hint(moving[0].nbytes))
+            if narrowest < E.hint(y.nbytes):
+                self._narrowest[y] = narrowest
 
     def _cost(self, node: Node) -> tuple[int, int]:
         """The operations for an element, and the bytes loaded in all, of a node and of the work
@@ -115,6 +126,8 @@ class _Settler:
         demand = self._demands[y]
         if group is not None and isinstance(node.op, P.Broadcast):
             self._ask(node, demand)  # Other groups broadcast for themselves.
+        elif y in self._narrowest and self._inlines(node, demand):
+            self._ask(node, demand)  # And they widen for themselves, so that less is stored.
         elif group is not None and not isinstance(node.op, P.View):
             for value in node.outputs:
                 readers = {reader for reader, _ in self._demands[value].times}

@@ -8,6 +8,7 @@ from dataclasses import replace
 from edgefuse.graph import Graph, Node, Value, add_node, rewrite
 from edgefuse.graph import primitives as P
 from edgefuse.options import Options
+from edgefuse.passes.crop_windows import crop_windows
 from edgefuse.passes.flatten_concats import flatten_concats
 from edgefuse.passes.fold_affine import fold_affine
 from edgefuse.passes.fold_padding import fold_padding
@@ -31,6 +32,7 @@ def simplify(graph: Graph, options: Options, *, in_loop: bool = False) -> Graph:
     graph = rewrite(graph, inside_loops)
     graph = merge_duplicates(graph)
     graph = fold_padding(graph)
+    graph = crop_windows(graph)
     graph = fold_affine(graph)
     graph = merge_siblings(graph)
     graph = multiply_by_reciprocals(graph, strict_outputs=in_loop)

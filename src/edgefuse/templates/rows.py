@@ -131,9 +131,7 @@ class _Rows:
             term = self.site.evaluate(self.group, x, point, results)
             used = max(position.lanes for position in point)
             if used < lanes:  # The end of the row: the other lanes take the identity.
-                width = max(used, 2)
-                picks = [n if n < used else width for n in range(lanes)]
-                term = ir.shuffle(ir.splat(term, width), picks, ir.splat(start, width))
+                term = ir.extend(term, used, lanes, start)
             builder.assign(part, E.binary(kind, part, term))
 
         def flush() -> None:
