@@ -269,6 +269,7 @@ CASES = {
             ops.conv(x, constant(u8(8, 3, 3, 1)), padding="same", groups=4, x_zero=9, w_zero=128),
             ops.conv(ops.reshape(x, (2, 42, 4)), constant(i8(3, 5, 4)), stride=[4]),
             ops.conv(ops.reshape(x, (1, 2, 6, 7, 4)), constant(i8(3, 2, 2, 2, 4)), padding="same"),
+            ops.conv(x, constant(i16(3, 2, 2, 4)), padding="same", x_zero=100),
             ops.conv_transpose(x, w, stride=(2, 3), before=(1, 0), extents=(11, 21), x_zero=5),
         ],
         u8(2, 6, 7, 4),

@@ -98,10 +98,10 @@ def _shape(spec: TensorSpec, given: Sequence[int] | None) -> Sequence[int]:
         if spec.shape is None or len(fixed) < len(spec.shape):
             raise InputError(f'input "{spec.name}" has the dynamic shape {spec.shape}; give it one')
         return list(fixed.values())
-    if (
-        min(given, default=1) < 1
-        or (spec.shape is not None and len(given) != len(spec.shape))
-        or any(given[axis] != n for axis, n in fixed.items())
+    if min(given, default=1) < 1:
+        raise InputError(f'input "{spec.name}" cannot be {tuple(given)}: TOSA has no empty tensors')
+    if spec.shape is not None and (
+        len(given) != len(spec.shape) or any(given[axis] != n for axis, n in fixed.items())
     ):
         raise InputError(f'input "{spec.name}" of shape {spec.shape} cannot be {tuple(given)}')
     return given

@@ -11,6 +11,7 @@ import numpy as np
 from edgefuse import expr as E
 from edgefuse.dtypes import I16, I32, I64
 from edgefuse.exporters.tosa import steps as S
+from edgefuse.exporters.tosa.elements import operation
 from edgefuse.exporters.tosa.scope import Bounds, Scope, shape_of
 from edgefuse.exporters.tosa.steps import Ref, Shape
 from edgefuse.exporters.tosa.storage import fits, offset_of, stored_type
@@ -116,6 +117,19 @@ def convolve(x: Factor, w: Factor, window: P.Window, outputs: Shape) -> Ref:
     return S.reshape(S.concat(parts, last), shape)
 
 
+def _convolve_by_bytes(x: Factor, w: Ref, window: P.Window, outputs: Shape) -> Ref:
+    """Convolutions take 8-bit weights. A zero point for each channel makes them wider."""
+    wide = S.convert(w, "INT32")
+    high = operation("shr", [wide, S.constant(8, "INT32")], "INT32")
+    low = operation("xor", [wide, S.constant(128, "INT32")], "INT32")
+    upper, lower = (
+        S.convert(convolve(x, Factor(S.convert(part, "INT8"), zero), window, outputs), "INT32")
+        for part, zero in ((high, 0), (low, -128))
+    )
+    scaled = operation("shl", [upper, S.constant(8, "INT32")], "INT32")
+    return operation("add", [scaled, lower], "INT32")
+
+
 def _matmul(x: Factor, w: Factor, type: str) -> Ref:
     a, b = S.transpose(x.ref, (1, 0, 2)), S.transpose(w.ref, (0, 2, 1))
     inputs, shape = [a, b, x.zero_point, w.zero_point], (*a.shape[:2], b.shape[2])
@@ -146,7 +160,9 @@ def contract(scope: Scope, node: Node, op: P.Contract) -> None:
     bounds, outputs = _bounds(scope, node, op, w), shape_of(y)[1:-2]
     type = stored_type(E.var("sum", y.dtype, bounds=bounds))
     is_layer = w.ref.data is not None and w.ref.shape[0] == 1 and w.ref.type != "INT16"
-    if outputs or is_layer:  # Unlike MATMUL, a convolution can take a bias.
+    if outputs and w.ref.type == "INT16" and type == "INT32":
+        total = _convolve_by_bytes(x, w.ref, op.window, outputs)
+    elif outputs or is_layer:  # Unlike MATMUL, a convolution can take a bias.
         total = convolve(x, w, op.window, outputs)
     else:
         if {x.ref.type, w.ref.type} == {"INT8", "INT16"}:
