@@ -26,6 +26,8 @@ class Target:
     features: str = ""
     vector_registers: int = 16
     l2_bytes: int = 512 << 10
+    uneven_cores: bool = False
+    """Whether some cores are much slower than others, so that work must be cut finer."""
 
     # GPUs
     compute_units: int = 1

@@ -95,6 +95,8 @@ class CudaReplay(QueuedReplay):
                 last = [call(api.cuGraphAddEventRecordNode, graph, last, len(last), events[-1])]
             executable = call(api.cuGraphInstantiate, graph, 0)
             owned.callback(api.cuGraphExecDestroy, executable)
+            call(api.cuGraphUpload, executable, STREAM)
+            self.driver.finish()
             call(api.cuGraphLaunch, executable, STREAM)
             self.driver.finish()
             return [call(api.cuEventElapsedTime, *pair) * 1e-3 for pair in pairwise(events)]

@@ -220,7 +220,7 @@ class Product:
             store(spot.point, total.cast(self.arithmetic.total))
 
     def _load_ahead(self, spot: _Spot, store: Store) -> None:
-        """Starts the epilogue's loads, of a bias or a residual, so that none follows the barrier."""
+        """Starts the epilogue's loads, such as a bias, so that none has to follow the barrier."""
         total = E.var("pending", self._totals[0][0].dtype, lanes=spot.point[-1].lanes)
         with self.site.rehearsal() as trial:
             self._finish(spot, total, store)

@@ -14,6 +14,8 @@ from edgefuse.templates.gpu.instructions import WARP
 
 STAGE_CHUNKS = 4
 """How far along the summed axis one stage in local memory reaches."""
+_REGISTERS = 1 << 16
+"""Of a compute unit."""
 MOST_CANDIDATES = 24
 """Tilings that the tuner may choose among."""
 
@@ -113,7 +115,7 @@ def _shapes(problem: Problem, target: Target) -> Iterator[Tile]:
     """Every tile, before the choice of how its operands arrive."""
     matrix, desktop = problem.arithmetic.is_matrix, target.fast_local_memory
     unit, largest = (8 if matrix else 1), (8 if desktop else 4)
-    sizes = [n for n in ((64, 128, 256) if desktop else (64,)) if n <= target.max_group_size]
+    sizes = [n for n in ((64, 128, 256, 512) if desktop else (64,)) if n <= target.max_group_size]
     sizes = sizes or [1 << (target.max_group_size.bit_length() - 1)]
     # Where local memory is slow, slices are only for what would leave most of the GPU idle.
     register_tiles = problem.groups * _ceil(problem.rows, 4) * _ceil(problem.columns, 4)
@@ -150,7 +152,8 @@ def candidates(problem: Problem, target: Target) -> Iterator[Tile]:
                 tiles.append(replace(shape, stages=max(2, min(room, 4 if deep else 2))))
         for tile in tiles:
             fits = tile.local_bytes(max(itemsize, 4)) <= target.local_memory_bytes
-            if fits and _registers(problem, tile) <= (168 if tile.unroll > 1 else 240):
+            most = min(168 if tile.unroll > 1 else 240, _REGISTERS // tile.items)
+            if fits and _registers(problem, tile) <= most:
                 yield tile
 
 
@@ -160,7 +163,7 @@ def cycles(problem: Problem, tile: Tile, target: Target) -> float:
     share, warps = _ceil(groups, target.compute_units), tile.items / WARP
     resident = min(
         2048 // tile.items,
-        max(1, 65536 // (tile.items * _registers(problem, tile))),
+        max(1, _REGISTERS // (tile.items * _registers(problem, tile))),
         4 * target.local_memory_bytes // max(tile.local_bytes(4), 1),
     )
     advance = STAGE_CHUNKS if tile.stages else tile.step_chunks * tile.unroll
