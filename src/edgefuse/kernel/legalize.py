@@ -38,13 +38,14 @@ class _Legalizer:
                 continue
             args = tuple([done[arg] for arg in node.args])
             if self._lacks(node.dtype) or (node.op == "cast" and self._lacks(node.args[0].dtype)):
-                expanded = self._as_bits(node, args)
+                expanded: Expr | None = self._as_bits(node, args)
             else:
                 same = node if args == node.args else rebuild(node, args)
                 expanded = self._expand(same)
                 if expanded is None:
                     done[node] = done[same] = same
                     continue
+            assert expanded is not None
             done.update((arg, arg) for arg in args)
             done[node] = self.lower(expanded)
         return done[root]

@@ -23,7 +23,7 @@ class _Format:
     def __init__(self, dtype: DType) -> None:
         import ml_dtypes
 
-        info = ml_dtypes.finfo(dtype.numpy)
+        info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
         self.mantissa, self.least = int(info.nmant), int(info.minexp)
         self.is_signed = bool(info.min < 0)
         self.bias = (1 if self.is_signed else 0) - self.least

@@ -34,7 +34,7 @@ def expand(x: Expr, multiplier: Expr, shift: Expr, double: bool, target: Target)
         # The operands of a quantized sum are scaled up first, and one is then exactly halved.
         scale, rest = divmod(multiplier.value << x.args[1].value, 1 << shift.value)
         if not rest and x.lo > I32.lowest and x.hi < I32.highest:
-            return x.args[0] * scale
+            return x.args[0] * int(scale)
     lanes = max(x.lanes, multiplier.lanes, shift.lanes)
     if lanes > 1 and shift.lo >= 32 and target.triple:
         if target.has_feature("neon") and lanes in (2, 4):

@@ -12,7 +12,8 @@ from edgefuse.templates.site import Site
 
 def accepts(first: Group, second: Group, tensor: Value, target: Target, options: Options) -> bool:
     """Whether `first` can run inside the kernel of `second`, so that `tensor` is virtual."""
-    return (gpu if target.has_work_groups else cpu).accepts(first, second, tensor, target, options)
+    family = gpu.accepts if target.has_work_groups else cpu.accepts
+    return family(first, second, tensor, target, options)
 
 
 def emit(site: Site) -> None:

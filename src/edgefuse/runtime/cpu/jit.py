@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,9 @@ import llvmlite.binding as llvm
 from edgefuse.errors import DeviceError
 from edgefuse.target import Target
 
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+_ARM_CAPABILITIES = (("lse", _AT_HWCAP, 8), ("dotprod", _AT_HWCAP, 20), ("i8mm", _AT_HWCAP2, 13))
+
 
 @cache
 def _initialize() -> None:
@@ -18,7 +23,7 @@ def _initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def processor_target(triple: str, cpu: str, features: str, l2_bytes: int = 512 << 10) -> Target:
+def processor_target(triple: str, cpu: str, features: str) -> Target:
     """The Target of a processor, from LLVM's names for it."""
     has = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
     wide = {"avx512f", "avx512bw", "avx512vl", "avx512dq"} <= has
@@ -33,19 +38,36 @@ def processor_target(triple: str, cpu: str, features: str, l2_bytes: int = 512 <
         triple=triple,
         cpu=cpu,
         features=features,
-        l2_bytes=l2_bytes,
     )
+
+
+def _of_each_core(name: str) -> list[int]:
+    """A number that Linux gives for each core, where it does. Sizes are in KiB."""
+    paths = Path("/sys/devices/system/cpu").glob(f"cpu[0-9]*/{name}")
+    return [int(path.read_text(encoding="ascii").strip().rstrip("K")) for path in paths]
+
+
+def _arm_features() -> str:
+    """LLVM's own look at an Arm host misses the dot products, so Linux is asked."""
+    auxiliary = ctypes.CDLL(None).getauxval
+    auxiliary.restype, auxiliary.argtypes = ctypes.c_ulong, [ctypes.c_ulong]
+    found = [f"{'-+'[auxiliary(word) >> bit & 1]}{name}" for name, word, bit in _ARM_CAPABILITIES]
+    return ",".join(["+neon", "+fp-armv8", *found, "-sve"])
 
 
 @cache
 def host_target() -> Target:
     _initialize()
-    sizes = [
-        path.read_text() for path in Path("/sys/devices/system/cpu").glob("cpu0/cache/index2/size")
-    ]
-    l2_bytes = int(sizes[0].strip().rstrip("K")) << 10 if sizes else 512 << 10
-    features = llvm.get_host_cpu_features().flatten()
-    return processor_target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, l2_bytes)
+    triple = llvm.get_process_triple()
+    is_arm = triple.startswith("aarch64") and "linux" in triple
+    features = _arm_features() if is_arm else llvm.get_host_cpu_features().flatten()
+    target = processor_target(triple, llvm.get_host_cpu_name(), features)
+    speeds = _of_each_core("cpu_capacity") or _of_each_core("cpufreq/cpuinfo_max_freq") or [1]
+    return replace(
+        target,
+        l2_bytes=max(_of_each_core("cache/index2/size"), default=512) << 10,
+        uneven_cores=min(speeds) < 0.85 * max(speeds),
+    )
 
 
 def _machine(target: Target) -> Any:

@@ -27,6 +27,7 @@ from edgefuse.templates.cpu.layer import (
 )
 from edgefuse.templates.cpu.operands import Staged
 from edgefuse.templates.cpu.products import share
+from edgefuse.templates.cpu.sums import Product
 from edgefuse.templates.links import is_attention, row_point
 from edgefuse.templates.rows import spans_row
 from edgefuse.templates.site import Site
@@ -113,7 +114,7 @@ class Attention:
         self, layer: Layer, tile: tiles.Tile, load: Callable[..., Expr], sink: Sink
     ) -> None:
         weights, head = Staged(self.site, layer, _FORM, tile, self.tasks), self._head
-        product = tiles.Product(self.site, _FORM, tile, weights, layer.y.shape[-1], (), layer.depth)
+        product = Product(self.site, _FORM, tile, weights, layer.y.shape[-1], (), layer.depth)
 
         def panel(column: Expr, width: Dim | Expr) -> None:
             with self.builder.loop("tile", self._tiles[1], start=self._tiles[0]) as n:

@@ -82,7 +82,8 @@ class Bands:
         lanes = site.target.vector_bytes // 4
         work = sum(E.hint(layer.y.size * (layer.depth + 4)) for layer in layers) / lanes
         shared = _shared_rows(layers) * site.options.threads
-        self.tasks = count_tasks(site, work, batch * height * 8, 1 if shared > 0.02 else 2)
+        each = 3 if site.target.uneven_cores else 1 if shared > 0.02 else 2
+        self.tasks = count_tasks(site, work, batch * height * 8, each)
         heavy = len(layers) == 1 and self._weight_bytes(last) > 2 * E.hint(last.x.nbytes)
         wanted = 1 if batch >= self.tasks else self.tasks
         self.bands, self.parts = split_work(

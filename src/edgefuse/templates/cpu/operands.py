@@ -1,15 +1,94 @@
-"""Right operands that cannot be packed beforehand: activations, and weights that stay quantized."""
+"""The right operand of a product, in panels: packed beforehand, or copied as the kernel runs."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+
+import numpy as np
+
 from edgefuse import expr as E
+from edgefuse.dtypes import Array
 from edgefuse.expr import Expr
+from edgefuse.graph import Value
 from edgefuse.kernel import ir
+from edgefuse.reference import fold
 from edgefuse.templates.cpu.forms import Form
-from edgefuse.templates.cpu.layer import Layer, is_dense, thread_scratch
-from edgefuse.templates.cpu.tiles import Tile, Weights
-from edgefuse.templates.site import Site
+from edgefuse.templates.cpu.layer import Layer, is_dense, pad_axis, thread_scratch
+from edgefuse.templates.cpu.tiles import Tile
+from edgefuse.templates.site import Site, empty_aligned
 from edgefuse.templates.sweep import vector_loop
+
+
+class Weights(ABC):
+    """The right operand, in panels as wide as a tile. `select` makes one current."""
+
+    @abstractmethod
+    def select(self, group: Expr, column: Expr, width: int) -> None: ...
+
+    @abstractmethod
+    def load(self, step: Expr, columns: Expr) -> Expr:
+        """A vector of the panel's columns at one step of the sum, as the form's words."""
+
+    @abstractmethod
+    def start(self, columns: Expr) -> Expr | None:
+        """What the sums of these columns start from."""
+
+    def prefetch(self, step: Expr, steps: int, tile: Expr, tiles: int) -> None:
+        """Fetches the share of the next panel that falls to these steps of one of `tiles`."""
+        return
+
+
+class Packed(Weights):
+    """Constants as `[group][panel][step][column]`, with a word of the form at each place."""
+
+    def __init__(
+        self, site: Site, form: Form, words: Array, steps: int, start: Array | None, source: Value
+    ) -> None:
+        self._site, self._form, self._steps = site, form, steps
+        self._columns = words[0].size // steps
+        self._buffer = site.constant("weights", words, source)
+        self._start = None if start is None else site.constant("bias", start)
+        self._cold = words.nbytes > site.target.l2_bytes // 16
+
+    def select(self, group: Expr, column: Expr, width: int) -> None:
+        self._first, self._width = group * self._columns + column, width
+
+    def load(self, step: Expr, columns: Expr) -> Expr:
+        position = self._first * self._steps + step * self._width + columns
+        return self._form.words(ir.load(self._buffer, position))
+
+    def start(self, columns: Expr) -> Expr | None:
+        return None if self._start is None else ir.load(self._start, self._first + columns)
+
+    def prefetch(self, step: Expr, steps: int, tile: Expr, tiles: int) -> None:
+        if self._cold:
+            share, line = -(-self._width // tiles), 64 // self._buffer.dtype.itemsize
+            following = (self._first + self._width) * self._steps
+            for offset in range(0, share * steps, line):
+                position = following + (tile * self._steps + step) * share + offset
+                self._site.builder.prefetch(self._buffer, position)
+
+
+def pack(site: Site, layer: Layer, form: Form, tile: Tile, run: int) -> Packed:
+    """The layer's weights for sums that go `run` terms at a time. The last panel may be narrow."""
+    data = form.weights(fold(layer.w)).reshape(*E.hints(layer.w.shape[:2]), -1, run)
+    start = form.start(data, layer.biased[1])
+    data = pad_axis(pad_axis(data, 3, form.pack), 1, tile.lanes)
+    groups, columns = data.shape[:2]
+    if form.dot:
+        data = np.ascontiguousarray(data).view(f"i{4 << form.paired}")
+    words = data.reshape(groups, columns, -1)
+    steps, split = words.shape[2], columns // tile.width * tile.width
+    packed = empty_aligned((groups, columns * steps), words.dtype)
+    for part, place in (
+        (words[:, :split], packed[:, : split * steps]),
+        (words[:, split:], packed[:, split * steps :]),
+    ):
+        if part.size:
+            panels = part.reshape(groups, -1, min(part.shape[1], tile.width), steps).swapaxes(2, 3)
+            np.copyto(place.reshape(panels.shape), panels)
+    start = None if start is None else pad_axis(start, 1, tile.lanes)
+    return Packed(site, form, packed, steps, start, layer.w)
 
 
 def transposed(vectors: list[Expr]) -> list[Expr]:
@@ -24,7 +103,8 @@ def transposed(vectors: list[Expr]) -> list[Expr]:
 
 
 class Staged(Weights):
-    """Copies each panel to the thread's scratch, unless it can be read where it is."""
+    """For activations, and weights that stay quantized: copies each panel to the thread's scratch,
+    unless it can be read where it is."""
 
     def __init__(self, site: Site, layer: Layer, form: Form, tile: Tile, tasks: int) -> None:
         self._site, self._layer, self._form, self._tile = site, layer, form, tile

@@ -6,11 +6,11 @@ from edgefuse import expr as E
 from edgefuse.expr import Dim, Expr
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
-from edgefuse.reference import fold
 from edgefuse.templates.cpu import tiles
 from edgefuse.templates.cpu.forms import choose_form
 from edgefuse.templates.cpu.layer import Layer, expected, round_up, thread_room, thread_scratch
-from edgefuse.templates.cpu.operands import Staged
+from edgefuse.templates.cpu.operands import Staged, Weights, pack
+from edgefuse.templates.cpu.sums import Product
 from edgefuse.templates.generic import window_taps
 from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import count_tasks, shape_text, task_loop, vector_loop
@@ -26,7 +26,7 @@ def split_work(site: Site, tasks: int, blocks: int, panels: int, heavy: bool) ->
     if tasks == 1:
         return blocks, 1
     if heavy:
-        parts = min(threads, panels)
+        parts = min(tasks if site.target.uneven_cores else threads, panels)
         return max(blocks, -(-threads // parts)), parts
     return int(round_up(max(blocks, tasks), threads)), 1
 
@@ -52,13 +52,12 @@ class Products:
         self.count = E.ceil_div(self.pixels, self.tile.rows)
         self._divide()
 
-        weights: tiles.Weights
+        weights: Weights
         if packed:
-            data = form.weights(fold(layer.w)).reshape(*E.hints(layer.w.shape[:2]), 1, -1)
-            weights = tiles.Packed(site, form, self.tile, data, layer.biased[1], layer.w)
+            weights = pack(site, layer, form, self.tile, int(layer.depth))
         else:
             weights = Staged(site, layer, form, self.tile, self.tasks)
-        self.product = tiles.Product(site, form, self.tile, weights, self.columns, (), layer.depth)
+        self.product = Product(site, form, self.tile, weights, self.columns, (), layer.depth)
         rows_held = self.block * self.tile.rows
         if self.stride is None:
             size = rows_held * self.pitch

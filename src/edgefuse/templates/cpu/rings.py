@@ -14,6 +14,7 @@ from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.templates.cpu.forms import Form
 from edgefuse.templates.cpu.layer import Layer, is_dense, round_up, thread_scratch
+from edgefuse.templates.cpu.tiles import MOST_POINTERS
 from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import vector_loop
 
@@ -48,6 +49,8 @@ class Ring:
         held = round_up(self.channels, self.lanes) if layer.is_depthwise else self.channels
         self.pitch = round_up(held * self.width, 64 // self.dtype.itemsize)
         count = self.size * self.pitch
+        if not isinstance(self.width, int):  # A tile may be wider than the image.
+            count += MOST_POINTERS * window.stride[1] * held
         self.buffer, self.base = thread_scratch(site, "ring", self.dtype, count, tasks)
 
     def _source(self, batch: Expr, row: Expr, column: Expr, channel: Expr) -> Expr:

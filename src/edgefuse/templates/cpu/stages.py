@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from edgefuse import expr as E
 from edgefuse.expr import Dim, Expr
 from edgefuse.graph import primitives as P
@@ -10,11 +12,14 @@ from edgefuse.reference import fold
 from edgefuse.templates.cpu import tiles
 from edgefuse.templates.cpu.forms import choose_form
 from edgefuse.templates.cpu.layer import Layer, Sink, pad_axis, thread_scratch
+from edgefuse.templates.cpu.operands import pack
 from edgefuse.templates.cpu.rings import Ring
+from edgefuse.templates.cpu.sums import Product
 from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import vector_loop
 
 _UNROLLED_TAPS = 16
+Place = Callable[[E.Operand], Expr]
 
 
 class Stage:
@@ -51,9 +56,8 @@ class Dense(Stage):
         self.tile = tiles.choose_tile(
             site.target, form, tiles.covered(self.width), columns, heights
         )
-        data = form.weights(fold(layer.w)).reshape(1, columns, -1, run)
-        weights = tiles.Packed(site, form, self.tile, data, layer.biased[1], layer.w)
-        self.product = tiles.Product(site, form, self.tile, weights, columns, taps, run)
+        weights = pack(site, layer, form, self.tile, run)
+        self.product = Product(site, form, self.tile, weights, columns, taps, run)
         if form.w_zero:
             self.offsets = thread_scratch(site, "offsets", form.total, rows * self.width, tasks)
 
@@ -73,6 +77,14 @@ class Dense(Stage):
             return self.site.load(self.layer.x, (batch, row, column, 0, at))
         return self.ring.get(row, column, at)
 
+    def _columns(self, number: Expr) -> tuple[Place, Place]:
+        """The column that each row of a tile reads at, and the one that it is stored to."""
+        if self.ring is None:
+            column = tiles.tile_rows(self.site, self.tile, number, self.width)
+            return column, column
+        start, place = tiles.tile_span(self.site, self.tile.rows, number, self.width)
+        return lambda n: start + n, place
+
     def emit(
         self, batch: Expr, start: Expr, stop: Expr, part: tuple[Expr, int], sink: Sink
     ) -> None:
@@ -91,13 +103,13 @@ class Dense(Stage):
             with builder.loop("line", stop - start) as line:
                 row = builder.let("row", start + line, below=height)
                 with builder.loop("tile", count) as number:
-                    column = tiles.tile_rows(self.site, self.tile, number, self.width)
+                    read, place = self._columns(number)
                     offsets = [
-                        ir.load(self.offsets[0], offset_at(line, column(n)))
+                        ir.load(self.offsets[0], offset_at(line, place(n)))
                         for n in range(self.tile.rows if self.form.w_zero else 0)
                     ]
                     totals = product.multiply(
-                        lambda n, *at: self._input(batch, row, column(n), *at),
+                        lambda n, *at: self._input(batch, row, read(n), *at),
                         width,
                         adjacent=not self.planar,
                         offsets=offsets,
@@ -106,7 +118,8 @@ class Dense(Stage):
                     product.finish(
                         totals,
                         width,
-                        lambda n, at, y: sink((batch, row, column(n), E.ZERO, first + at), y),
+                        lambda n, at, y: sink((batch, row, place(n), E.ZERO, first + at), y),
+                        backwards=not isinstance(self.width, int),
                     )
 
         number, parts = part
@@ -127,8 +140,7 @@ class Depthwise(Stage):
         self.levels = -(-height // form.pack)
         """Words from the top of a window to its bottom."""
         self.width = layer.y.shape[2]
-        most = 8 if site.target.vector_registers >= 32 else 5
-        self.run = most // 2
+        self.run = most = tiles.MOST_POINTERS if site.target.vector_registers >= 32 else 5
         """Outputs at a time."""
         if isinstance(self.width, int):
             width = self.width
@@ -159,22 +171,14 @@ class Depthwise(Stage):
         with builder.loop("line", stop - start) as line:
             row = builder.let("row", start + line, below=layer.y.shape[1])
 
-            def outputs(channels: Expr, first: Expr, count: int) -> None:
-                vector = channels - E.lane(channels.lanes) + E.lane(self.lanes)
-                for n, total in enumerate(self._sums(row, first, count, vector)):
-                    result = builder.let("y", ir.shuffle(total, range(channels.lanes)))
-                    sink((batch, row, first + n, *layer.channel(channels)), result)
-
             def sweep(channels: Expr) -> None:
-                if isinstance(self.width, int):
-                    with builder.loop("run", -(-self.width // self.run)) as n:
-                        tile = tiles.Tile(self.run, 1, self.lanes)
-                        outputs(channels, tiles.first_row(self.site, tile, n, self.width), self.run)
-                    return
-                with builder.loop("run", self.width // self.run) as n:
-                    outputs(channels, n * self.run, self.run)
-                with builder.loop("rest", self.width, start=self.width // self.run * self.run) as n:
-                    outputs(channels, n, 1)
+                vector = channels - E.lane(channels.lanes) + E.lane(self.lanes)
+                with builder.loop("run", E.ceil_div(self.width, self.run)) as number:
+                    first, place = tiles.tile_span(self.site, self.run, number, self.width)
+                    totals = list(enumerate(self._sums(row, first, self.run, vector)))
+                    for n, total in totals if isinstance(self.width, int) else reversed(totals):
+                        result = builder.let("y", ir.shuffle(total, range(channels.lanes)))
+                        sink((batch, row, place(n), *layer.channel(channels)), result)
 
             vector_loop(builder, "channel", layer.outputs, self.lanes, sweep)
 

@@ -20,8 +20,10 @@ from edgefuse.target import Target
 from edgefuse.templates.cpu import tiles
 from edgefuse.templates.cpu.forms import Form
 from edgefuse.templates.cpu.layer import Layer, pad_axis, thread_room, thread_scratch
+from edgefuse.templates.cpu.operands import Packed
 from edgefuse.templates.cpu.products import share, split_work
-from edgefuse.templates.site import Site
+from edgefuse.templates.cpu.sums import Product
+from edgefuse.templates.site import Site, empty_aligned
 from edgefuse.templates.sweep import count_tasks, shape_text, task_loop, vector_loop
 
 Transform = Callable[[Sequence[Expr]], list[Expr]]
@@ -137,8 +139,8 @@ class Winograd:
         else:
             self.blocks = E.ceil_div(self.count, self.block)
 
-        weights = tiles.Packed(site, form, tile, self._transformed_weights(), None, layer.w)
-        self.product = tiles.Product(site, form, tile, weights, 0, (), self.inputs)
+        weights = Packed(site, form, self._transformed_weights(), self.inputs, None, layer.w)
+        self.product = Product(site, form, tile, weights, 0, (), self.inputs)
         bias = layer.biased[1]
         self.bias = None if bias is None else site.constant("bias", bias)
         # One more cache line keeps the positions of a square out of one set of the cache.
@@ -149,12 +151,14 @@ class Winograd:
         )
 
     def _transformed_weights(self) -> Array:
-        """As the columns `[panel][position][column]` of one matrix."""
-        matrix = np.array(self.scheme.weights)
-        w = pad_axis(fold(self.layer.w)[0], 0, self.tile.width)
-        w = w.reshape(self.panels, self.tile.width, 9, self.inputs).swapaxes(1, 2)
-        both = np.kron(matrix, matrix).astype(np.float32)
-        return np.asarray(both @ w.reshape(self.panels, 9, -1)).reshape(1, -1, 1, self.inputs)
+        """As one matrix, with a panel for each position of each panel of the outputs."""
+        matrix, width = np.array(self.scheme.weights), self.tile.width
+        both, w = np.kron(matrix, matrix).astype(np.float32), fold(self.layer.w)[0]
+        result = empty_aligned((1, self.panels, len(both), self.inputs * width), both.dtype)
+        for n, panel in enumerate(result[0]):
+            taps = pad_axis(w[n * width : (n + 1) * width], 0, width).transpose(1, 2, 3, 0)
+            np.matmul(both, taps.reshape(9, -1), out=panel)
+        return result
 
     def emit(self) -> None:
         builder, tile, positions = self.site.builder, self.tile, self.scheme.positions
