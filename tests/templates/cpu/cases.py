@@ -46,6 +46,11 @@ def dequantized_matmul(x):
     return ops.matmul(x, ops.transpose(w, (1, 0)))
 
 
+def dequantized_columns(x):
+    integers = constant(noise(x.shape[-1], 432, dtype=np.uint8))
+    return ops.matmul(x, ops.dequantize(integers, constant(noise(432)), 119))
+
+
 def image(height, width, channels, dtype=F32, batch=1):
     return noise(batch, height, width, channels, dtype=dtype.numpy)
 
@@ -76,6 +81,8 @@ FLOAT = [
     ("winograd", lambda x: conv(x, 70, 3, padding="same"), [image(15, 14, 65, batch=4)]),
     ("matmul", lambda x: ops.matmul(x, constant(noise(52, 75))), [noise(23, 52)]),
     ("matmul", dequantized_matmul, [noise(9, 333)]),
+    ("matmul", dequantized_columns, [noise(1, 333)]),
+    ("matmul", lambda x: ops.matmul(x, ops.transpose(x, (1, 0))), [noise(19, 37)]),
     ("dots", dequantized_matmul, [noise(2, 333)]),
     ("attention", attend, sequence(21)),
 ]

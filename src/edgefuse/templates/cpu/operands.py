@@ -10,12 +10,13 @@ from edgefuse import expr as E
 from edgefuse.dtypes import Array
 from edgefuse.expr import Expr
 from edgefuse.graph import Value
+from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.reference import fold
 from edgefuse.templates.cpu.forms import Form
 from edgefuse.templates.cpu.layer import Layer, is_dense, pad_axis, thread_scratch
 from edgefuse.templates.cpu.tiles import Tile
-from edgefuse.templates.site import Site, empty_aligned
+from edgefuse.templates.site import Site, empty_aligned, is_expanded
 from edgefuse.templates.sweep import vector_loop
 
 
@@ -69,8 +70,22 @@ class Packed(Weights):
                 self._site.builder.prefetch(self._buffer, position)
 
 
+def _in_panels(data: Array, width: int) -> Array:
+    """`(G, M, steps)` as `[group][panel][step][column]`. The last panel may be narrow."""
+    groups, columns, steps = data.shape
+    packed, split = empty_aligned((groups, columns * steps), data.dtype), columns // width * width
+    for part, place in (
+        (data[:, :split], packed[:, : split * steps]),
+        (data[:, split:], packed[:, split * steps :]),
+    ):
+        if part.size:
+            panels = part.reshape(groups, -1, min(part.shape[1], width), steps).swapaxes(2, 3)
+            np.copyto(place.reshape(panels.shape), panels)
+    return packed
+
+
 def pack(site: Site, layer: Layer, form: Form, tile: Tile, run: int) -> Packed:
-    """The layer's weights for sums that go `run` terms at a time. The last panel may be narrow."""
+    """The layer's weights for sums that go `run` terms at a time."""
     data = form.weights(fold(layer.w)).reshape(*E.hints(layer.w.shape[:2]), -1, run)
     start = form.start(data, layer.biased[1])
     data = pad_axis(pad_axis(data, 3, form.pack), 1, tile.lanes)
@@ -78,15 +93,7 @@ def pack(site: Site, layer: Layer, form: Form, tile: Tile, run: int) -> Packed:
     if form.dot:
         data = np.ascontiguousarray(data).view(f"i{4 << form.paired}")
     words = data.reshape(groups, columns, -1)
-    steps, split = words.shape[2], columns // tile.width * tile.width
-    packed = empty_aligned((groups, columns * steps), words.dtype)
-    for part, place in (
-        (words[:, :split], packed[:, : split * steps]),
-        (words[:, split:], packed[:, split * steps :]),
-    ):
-        if part.size:
-            panels = part.reshape(groups, -1, min(part.shape[1], tile.width), steps).swapaxes(2, 3)
-            np.copyto(place.reshape(panels.shape), panels)
+    packed, steps = _in_panels(words, tile.width), words.shape[2]
     start = None if start is None else pad_axis(start, 1, tile.lanes)
     return Packed(site, form, packed, steps, start, layer.w)
 
@@ -102,6 +109,24 @@ def transposed(vectors: list[Expr]) -> list[Expr]:
     return vectors
 
 
+def _integers_of(w: Value) -> tuple[Value, Array] | None:
+    """The constant that `w` is dequantized from, and its data in the order of `w`."""
+    views, source = [], w
+    while source.is_constant and is_expanded(source):
+        whole = [x for x in source.inputs if E.hint(x.size) == E.hint(w.size)]
+        if len(whole) != 1 or not isinstance(source.op, P.Map | P.Rearrangement):
+            return None
+        views += [source] if isinstance(source.op, P.Rearrangement) else []
+        source = whole[0]
+    if not source.is_constant or source is w:
+        return None
+    data = fold(source).astype(source.dtype.wide.numpy, copy=False)
+    for view in reversed(views):
+        perm = view.op.perm if isinstance(view.op, P.Transpose) else None
+        data = data.reshape(E.hints(view.shape)) if perm is None else data.transpose(perm)
+    return source, data.reshape(*E.hints(w.shape[:2]), -1)
+
+
 class Staged(Weights):
     """For activations, and weights that stay quantized: copies each panel to the thread's scratch,
     unless it can be read where it is."""
@@ -109,15 +134,18 @@ class Staged(Weights):
     def __init__(self, site: Site, layer: Layer, form: Form, tile: Tile, tasks: int) -> None:
         self._site, self._layer, self._form, self._tile = site, layer, form, tile
         self._columns, self._depth = layer.w.shape[1], layer.w.shape[-1]
-        group, column, step = (
-            E.coordinate(f"probe{n}", size)
-            for n, size in enumerate(E.exprs((layer.w.shape[0], self._columns, layer.depth)))
-        )
-        sample = self._element(group, column // 2 + E.lane(2), step)
+        self._integers: tuple[Value, ir.Buffer] | None = None
+        if (found := _integers_of(layer.w)) is not None:
+            panels = _in_panels(pad_axis(found[1], 1, tile.width), tile.width)
+            self._integers = found[0], site.constant("weights", panels, layer.w)
+        count = E.ceil_div(self._columns, tile.width) + 1
+        group, panel, step = P.axes_of((layer.w.shape[0], count, layer.depth))
+        sample = self._element(group, panel * tile.width + E.lane(tile.lanes), step)
         self._across = is_dense(sample)
         """Whether neighbouring columns are neighbours in memory."""
-        whole = E.as_expr(self._columns % tile.lanes) is E.ZERO and isinstance(self._columns, int)
-        self._in_place = self._across and whole and sample.op == "load"
+        whole = isinstance(self._columns, int) and self._columns % tile.lanes == 0
+        once = (E.as_expr(E.volume(layer.y.shape[:-2])) <= tile.rows) is E.TRUE
+        self._in_place = self._across and whole and (once or sample.op == "load")
         if not self._in_place:
             size = layer.depth * tile.width
             self._buffer, self._base = thread_scratch(site, "panel", form.w_type, size, tasks)
@@ -125,8 +153,17 @@ class Staged(Weights):
         self._bias = None if bias is None else site.constant("bias", bias)
 
     def _element(self, group: Expr, column: Expr, step: Expr) -> Expr:
-        index = (group, column, *E.unflatten(step, E.exprs(self._layer.w.shape[2:])))
-        return self._form.weight(self._site.load(self._layer.w, index))
+        site, w = self._site, self._layer.w
+        index = (group, column, *E.unflatten(step, E.exprs(w.shape[2:])))
+        if self._integers is None:
+            return self._form.weight(site.load(w, index))
+        (source, buffer), width = self._integers, self._tile.width
+        panel = group * E.ceil_div(self._columns, width) + column // width
+        held = ir.load(buffer, (panel * self._layer.depth + step) * width + column % width)
+        site.supplied[source] = lambda *_: held.cast(source.dtype)
+        element = site.load(w, index)
+        del site.supplied[source]
+        return self._form.weight(element)
 
     def select(self, group: Expr, column: Expr, width: int) -> None:
         self._group, self._column = group, column
