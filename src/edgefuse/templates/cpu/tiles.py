@@ -64,7 +64,7 @@ def choose_tile(
         # Two multiplies and two loads a cycle, four cycles of latency, and the cache's traffic.
         height += height % 2 * form.paired
         bound = max(height * count / 2, (height + count) / 1.8, 4)
-        return bound + 0.05 * height + 0.1 * count + 0.3 if count else 0
+        return bound + 0.05 * height + 0.2 * count + 0.3 if count else 0
 
     def cycles(tile: Tile) -> float:
         full, rest = divmod(vectors, tile.vectors)
