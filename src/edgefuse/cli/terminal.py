@@ -20,11 +20,15 @@ from edgefuse.progress import watching
 Update = Callable[[str, float, float | None], None]
 """Reports what is being done, how much of it is done, and how much there is if that is known."""
 
+_HARMLESS = "\u00a0\u202f\u3000\u200c\u200d"
+"""Spaces and joiners that ordinary text has, though Python does not call them printable."""
+
 _noted: set[str] = set()
 
 
 def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    """Escapes control codes, and the invisible characters that reorder or hide text."""
+    return "".join(c if c.isprintable() or c in _HARMLESS else repr(c)[1:-1] for c in text)
 
 
 def line(text: str = "", style: str = "") -> None:

@@ -85,5 +85,6 @@ def _details(n: int, kernel: Report, source: str, tensors: Mapping[int, Report])
     code = f"<pre>{escape(source)}</pre>" if source else '<p class="hint">It runs in NumPy.</p>'
     return (
         f'<article data-kernel="{n}" hidden><h2>{n}. {escape(kernel["name"])} '
-        f"<small>on {escape(kernel['backend'])}</small></h2><div>{_table(rows)}</div>{code}</article>"
+        f"<small>on {escape(kernel['backend'])}</small></h2>"
+        f"<div>{_table(rows)}</div>{code}</article>"
     )

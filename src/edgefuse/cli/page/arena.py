@@ -33,7 +33,8 @@ def draw_arena(report: Mapping[str, Any]) -> str:
         label = terminal.size(total * quarter // 4)
         parts.append(f'<text x="{_LEFT - 8}" y="{y + 4}" text-anchor="end">{label}</text>')
     parts += [
-        f'<text x="{_LEFT + (n + 0.5) * column:.2f}" y="{base + 16}" text-anchor="middle">{n}</text>'
+        f'<text x="{_LEFT + (n + 0.5) * column:.2f}" y="{base + 16}" text-anchor="middle">'
+        f"{n}</text>"
         for n in range(0, count, -(-count // 30))
     ]
     for n, tensor in enumerate(placed):

@@ -1,0 +1,81 @@
+"""Each example, run as a program, against an answer from elsewhere."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from PIL import Image
+
+from tests.hub import require_hub
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def example(monkeypatch, capsys, tmp_path):
+    """Runs one, and returns the lines that it prints."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out.splitlines()
+
+    return run
+
+
+def test_classify(example, models):
+    files = ("mobilenet_v2_int8.tflite", "chelsea_cat.png", "imagenet_labels.txt")
+    # LiteRT's reference kernels give it 200 of 256.
+    assert example("classify.py", *(models / name for name in files))[0] == " 78.1%  Egyptian cat"
+
+
+def test_detect(example, models):
+    files = ("ssd_mobilenet_v1_uint8.tflite", "astronaut.png", "coco_labels.txt")
+    lines = example("detect.py", *(models / name for name in files), "boxes.png")
+    assert lines[0].startswith("person")
+    left, top, _, bottom = map(int, lines[0].partition("[")[2].rstrip("]").split(","))
+    assert Image.open("boxes.png").getpixel((left, (top + bottom) // 2)) == (0xE6, 0x19, 0x4B)
+
+
+def test_custom_workload(example):
+    before = np.full((40, 50, 3), 100, np.uint8)
+    after = before.copy()
+    after[10:20, 10:30] = 200
+    for name, frame in (("before.png", before), ("after.png", after)):
+        Image.fromarray(frame).save(name)
+    lines = example("custom_workload.py", "before.png", "after.png", "moved.png")
+
+    taps = np.array([1, 4, 6, 4, 1]) / 16
+    change = after[..., 0] - 100.0
+    for axis in (0, 1):
+        change = np.apply_along_axis(np.convolve, axis, change, taps, "same")
+    expected = np.where(change[..., None] > 20, (after + np.array([255, 0, 0])) // 2, after)
+    np.testing.assert_array_equal(Image.open("moved.png"), expected)
+    assert lines[0] == f"{(change > 20).mean():.1%} of the picture has moved."
+
+
+def test_embed(example):
+    tokenizers = pytest.importorskip("tokenizers", "1")
+    repository = "hf://Xenova/all-MiniLM-L6-v2"
+    session = onnxruntime.InferenceSession(require_hub(f"{repository}/onnx/model.onnx"))
+    tokenizer = tokenizers.Tokenizer.from_file(require_hub(f"{repository}/tokenizer.json"))
+
+    def vector(sentence):
+        ids = np.array([tokenizer.compile().encode(sentence, padding=None).ids])
+        feeds = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+        mean = session.run(None, feeds)[0][0].mean(axis=0)
+        return mean / np.linalg.norm(mean)
+
+    question, far, near = (
+        "What do cats eat?",
+        "The train is late again today.",
+        "Feed kittens meat.",
+    )
+    rows = [line.split(maxsplit=1) for line in example("embed.py", question, far, near)]
+    assert [sentence for _, sentence in rows] == [near, far]
+    for score, sentence in rows:
+        assert float(score) == pytest.approx(vector(question) @ vector(sentence), abs=6e-4)
