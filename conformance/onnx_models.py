@@ -117,7 +117,9 @@ def error(actual, expected):
 
 def compare(source, feeds, backend):
     """The largest error over all the feeds."""
-    oracle = onnxruntime.InferenceSession(source)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # Its idle threads spin.
+    oracle = onnxruntime.InferenceSession(source, options)
     errors, outputs = [], None
     feeds = feeds if hasattr(feeds, "send") else (feed for feed in feeds)
     with ef.load(source, backend, cache=False) as model:

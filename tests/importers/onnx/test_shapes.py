@@ -78,3 +78,11 @@ def test_a_sum_over_a_changing_length_that_sets_a_size():
     source = g.file(g.Range(0, g.ReduceSum(durations, keepdims=0), 1))
     feeds = [{durations: np.arange(length)} for length in (4, 5, 6, 8, 11)]
     assert_stays_symbolic(source, feeds[:3], feeds[3:])
+
+
+def test_several_sizes_from_data_become_symbols_together():
+    g = Graph()
+    x = g.input(np.ones(3, np.int64), ["length"])
+    source = g.file(*(g.NonZero(g.Greater(x, least)) for least in range(5)))
+    feeds = [{x: np.arange(length)} for length in range(10, 17)]
+    assert_stays_symbolic(source, feeds[:3], feeds[3:])

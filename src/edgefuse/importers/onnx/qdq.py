@@ -71,7 +71,8 @@ class Patterns:
         results = trace(inputs)
         if not self._integers and op_type != "DequantizeLinear":
             return results
-        x, y, z = [*inputs, None, None, None][:3]
+        padded: list[Any] = [*inputs, None, None, None]
+        x, y, z = padded[:3]
         if not isinstance(x, Value):
             return results
         better = None

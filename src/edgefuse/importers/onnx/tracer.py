@@ -178,7 +178,7 @@ def _define(scope: Scope, name: str, item: Item) -> None:
 
 
 def _custom_results(returned: object) -> Sequence[Item]:
-    results = list(returned) if isinstance(returned, tuple | list) else [returned]
+    results: list[Any] = list(returned) if isinstance(returned, tuple | list) else [returned]
     if not all(isinstance(result, Value) for result in results):
         raise ModelError("its function in custom_ops must return a tensor, or several")
     return results

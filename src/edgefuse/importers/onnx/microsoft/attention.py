@@ -78,7 +78,7 @@ def _self_attention(
 ) -> tuple[Value, ...]:
     one_of("do_rotary", do_rotary, 0)
     one_of("past_present_share_buffer", past_present_share_buffer, 0)
-    widths = qkv_hidden_sizes or [projected.shape[-1] // 3] * 3
+    widths = qkv_hidden_sizes or [int(projected.shape[-1]) // 3] * 3
     q, k, v = (split_heads(x, num_heads) for x in ops.split(projected, widths, -1))
     if past is not None:
         k, v = map(extended, ops.unstack(past, 0), (k, v))

@@ -25,7 +25,7 @@ def convert(x: Value, dtype: DType, saturate: int = 1, round_mode: str = "up") -
         bias = choose("round_mode", round_mode, _ROUNDING_BIAS)
         return apply(lambda a: _power_of_two(a, bias, saturate), ops.cast(x, F32), widen=False)
     if saturate and dtype.is_float and dtype.bits == 8:
-        largest = float(ml_dtypes.finfo(dtype.numpy).max)
+        largest = float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
         x = ops.clip(ops.cast(x, x.dtype.wide if x.dtype.is_float else F32), -largest, largest)
     if x.dtype.is_float and dtype.is_integer and dtype.is_narrow:
         # The standard leaves the result open for a number out of range; its reference gives 0.

@@ -19,6 +19,13 @@ def _position(position: Value, length: int, last: int) -> int:
     return int(n + length if n < 0 else n)
 
 
+def _check_length(length: int) -> None:
+    if length > limits.MAX_UNROLLED_STEPS:
+        raise ModelError(
+            f"a sequence of {length:,} tensors is over the limit of {limits.MAX_UNROLLED_STEPS:,}"
+        )
+
+
 @operator("SequenceEmpty")
 def empty(*, dtype: int = 1) -> list[Value]:
     return []
@@ -26,6 +33,7 @@ def empty(*, dtype: int = 1) -> list[Value]:
 
 @operator("SequenceConstruct")
 def construct(*tensors: Value) -> list[Value]:
+    _check_length(len(tensors))
     return list(tensors)
 
 
@@ -44,6 +52,7 @@ def element(sequence: list[Value], position: Value) -> Value:
 @operator("SequenceInsert")
 def insert(sequence: list[Value], x: Value, position: Value | None) -> list[Value]:
     end = len(sequence)
+    _check_length(end + 1)
     n = end if position is None else _position(position, end, end)
     return [*sequence[:n], x, *sequence[n:]]
 
@@ -75,8 +84,7 @@ def parts(x: Value, split: Value | None, *, axis: int = 0, keepdims: int = 1) ->
         raise ModelError(f"cannot split into parts of {chunk}")
     extent = x.shape[ops.axis_of(axis, x.ndim)]
     whole, rest = int(extent // chunk), extent % chunk
-    if whole > limits.MAX_SHAPE_ELEMENTS:
-        raise ModelError(f"{whole:,} parts are over the limit of {limits.MAX_SHAPE_ELEMENTS:,}")
+    _check_length(whole)
     pieces = ops.split(x, [chunk] * whole + [rest] * bool(rest), axis)
     return pieces if keepdims or split is not None else [ops.squeeze(y, [axis]) for y in pieces]
 

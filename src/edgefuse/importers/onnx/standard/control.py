@@ -100,7 +100,7 @@ def _tensor_loop(
 
     if limit is not None and _always(going) and ops.is_known(limit):
         (count,) = ops.sizes_of(limit)
-        if count <= I32.highest:
+        if count <= int(I32.highest):
             try:
                 return ops.loop(never_stopping, first, count=count)
             except _StopsEarlyError:
