@@ -54,9 +54,7 @@ def main():
     plan = model.plan
     virtual = sum(tensor.role == "virtual" for tensor in plan.tensors)
     print(f"{results['share']:.1%} of the picture has moved.")
-    print(
-        f"{len(plan.kernels)} kernels, {virtual} tensors fused away, {plan.arena_bytes:,} bytes of arena."
-    )
+    print(f"{len(plan.kernels)} kernels, {virtual} tensors fused away.")
 
 
 if __name__ == "__main__":
