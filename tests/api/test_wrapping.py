@@ -4,6 +4,7 @@ import mmap
 import os
 import weakref
 from multiprocessing.shared_memory import SharedMemory
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -145,10 +146,13 @@ def test_run_imports_large_arrays_on_a_unified_gpu(device, doubler, monkeypatch)
 
 
 @pytest.fixture
-def frames(tmp_path):
-    path = tmp_path / "frames"
-    path.write_bytes(bytes(4096 + 12) + np.repeat(X, 2, axis=2).tobytes())
-    return path
+def frames():
+    """The path of a file in memory."""
+    if not hasattr(os, "memfd_create"):
+        pytest.skip("needs memfd_create")
+    with open(os.memfd_create("frames"), "wb", buffering=0) as file:
+        file.write(bytes(4096 + 12) + np.repeat(X, 2, axis=2).tobytes())
+        yield Path(f"/proc/self/fd/{file.fileno()}")
 
 
 def test_a_descriptor_with_an_offset_and_strides(device, doubler, frames):

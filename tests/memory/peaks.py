@@ -53,7 +53,9 @@ def unfused_peak(model):
         with tracing(Trace(examples=examples)):
             return list(feeds.values()), file.trace(feeds)
 
-    inputs, outputs = with_any_shapes(interface, interface.stored_shapes, trace)
+    inputs, outputs = with_any_shapes(
+        interface, {**interface.stored_shapes, **model._shapes}, trace
+    )
     steps, born, last = {}, dict.fromkeys(inputs, 0), {}
     for node in ancestors(outputs):
         step = steps.setdefault(node.origin, len(steps))

@@ -8,8 +8,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 
-import numpy as np
-
 from edgefuse import progress
 from edgefuse.api.backends import label
 from edgefuse.api.feeds import Drivers
@@ -144,7 +142,7 @@ class Compilation:
                 executable, parts[position] = self._fit(stage.work, driver, options, weights)
                 executables[position] = executable
                 stages[position] = replace(stage, work=executable.program)
-        slots = [s if s.data is None else replace(s, data=np.array(s.data)) for s in schedule.slots]
+        slots = [s if s.data is None else replace(s, data=s.data.copy()) for s in schedule.slots]
         schedule = with_guards(replace(schedule, stages=tuple(stages), slots=tuple(slots)), symbols)
         names = tuple(spec.name for spec in self._origin.open().outputs)
         if key is not None:

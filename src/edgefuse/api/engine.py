@@ -125,14 +125,16 @@ class Engine:
 
     def _add(self, sample: Sample, shapes: Shapes) -> Variant:
         found = {**extents_by_key(list(shapes.values())), **sample.seen}
-        changed = {key for key, size in found.items() if self._first_seen.get(key, size) != size}
-        variant = self._build(sample, self._varying | changed)
-        self._varying |= changed
+        variant = self._build(sample, self._varying | self._changed(found))
+        self._varying |= self._changed(found) | self._changed(variant.observed)
         self._first_seen = {**variant.observed, **self._first_seen}
         if len(self._variants) == _VARIANTS_KEPT:
             self._favourites, self.shortcuts = {}, {}
         self._variants = (*self._variants[1 - _VARIANTS_KEPT :], variant)
         return variant
+
+    def _changed(self, found: Mapping[str, int]) -> set[str]:
+        return {key for key, size in found.items() if self._first_seen.get(key, size) != size}
 
     def preview(self, sample: Sample) -> Variant:
         """A variant for guessed inputs. It is not kept, lest real ones count as a second shape."""

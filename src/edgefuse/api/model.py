@@ -77,7 +77,7 @@ class Model:
             arrays = list(feeds)
         if arrays is not None and (key := signature(arrays)) is not None:
             shortcut = engine.shortcuts.get(key)
-            if shortcut and (results := shortcut.run(engine.pool, arrays, out)) is not None:  # type: ignore[arg-type]
+            if shortcut and (results := shortcut.run(engine.pool, self._state, arrays, out)):
                 self._latest = shortcut.instance
                 return results
 

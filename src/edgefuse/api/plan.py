@@ -153,14 +153,21 @@ class _Describer:
     ) -> None:
         ports = (*program.inputs, *program.outputs)
         ids = dict(zip(ports, (*stage.inputs, *stage.outputs), strict=True))
-        inner = [n for n in range(len(program.tensors)) if n not in ids]
+        # A model's tensor is listed once, though views of it that bear its name may be virtual.
+        stored = {t.name for t in (*self._tensors, *program.tensors) if t.role != "virtual"}
+        inner = [
+            n
+            for n, tensor in enumerate(program.tensors)
+            if n not in ids and not (tensor.role == "virtual" and tensor.name in stored)
+        ]
         ids.update((n, len(self._tensors) + k) for k, n in enumerate(inner))
         offsets = {n: starts[buffer] + at for n, (buffer, at) in layout.places.items()}
         shift, kernels = self._firsts[position], self._kernels[position]
         for n, group in enumerate(program.groups):
             reads, writes = (tuple(ids[t] for t in used) for used in (group.reads, group.writes))
             kernels[n] = replace(kernels[n], reads=reads, writes=writes)
-        for n, tensor in enumerate(program.tensors):
+        for n in ids:
+            tensor = program.tensors[n]
             lifetime = tensor.lifetime and (tensor.lifetime[0] + shift, tensor.lifetime[1] + shift)
             if ids[n] < len(self._schedule.slots):
                 if lifetime:

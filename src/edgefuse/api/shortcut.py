@@ -1,6 +1,6 @@
 """The usual run, with as little Python as it can have.
 
-A run of one stateless stage on plain, dense arrays needs none of the general path's decisions.
+A run of one stage on plain, dense arrays needs none of the general path's decisions.
 Once that path has accepted arguments of some shapes and types, later ones are only compared.
 """
 
@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from edgefuse import expr as E
+from edgefuse.api.execution import on_host
+from edgefuse.api.state import State
 from edgefuse.api.variant import Instance, is_remote
 from edgefuse.compiler.stages import Compute
 from edgefuse.dtypes import Array
@@ -49,14 +51,26 @@ class Shortcut:
             zip(variant.names, map(stage.outputs.index, schedule.outputs), strict=True)
         )
         self._status = None if schedule.status is None else stage.outputs.index(schedule.status)
+        self._variables = [schedule.slots[before] for before, _ in schedule.variables]
+        self._assigned = {
+            schedule.slots[before].name: stage.outputs.index(after)
+            for before, after in schedule.variables
+            if after != before
+        }
 
     @classmethod
     def of(cls, instance: Instance) -> Shortcut | None:
-        schedule = instance.variant.schedule
-        if len(schedule.stages) != 1 or schedule.variables or not instance.variant.executables:
+        schedule, executables = instance.variant.schedule, instance.variant.executables
+        if len(schedule.stages) != 1 or not executables:
             return None
-        (stage,), ends = schedule.stages, list(schedule.outputs)
+        if schedule.variables and is_remote(executables[0].driver):
+            return None
+        (stage,) = schedule.stages
         assert isinstance(stage, Compute)
+        ends = [
+            *schedule.outputs,
+            *(after for before, after in schedule.variables if after != before),
+        ]
         ends += [] if schedule.status is None else [schedule.status]
         return cls(instance, stage) if sorted(ends) == sorted(stage.outputs) else None
 
@@ -83,7 +97,9 @@ class Shortcut:
                     results[n] = np.empty(shape, dtype)
         return results
 
-    def run(self, pool: Pool[Workspaces], feeds: list[Array], out: Any) -> dict[str, Any] | None:
+    def run(
+        self, pool: Pool[Workspaces], state: State, feeds: list[Any], out: Any
+    ) -> dict[str, Any] | None:
         """The outputs, or None if this run must take the general path."""
         if out is None:
             results = [np.empty(shape, dtype) for shape, dtype in self._results]
@@ -91,7 +107,19 @@ class Shortcut:
             results = given
         else:
             return None
-        arguments: list[Any] = [feeds[n] for n in self._inputs] + results
+        if self._variables:
+            with state.turn:
+                values = [on_host(state.read(slot.name, slot.data)) for slot in self._variables]  # type: ignore[arg-type]
+                self._launch(pool, feeds + values, results, out)
+                state.commit({name: results[n] for name, n in self._assigned.items()})
+        else:
+            self._launch(pool, feeds, results, out)
+        return {name: results[n] for name, n in self._names.items()}
+
+    def _launch(
+        self, pool: Pool[Workspaces], slots: list[Array], results: list[Array], out: Any
+    ) -> None:
+        arguments: list[Any] = [slots[n] for n in self._inputs] + results
         workspaces = pool.borrow()
         try:
             workspace = workspaces[self._driver]
@@ -104,4 +132,3 @@ class Shortcut:
             pool.give_back(workspaces)
         if self._status is not None and (code := int(results[self._status])):
             raise InputError(self.instance.variant.schedule.messages[code - 1])
-        return {name: results[n] for name, n in self._names.items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
 
 from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError, InputError
@@ -27,7 +27,7 @@ class CudaSharing(Sharing):
 
     def __init__(self, driver: CudaDriver) -> None:
         super().__init__(driver)
-        self._locked: WeakValueDictionary[tuple[int, int], CudaMemory] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[tuple[int, int], CudaMemory] = WeakValueDictionary()
 
     def free_bytes(self) -> float:
         return self.driver.target.max_allocation
@@ -36,20 +36,28 @@ class CudaSharing(Sharing):
         driver, start, nbytes = self.driver, data.ctypes.data, data.nbytes
         # The driver locks whole pages, and a copy fails if it starts in those and runs past them.
         require_aligned(start, PAGE, driver.name)
-        if (known := self._locked.get((start, nbytes))) is not None:
-            return known
-        flags = api.CU_MEMHOSTREGISTER_DEVICEMAP
-        if not data.flags.writeable:
+        lock = self._locks.get((start, nbytes))
+        if lock is None:
+            lock = self._locks[start, nbytes] = self._lock(start, nbytes, data.flags.writeable)
+        # The lock lasts as long as the arrays do. The result may outlive them, in a recording.
+        finalize(data, id, lock).atexit = False
+        return CudaMemory(driver, lock.pointer, nbytes)
+
+    def _lock(self, start: int, nbytes: int, writable: bool) -> CudaMemory:
+        driver, flags = self.driver, api.CU_MEMHOSTREGISTER_DEVICEMAP
+        if not writable:
             flags |= api.CU_MEMHOSTREGISTER_READ_ONLY
         with driver.session():
             try:
                 call(api.cuMemHostRegister, start, nbytes, flags)
             except DeviceError as error:
-                raise InputError(str(error)) from None
-            memory = _Borrowed(driver, 0, nbytes, data)
+                raise InputError(
+                    f"{error}. CUDA locks anonymous and shared memory, but no ordinary file's, "
+                    "and none that overlaps what it has locked"
+                ) from None
+            memory = CudaMemory(driver, 0, nbytes)
             driver.release_with(memory, api.cuMemHostUnregister, start)
             memory.pointer = int(call(api.cuMemHostGetDevicePointer, start, 0))
-        self._locked[start, nbytes] = memory
         return memory
 
     def import_native(self, x: Any) -> tuple[Region, bool] | None:

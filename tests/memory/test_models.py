@@ -1,0 +1,35 @@
+"""The arena of every real model, against what is alive in it and against the unfused file."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+import edgefuse as ef
+from tests.memory.peaks import in_arena, live_peak, planned, unfused_peak
+from tests.memory.test_planner import assert_apart
+
+FOLDER = Path(os.environ.get("EDGEFUSE_MODELS", "absent"))
+NAMES = sorted(
+    str(path.relative_to(FOLDER))
+    for suffix in ("tflite", "onnx", "tosa", "circle")
+    for path in FOLDER.rglob(f"*.{suffix}")
+)
+SHAPES = {
+    "ppocr_cls.onnx": {"x": (1, 3, 48, 192)},
+    "silero_vad.onnx": {"input": (1, 576), "state": (2, 1, 128)},
+}
+
+
+@pytest.mark.parametrize("name", NAMES or ["none"])
+def test_the_arena_is_near_its_least(models, name):
+    model = planned(models / name, ef.device("cpu").target, threads=2, shapes=SHAPES.get(name))
+    plan, unfused = model.plan, unfused_peak(model)
+    tensors = in_arena(plan)
+    assert_apart(*([getattr(t, key) for t in tensors] for key in ("lifetime", "nbytes", "offset")))
+    assert all(t.offset + t.nbytes <= plan.arena_bytes for t in tensors)
+    assert plan.peak_live_bytes == live_peak(plan)
+    assert plan.arena_bytes <= 1.05 * live_peak(plan)
+    if unfused < 40_000 and 1.1 * unfused < plan.arena_bytes < unfused + 48_000:
+        pytest.xfail(f"scratch makes a tiny model's arena {plan.arena_bytes}, not {unfused}")
+    assert plan.arena_bytes <= 1.1 * unfused
