@@ -28,6 +28,9 @@ OVER_A_LIMIT = {
     "limit of 64 GiB": lambda x: ops.broadcast_to(x, (1 << 31, 3, 4)),
     "limit of 4 GiB": lambda x: x + ops.reduce("add", ops.iota([(1 << 30) + 1], 0, F32)),
     "limit is 65,536 elements": lambda x: ops.sizes_of(ops.full([1 << 17], 1, I64)),
+    "mostly padding": lambda x: ops.pool(
+        "max", ops.reshape(x, (1, 3, 4)), [1 << 30], stride=[1 << 29], padding=[(1 << 30, 1 << 30)]
+    ),
     "over 4096 steps": growing,
 }
 
@@ -127,6 +130,24 @@ def test_symbolic_extents_stay_simple(function):
     model = load_function(function, [X], "cpu")
     for x in (X, noise(7, 4), noise(20, 4)):
         assert_matches(model.run([x])["y0"], run_function(function, [x], "reference")[0])
+
+
+def test_a_window_far_wider_than_its_input_costs_nothing(backend):
+    def spread(x):
+        w = constant(noise(2, 3, 4))
+        far = ops.conv(x, w, dilation=[1 << 40], padding="same")
+        return ops.pool("max", x, [(1 << 31) - 1], padding="same"), far
+
+    model = load_function(spread, [X], backend)
+    for x in (noise(1, 5, 4), noise(1, 6, 4)):
+        pooled, far = model.run([x]).values()
+        assert_matches(pooled, np.broadcast_to(x.max(1), x.shape))
+        assert_matches(far, x @ noise(2, 3, 4)[:, 1].T)
+
+
+def test_a_fraction_is_no_integer():
+    with pytest.raises(ef.ModelError, match=r"0\.1 is not a value of int16"):
+        run_function(lambda x: x + 0.1, [noise(3, dtype=np.int16)], "reference")
 
 
 INDEXING = {

@@ -53,15 +53,19 @@ def densenet(net, x):
     return net.conv(net.norm_relu(ops.concat(features, net.axis)), 8)
 
 
-def shufflenet(net, x):
+def shufflenet(net, x, scale=1):
     axis, x = net.axis, net.unit(x, 12)
     for _ in range(4):
         kept, changed = ops.split(x, [6, 6], axis)
         changed = net.unit(net.conv(net.unit(changed, 6), 6, 3, 6), 6)
         pairs = (*x.shape[:axis], 2, 6, *x.shape[axis + 1 :])
-        joined = ops.reshape(ops.concat([kept, changed], axis), pairs)
+        joined = ops.reshape(ops.concat([kept * scale, changed], axis), pairs)
         x = ops.reshape(ops.move_axis(joined, axis, axis + 1), x.shape)
     return net.unit(x, 5)
+
+
+def rescaling_shufflenet(net, x):
+    return shufflenet(net, x, 0.7)
 
 
 def squeeze_and_excite(net, x):
@@ -80,6 +84,7 @@ BLOCKS = {
     inception: {"Contract": 8, "Pool": 2},
     densenet: {"Contract": 22},
     shufflenet: {"Contract": 14},
+    rescaling_shufflenet: {"Contract": 14},
     squeeze_and_excite: {"Contract": 4, "Reduce": 1},
     detector_heads: {"Contract": 3},
 }

@@ -95,6 +95,13 @@ def test_a_function_of_a_concatenation_moves_to_its_pieces():
     assert isinstance(nodes[-1].op, P.Concat)
 
 
+def test_floats_are_quantized_before_they_are_concatenated():
+    def joined(x):
+        return ops.quantize(ops.transpose(ops.concat([x, -x], -1)) / 0.03, 5, I8, ties="even")
+
+    assert [n.output.dtype for n in simplified(joined) if isinstance(n.op, P.Concat)] == [I8]
+
+
 @pytest.mark.parametrize(
     ("after", "divides"),
     [

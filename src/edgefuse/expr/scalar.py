@@ -37,8 +37,8 @@ def as_expr(x: Operand, dtype: DType = INDEX) -> Expr:
         return const(x, dtype)
     if hasattr(x, "expr"):
         return cast(x.expr, dtype)
-    if dtype.is_integer and isinstance(x, float):
-        assert x.is_integer(), f"{x} is not a value of {dtype}"
+    if dtype.is_integer and isinstance(x, float) and not x.is_integer():
+        raise TypeError(f"{x} is not a value of {dtype}")
     return const(x, dtype)
 
 

@@ -63,37 +63,47 @@ class _Fuser:
         # A body names what it captures by the outer tensor, which may have another home there.
         inner = rewrite(op.body, inputs={x: Value(x.shape, x.dtype) for x in op.body.inputs})
         step, *parameters = inner.inputs
+        homes.update(zip(node.inputs[: op.carried], map(Home, node.outputs), strict=False))
+        homes.update(zip(parameters, map(Home, node.inputs), strict=True))
 
-        (counter,), setup = self.region(Graph((), (_scalar(E.const(0, I32), node.origin),)))
-        homes[step] = Home(counter)
-        homes.update((x, Home(outer)) for x, outer in zip(parameters, node.inputs, strict=True))
-        results, body = self.region(inner)
-        for row, stack in zip(results[op.carried :], node.outputs[op.carried :], strict=True):
+        following, rows = inner.outputs[: op.carried], inner.outputs[op.carried :]
+        moving = {x: y for x, y in zip(parameters, following, strict=False) if x is not y}
+        results, body = self.region(Graph(inner.inputs, (*moving.values(), *rows)))
+        for row, stack in zip(results[len(moving) :], node.outputs[op.carried :], strict=True):
             homes[row] = Home(stack, lambda at, load: (load(step, (), E.TRUE).cast(INDEX), *at))
-
-        pairs = list(zip(parameters[: op.carried], results, strict=False))
+        pairs = list(zip(moving, results, strict=False))
         if self.options.fuse:
             overwrite_carried(body, self.fused, pairs)
-        late = [(present, following) for present, following in pairs if following not in homes]
-        commit = self._commit(late, step, node.origin)
-        carried = node.inputs[: op.carried]
-        homes.update(zip(node.outputs, map(Home, carried), strict=False))
-        return [*setup, Repetition(body + commit, op.count, carried[0] if op.conditional else None)]
+        body += self._commit([pair for pair in pairs if pair[1] not in homes], node.origin)
 
-    def _commit(
-        self, pairs: Sequence[tuple[Value, Value]], step: Value, origin: tuple[str, ...]
-    ) -> list[Step]:
-        """Ends a round: copies each next value over the present one, and counts the step."""
-        targets, sources = zip(*pairs, (step, step), strict=True)
-        *aliases, number = [Value(x.shape, x.dtype) for x in sources]
-        self.fused.homes.update(zip([*aliases, number], map(Home, sources), strict=True))
-        results = (
-            *(copy_of(x, origin) for x in aliases),
-            _scalar(P.operand(0, I32) + 1, origin, number),
-        )
-        copies, steps = self.region(Graph((*aliases, number), results))
-        self.fused.homes.update(zip(copies, map(Home, targets), strict=True))
+        setup: list[Step] = []
+        if rows or inner.readers[step] or inner.returns(step):
+            setup, advance = self._counter(step, node.origin)
+            body += advance
+        return [*setup, Repetition(body, op.count, node.inputs[0] if op.conditional else None)]
+
+    def _alias(self, x: Value) -> Value:
+        """An input for another region, in the memory of `x`."""
+        alias = Value(x.shape, x.dtype)
+        self.fused.homes[alias] = Home(x)
+        return alias
+
+    def _commit(self, pairs: Sequence[tuple[Value, Value]], origin: tuple[str, ...]) -> list[Step]:
+        """Copies each next value over the present one, once the body has read all of those."""
+        sources = tuple(self._alias(following) for _, following in pairs)
+        copies, steps = self.region(Graph(sources, tuple(copy_of(x, origin) for x in sources)))
+        self.fused.homes.update(zip(copies, [Home(present) for present, _ in pairs], strict=True))
         return steps
+
+    def _counter(self, step: Value, origin: tuple[str, ...]) -> tuple[list[Step], list[Step]]:
+        """The steps that start `step` at zero, and those that add one to it."""
+        (first,), start = self.region(Graph((), (_scalar(E.const(0, I32), origin),)))
+        self.fused.homes[step] = Home(first)
+        number = self._alias(step)
+        advanced = _scalar(P.operand(0, I32) + 1, origin, number)
+        (later,), advance = self.region(Graph((number,), (advanced,)))
+        self.fused.homes[later] = Home(step)
+        return start, advance
 
 
 def _scalar(expr: E.Expr, origin: tuple[str, ...], *inputs: Value) -> Value:

@@ -19,7 +19,7 @@ from edgefuse.graph.elements import Load
 from edgefuse.options import Options
 
 Order = tuple[int, ...]
-"""Axes from the outermost in memory to the innermost."""
+"""Axes from the outermost in memory to the innermost. Constants are always row-major."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,10 @@ class Storage:
 def choose_storage(fused: Fused, options: Options) -> Storage:
     orders: dict[Value, Order] = {}
     for node in fused.nodes:
-        if len(node.outputs) != 1 or node.output.is_constant:  # Constants are row-major.
-            continue
-        if (order := _order_after(node, orders)) is not None:
+        if isinstance(node.op, P.Loop):
+            carried = zip(node.inputs[: node.op.carried], node.outputs, strict=False)
+            orders.update((y, orders[x]) for x, y in carried if x in orders)
+        elif not node.output.is_constant and (order := _order_after(node, orders)) is not None:
             orders[node.output] = order
     for value in fused.outputs:
         orders.pop(value, None)
@@ -64,7 +65,7 @@ def _order_after(node: Node, orders: dict[Value, Order]) -> Order | None:
     if isinstance(op, P.Contract | P.Pool):
         return tuple(range(y.ndim))
     known = [x for x in node.inputs if x in orders]
-    if not known or isinstance(op, P.Loop):
+    if not known:
         return None
     x = max(known, key=lambda x: E.hint(x.size))
     if isinstance(op, P.Transpose):

@@ -60,8 +60,19 @@ class _Placer:
             value.node is None
             or value.is_constant
             or value in self._claimed
-            or isinstance(value.op, P.View | P.Loop)
+            or isinstance(value.op, P.View)
+            # The runtime reads a loop's condition from the start of a tensor in the arena.
+            or (
+                isinstance(value.op, P.Loop) and value.op.conditional and value is value.node.output
+            )
         )
+
+    def _carry(self, node: Node, position: int, x: Value) -> Value:
+        """The first value of a carried tensor, in memory that the loop may overwrite."""
+        old = node.inputs[position]
+        spare = self.graph.is_private(old) and node.inputs.count(old) == 1
+        handed_on = spare and isinstance(x.op, P.Loop)
+        return self.claim(x if handed_on else copy_of(x, node.origin), node.origin)
 
     def rule(self, node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
         if all(y.is_constant for y in node.outputs):
@@ -70,7 +81,7 @@ class _Placer:
         if isinstance(op, P.Concat) and self._should_place(node, inputs):
             return self._place(node, inputs)
         if isinstance(op, P.Loop):  # It overwrites its carried tensors, and only reads the rest.
-            carried = [copy_of(x, node.origin) for x in inputs[: op.carried]]
+            carried = [self._carry(node, n, x) for n, x in enumerate(inputs[: op.carried])]
             rest = [copy_of(x) if isinstance(x.op, P.View) else x for x in inputs[op.carried :]]
             inputs = (*carried, *rest)
             self.result.forced.update(inputs)
@@ -114,7 +125,9 @@ class _Placer:
     def _place(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         pieces, companions = [], self._companions(inputs)
         for old, x in zip(node.inputs, inputs, strict=True):
-            piece = self.claim(copy_of(x, node.origin) if old in self._returned else x, node.origin)
+            # A copy comes after its companion, which can then compute a private piece as well.
+            copied = old in self._returned or (x in companions and self.graph.is_private(old))
+            piece = self.claim(copy_of(x, node.origin) if copied else x, node.origin)
             if piece is not x and piece.node is not None and x in companions:
                 self.result.companions[piece.node] = companions[x]
             pieces.append(piece)

@@ -206,6 +206,24 @@ class Window:
         """The padding that the last window reaches into; negative if it stops short."""
         return (outputs - 1) * self.stride[axis] + self.span(axis) - self.before[axis] - inputs
 
+    def cropped(self, inputs: Shape, outputs: Shape) -> tuple[Window, list[range]]:
+        """The window without the outer taps that only ever meet padding, and the taps it keeps."""
+        taps = [
+            self._useful_taps(n, *pair) for n, pair in enumerate(zip(inputs, outputs, strict=True))
+        ]
+        parts = list(zip(taps, self.dilation, self.before, strict=True))
+        dilation = tuple(step if len(kept) > 1 else 1 for kept, step, _ in parts)
+        before = tuple(lead - kept.start * step for kept, step, lead in parts)
+        return Window(tuple(map(len, taps)), self.stride, dilation, before), taps
+
+    def _useful_taps(self, axis: int, inputs: Dim, outputs: Dim) -> range:
+        size, step, before = self.size[axis], self.dilation[axis], self.before[axis]
+        if not (isinstance(inputs, int) and isinstance(outputs, int) and isinstance(before, int)):
+            return range(size)
+        first = max(-(((outputs - 1) * self.stride[axis] - before) // step), 0)
+        first = min(first, before // step, size - 1)  # The padding left may not be negative.
+        return range(first, max(min((inputs - 1 + before) // step + 1, size), first + 1))
+
 
 @dataclass(frozen=True)
 class Contract(Primitive):

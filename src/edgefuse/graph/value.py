@@ -238,6 +238,15 @@ def as_value(x: Like, dtype: DType | None = None) -> Value:
     return emit(P.Map(E.as_expr(x, dtype)), (), (), dtype)
 
 
+def _literal(x: Value) -> Expr | None:
+    """The one number that fills `x`, if that is plain to see."""
+    if x.folded is not None and x.folded.size == 1:
+        return E.const(x.folded.item(), x.dtype)
+    if isinstance(x.op, P.Reshape):
+        return _literal(x.inputs[0]) if not isinstance(x.inputs[0].op, P.Reshape) else None
+    return x.op.expr if isinstance(x.op, P.Map) and x.op.expr.is_const else None
+
+
 def apply(function: Callable[..., Expr], *operands: Like, widen: bool = True) -> Value:
     """`function` of each element of the broadcast operands, as one `Map`.
 
@@ -250,20 +259,19 @@ def apply(function: Callable[..., Expr], *operands: Like, widen: bool = True) ->
     shape = broadcast_shapes(*[x.shape for x in typed])
     number_type = _number_type(tensors, typed)
     inputs: list[Value] = []
-    args = []
+    args: list[E.Operand] = []
     for x in tensors:
         if not isinstance(x, Value):
-            args.append(E.as_expr(x, number_type.wide if widen else number_type))
+            args.append(x)
             continue
-        if x.folded is not None and x.folded.size == 1:
-            arg = E.const(x.folded.item(), x.dtype)
-        else:
+        arg = _literal(x)
+        if arg is None:
             if not any(x is known for known in inputs):
                 inputs.append(x)
             arg = P.operand([x is known for known in inputs].index(True), x.dtype)
         args.append(arg.cast(x.dtype.wide) if widen else arg)
     try:
-        result = function(*args)
+        result = function(*[E.as_expr(x, number_type.wide if widen else number_type) for x in args])
     except TypeError as error:
         raise ModelError(str(error)) from error
     if result.dtype is INDEX:

@@ -83,6 +83,11 @@ def _trace_apart(body: Callable[[], Results], hidden: Sequence[Value]) -> Result
         _set_hidden_state(outside)
 
 
+def _same(a: Value, b: Value) -> bool:
+    scalars = a.is_constant and b.is_constant and a.size == 1
+    return a is b or (scalars and fold(a).tobytes() == fold(b).tobytes())
+
+
 def _alike(a: Sequence[Value], b: Sequence[Value]) -> bool:
     return [(x.dtype, x.shape) for x in a] == [(x.dtype, x.shape) for x in b]
 
@@ -234,10 +239,10 @@ def _device_cond(
         raise NotInLoopError
     values = list(before)
     for runs, results in ((taken, first), (~taken, second)):
-        changed = [n for n, y in enumerate(results) if y is not before[n]]
+        changed = [n for n, y in enumerate(results) if not _same(y, before[n])]
         carried = [runs, *(values[n] for n in changed)]
         own = [Value((), I32), *(Value(x.shape, x.dtype) for x in carried)]
-        following = [constant(False), *(results[n] for n in changed)]
+        following = [own[1], *(results[n] for n in changed)]
         outputs = _add_loop(own, following, [], carried, start, 1, True)
         for n, value in zip(changed, outputs[1:], strict=True):
             values[n] = value

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
 from edgefuse import expr as E
+from edgefuse import limits
 from edgefuse.dtypes import I32, DType
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim, Expr
@@ -231,11 +233,26 @@ def pool(
     shape = (x.shape[0], *spatial, x.shape[-1])
     if E.volume(shape) == 0 or x.size == 0:
         return full(shape, 0, x.dtype)
+    window = _bounded(window, x.shape[1:-1], spatial)
     whole = E.exprs(x.shape[1:-1]) == E.exprs(window.size) and set(window.dilation) == {1}
     if whole and E.volume(spatial) == 1 and not any(window.before):
         return reduce(kind, x, range(1, x.ndim - 1))
     wide = x.dtype.wide
     return cast(emit(P.Pool(kind, window), [cast(x, wide)], shape, wide), x.dtype)
+
+
+def _bounded(window: P.Window, extents: E.Shape, outputs: E.Shape) -> P.Window:
+    """A pool's window costs nothing in the file, so only this ties it to the input's size."""
+    if math.prod(window.size) > limits.MAX_WINDOW_TAPS:
+        extents, outputs = tuple(map(int, extents)), tuple(map(int, outputs))
+    window, _ = window.cropped(extents, outputs)
+    taps = math.prod(window.size)
+    if taps > limits.MAX_WINDOW_TAPS and taps > E.volume(2 * n for n in extents):
+        raise ModelError(
+            f"a window of {window.size} is mostly padding on an input of {extents}; the limit for "
+            f"those is {limits.MAX_WINDOW_TAPS:,} taps"
+        )
+    return window
 
 
 def window_counts(window: P.Window, extents: E.Shape, outputs: E.Shape, dtype: DType) -> Value:

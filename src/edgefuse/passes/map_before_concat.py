@@ -1,6 +1,7 @@
 """Applies a function of a concatenation to its pieces, where it joins their producers' kernels.
 
-Detectors end so: each head is concatenated, and one sigmoid or dequantization follows.
+Detectors end so: each head is concatenated, and one sigmoid or dequantization follows. A function
+that narrows its type moves even without such kernels, because less is then stored.
 """
 
 from __future__ import annotations
@@ -17,28 +18,34 @@ _MOST_VIEWS = 4
 
 def map_before_concat(graph: Graph) -> Graph:
     anchored: set[Value] = set()
-    """Tensors that an anchor's kernel can store, and concatenations of them."""
+    """Tensors that an anchor's kernel can store."""
     joins: dict[Value, int] = {}
-    """The latter, and their rearrangements, with the number of views since the concatenation."""
+    """Concatenations and their rearrangements, with the number of views since the former."""
 
     final = set(graph.outputs)
+    narrowest: dict[Value, int] = {}
+    """The fewest bits in the run of functions that follows a tensor."""
     for node in reversed(graph.nodes):
-        if node.output in final and (position := _only_operand(node)) is not None:
-            final.add(node.inputs[position])
+        y, position = node.output, _only_operand(node)
+        if position is not None and graph.is_private(x := node.inputs[position]):
+            narrowest[x] = min(y.dtype.bits, narrowest.get(y, 64))
+            if y in final:
+                final.add(x)
 
     def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
         op, y = node.op, node.output
         if isinstance(op, P.Contract | P.Pool):
             anchored.add(y)
         elif isinstance(op, P.Concat):
-            if len(inputs) <= _MOST_PIECES and anchored.issuperset(node.inputs):
+            narrows = narrowest.get(y, 64) < y.dtype.bits
+            if len(inputs) <= _MOST_PIECES and (narrows or anchored.issuperset(node.inputs)):
                 joins[y] = 0
         elif (position := _only_operand(node)) is not None and node.inputs[position] in joins:
             x = node.inputs[position]
             if graph.is_private(x) and isinstance(op, P.Rearrangement):
                 if joins[x] < _MOST_VIEWS:
                     joins[y] = joins[x] + 1
-            elif graph.is_private(x) and (y in final or y.dtype.bits <= x.dtype.bits):
+            elif graph.is_private(x) and (y in final or narrowest[x] <= x.dtype.bits):
                 joins[y] = joins[x]
                 return [_on_pieces(node, inputs, position, inputs[position])]
         elif isinstance(op, P.Map | P.Gather | P.Rearrangement):

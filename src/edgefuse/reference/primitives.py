@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -62,8 +61,8 @@ def _compute(node: Node, inputs: Sequence[Array], shape: tuple[int, ...], sizes:
         case P.Pool():
             start = E.identity(op.kind, node.output.dtype).value
             result = np.full(shape, start, inputs[0].dtype)
-            for _, taps in _windows(inputs[0], op.window, shape, start):
-                result = _UFUNCS[op.kind](result, taps)
+            for _, outputs, met in _windows(inputs[0], op.window, shape):
+                result[outputs] = _UFUNCS[op.kind](result[outputs], met)
             return result
         case P.Reduce():
             start = E.identity(op.kind, node.output.dtype).value
@@ -87,13 +86,8 @@ def _scope(node: Node, inputs: Sequence[Array], shape: E.Shape, sizes: Sizes) ->
 
 
 def _pad(x: Array, before: Sequence[int], shape: Sequence[int], fill: Any) -> Array:
-    """`x` at offset `before` in an array of `shape`; what does not fit is cut off."""
     result = np.full(shape, fill, x.dtype)
-    kept = [
-        max(0, min(n, total - lead)) for n, total, lead in zip(x.shape, shape, before, strict=True)
-    ]
-    place = tuple(slice(lead, lead + n) for lead, n in zip(before, kept, strict=True))
-    result[place] = x[tuple(map(slice, kept))]
+    result[tuple(slice(lead, lead + n) for lead, n in zip(before, x.shape, strict=True))] = x
     return result
 
 
@@ -110,18 +104,20 @@ def _scatter(op: P.Scatter, inputs: Sequence[Array], scope: dict[E.Expr, Any]) -
 
 
 def _windows(
-    x: Array, window: P.Window, shape: Sequence[int], fill: Any
-) -> Iterator[tuple[tuple[int, ...], Array]]:
-    """For each tap of the window, the input elements that it meets at every output position."""
-    rank = len(window.size)
-    if rank:
-        reach = [(shape[1 + n] - 1) * window.stride[n] + window.span(n) for n in range(rank)]
-        before = (0, *E.hints(window.before), *[0] * (x.ndim - rank - 1))
-        x = _pad(x, before, (x.shape[0], *reach, *x.shape[1 + rank :]), fill)
+    x: Array, window: P.Window, shape: Sequence[int]
+) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...], Array]]:
+    """For each tap: the outputs at which it is inside the input, and what it meets there."""
+    before = E.hints(window.before)
     for tap in itertools.product(*map(range, window.size)):
-        starts = [k * d for k, d in zip(tap, window.dilation, strict=True)]
-        strided = x[(slice(None), *map(slice, starts, [None] * rank, window.stride))]
-        yield tap, strided[tuple(map(slice, shape[: 1 + rank]))]
+        outputs, inputs = [slice(None)], [slice(None)]
+        for axis, step in enumerate(window.stride):
+            offset = tap[axis] * window.dilation[axis] - before[axis]
+            first = max(-(offset // step), 0)
+            stop = min((x.shape[1 + axis] - 1 - offset) // step + 1, shape[1 + axis])
+            outputs.append(slice(first, stop))
+            inputs.append(slice(first * step + offset, (stop - 1) * step + offset + 1, step))
+        if all(part.start < part.stop for part in outputs[1:]):
+            yield tap, tuple(outputs), x[tuple(inputs)]
 
 
 def _contract(op: P.Contract, x: Array, w: Array, shape: tuple[int, ...]) -> Array:
@@ -131,16 +127,16 @@ def _contract(op: P.Contract, x: Array, w: Array, shape: tuple[int, ...]) -> Arr
         exact = np.float64 if max(x.itemsize, w.itemsize) <= 2 else np.int64
         x, w = x.astype(exact) - op.x_zero, w.astype(exact) - op.w_zero
     groups, depth = x.shape[-2:]
-    total = np.zeros((math.prod(shape[:-2]), *shape[-2:]), x.dtype)
-    for tap, taps in _windows(x, op.window, shape, 0):
-        rows = taps.reshape(len(total), groups, depth)
+    total = np.zeros(shape, x.dtype)
+    for tap, outputs, met in _windows(x, op.window, shape):
         weights = w[(..., *tap, slice(None))]
         if depth == 1:
-            total += rows * weights[..., 0]
+            total[outputs] += met * weights[..., 0]
         else:
-            left = np.ascontiguousarray(rows.transpose(1, 0, 2))
-            total += (left @ np.ascontiguousarray(weights).transpose(0, 2, 1)).transpose(1, 0, 2)
-    return (total.astype(np.int64) if integer else total).reshape(shape)
+            rows = np.ascontiguousarray(met.reshape(-1, groups, depth).transpose(1, 0, 2))
+            sums = rows @ np.ascontiguousarray(weights).transpose(0, 2, 1)
+            total[outputs] += sums.transpose(1, 0, 2).reshape(*met.shape[:-1], -1)
+    return total.astype(np.int64) if integer else total
 
 
 def _sort(x: Array, descending: bool) -> Array:
