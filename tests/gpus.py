@@ -78,6 +78,6 @@ DESKTOP = Target(
     fast_local_memory=True,
 )  # fmt: skip
 HOPPER = replace(
-    DESKTOP, name="Hopper", dialect="cuda", dot4="ptx", compute_units=132,
+    DESKTOP, name="Hopper", max_group_size=512, dialect="cuda", dot4="ptx", compute_units=132,
     local_memory_bytes=48 << 10, ptx=90,
 )  # fmt: skip

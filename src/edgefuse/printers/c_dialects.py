@@ -16,7 +16,8 @@ _TYPES = {
     "int8": "char", "int16": "short", "int32": "int", "int64": "long",
     "uint8": "uchar", "uint16": "ushort", "uint32": "uint", "uint64": "ulong",
 }  # fmt: skip
-_FEW_ITEMS = 512
+_FEW_ITEMS = 1024
+"""On a compute unit. So many still have 64 registers each."""
 
 
 def images_of(kernel: ir.Kernel) -> set[ir.Buffer]:

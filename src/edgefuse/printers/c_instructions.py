@@ -52,8 +52,6 @@ def spell_instruction(
         return f"{{ const {'float' if kind == 'f' else 'int'}4 texel = {read}; {lanes} }}"
     if name == "await_inputs":
         return AWAIT_INPUTS
-    if name == "warm_cache":
-        return f'asm volatile("prefetch.global.L2 [%0];" :: "l"({buffers[0].name} + {args[0]}));'
     assert name == "copy_async", name
     address = dialect.local_address(f"{buffers[0].name} + {args[0]}")
     text = "cp.async.cg.shared.global [%0], [%1], 16, %2;"

@@ -19,6 +19,8 @@ from edgefuse.target import Target
 _LONGEST_BATCH = 2048
 """Launches. A loop that would make more is counted on the host."""
 _PORT_ALIGNMENT = 256
+_PIECE = 1 << 20
+"""Bytes. One piece of a large input travels while the host stages the next."""
 _SMALL_PORT = 1 << 17
 """Bytes. Ports up to this size lie side by side, so that one copy carries them all."""
 
@@ -39,9 +41,6 @@ class GroupSizeError(DeviceError):
 
 
 class QueuedDriver(Driver):
-    piece = 1 << 20
-    """Bytes. One piece of a large input travels while the host stages the next."""
-
     def __init__(self) -> None:
         self._process = os.getpid()
 
@@ -225,10 +224,9 @@ class QueuedReplay(Replay):
             driver.send(staging, Address(parcel.home))
         else:
             for _, data in parts:
-                size = -(-len(data) // max(1, round(len(data) / driver.piece)))
-                for start in range(0, len(data), size):
-                    piece = staging[start : start + size]
-                    piece[:] = data[start : start + size]
+                for start in range(0, len(data), _PIECE):
+                    piece = staging[start : start + _PIECE]
+                    piece[:] = data[start : start + _PIECE]
                     driver.send(piece, Address(parcel.home, start))
 
     def _fetch(self, parcel: _Parcel, arguments: Sequence[Argument]) -> list[tuple[Array, Array]]:

@@ -109,6 +109,8 @@ OTHERS = {
     ),
     "softmax": (ops.softmax, [noise(3, 1001)]),
     "norm": (lambda x: ops.normalize(x + 300, [-1], 1e-5), [noise(5, 72)]),
+    "long softmax": (ops.softmax, [noise(1, 17_001)]),
+    "instance norm": (lambda x: ops.normalize(x, [1, 2], 1e-5), [noise(1, 50, 41, 9)]),
     "global pool": (lambda x: ops.mean(x, [1, 2]), [noise(2, 7, 7, 20)]),
     "arg-max": (lambda x: ops.arg_extreme("max", x, 0), [integers(90, 3)]),
     "attention": (

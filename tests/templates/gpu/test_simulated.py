@@ -135,6 +135,11 @@ def test_which_anchors_share_a_kernel(case, kernels):
     assert [group.name for group in program.groups] == kernels
 
 
+def test_a_long_row_is_shared_among_work_groups():
+    program = program_of(cases.CASES["long softmax"], gpus.DESKTOP)
+    assert [launch.grid[0].value for launch in program.steps] == [8, 8, 8]
+
+
 @pytest.mark.parametrize("case", ["small weights", "small weights by row"])
 def test_quantized_weights_stay_small(case):
     program = program_of(cases.CASES[case], gpus.MALI_G610)

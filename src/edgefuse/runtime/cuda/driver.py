@@ -58,7 +58,6 @@ def _units(codes: tuple[Code, ...]) -> list[tuple[Code, ...]]:
 class CudaDriver(QueuedDriver):
     backend = "cuda"
     kind = "gpu"
-    piece = 200 << 10
 
     def __init__(self, ordinal: int) -> None:
         super().__init__()

@@ -23,7 +23,7 @@ from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import shape_text
 
 _MOST_TAPS = 25
-_LAUNCH_CYCLES = {"cuda": 3000, "opencl": 12000}
+_LAUNCH_CYCLES = {"cuda": 3500, "opencl": 12000}
 
 
 def emit_contraction(site: Site) -> None:
@@ -33,8 +33,8 @@ def emit_contraction(site: Site) -> None:
     problem = operands.problem()
     tile = chosen(site, ranked(problem, site.target))
     down, across = E.ceil_div(operands.rows, tile.rows), E.ceil_div(operands.columns, tile.columns)
-    place, grid = place_group(site, (operands.groups, down, across))
-    Product(operands, tile).compute(*place, site.store, first=True)
+    (batch, row, column), grid = place_group(site, (operands.groups, down, across))
+    Product(operands, tile).compute(batch, row, column, site.store, first=True)
     name = "conv" if operands.op.window.size else "gemv" if problem.rows == 1 else "matmul"
     sizes = f"{shape_text(operands.x.shape)} by {shape_text(operands.w.shape)}"
     comment = f"{name} of {sizes}\n{operands.arithmetic.name}, {tile}"
@@ -88,5 +88,5 @@ def accepts_depthwise(
     apart = Problem(arithmetic, 1, rows, E.hint(y.shape[-1]), chunks, pieces, copies=pieces == 1)
     together = replace(apart, loads=pieces * taps, copies=False)
     alone, fused = (cycles(p, ranked(p, target)[0], target) for p in (apart, together))
-    depthwise = rows * chunks * taps / (6 * target.compute_units)
+    depthwise = rows * chunks * taps / (4 * target.compute_units)
     return fused < alone + depthwise + _LAUNCH_CYCLES[target.dialect]

@@ -52,10 +52,6 @@ def read_texel(builder: Builder, image: ir.Buffer, number: Expr) -> Expr:
     return texel
 
 
-def warm_cache(builder: Builder, buffer: ir.Buffer, index: Expr) -> None:
-    builder.emit(ir.Instruction("warm_cache", (), (index,), (buffer,)))
-
-
 def await_inputs(builder: Builder) -> None:
     """Where launches overlap, what comes before this reads only constants, and runs early."""
     builder.emit(ir.Instruction("await_inputs"))

@@ -142,7 +142,7 @@ class Operands:
         return pieces * max(each, 1)
 
     def problem(self) -> Problem:
-        sizes = E.hints((self.groups, self.rows, self.columns, self.chunks))
+        groups, rows, columns, chunks = E.hints((self.groups, self.rows, self.columns, self.chunks))
         copies = False
         if self._loads == 1 and self.data is not None and not self.upstream:
             with self.site.rehearsal():
@@ -151,8 +151,12 @@ class Operands:
                                 for n, size in enumerate((self.groups, self.chunks)))  # fmt: skip
                 copies = as_copy(self.input_chunk(row, group, chunk)) is not None
             copies &= self.arithmetic.is_packed or self.data.itemsize == 4
-        kind = (not self.is_pointwise, self.data is not None, copies)
-        return Problem(self.arithmetic, *sizes, self._loads, *kind)
+        return Problem(
+            *(self.arithmetic, groups, rows, columns, chunks, self._loads),
+            windowed=not self.is_pointwise,
+            packed=self.data is not None,
+            copies=copies,
+        )
 
     def locate(self, row: Expr) -> P.Index:
         """A row's batch and spatial coordinates. A row past the end stands for the last."""
@@ -188,7 +192,7 @@ class Operands:
             index, valid = (*place, group, channels), inside & valid
             if self.upstream:
                 supplied = self.upstream.at(index)
-                site.supplied[self.upstream.tensor] = lambda *_, x=supplied: x  # type: ignore[misc]
+                site.supplied[self.upstream.tensor] = lambda *_, x=supplied: x
             x = site.load(self.x, index, valid)
             parts.append(self._piece(x, valid, self.op.x_zero, self.x_zero))
         return self._chunk(parts)
@@ -197,7 +201,7 @@ class Operands:
         """Unpacked weights, for `count` columns from `first`, which is a multiple of it."""
         builder, columns = self.site.builder, self.columns
         width = common_width(columns, count) if self.by_columns else 1
-        result = []
+        result: list[Expr] = []
         for start in range(0, count, width):
             runs = columns // width
             run = builder.let("run", E.minimum((first + start) // width, runs - 1), below=runs)

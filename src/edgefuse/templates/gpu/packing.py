@@ -22,9 +22,6 @@ from edgefuse.templates.gpu.seat import Seat
 from edgefuse.templates.gpu.tiles import STAGE_CHUNKS, Tile
 
 _TEXELS = (F16, F32, I32)
-_CACHE_LINE = 128
-_MOST_WARMED = 16
-"""Cache lines that a work-item asks for ahead of time."""
 
 
 class Weights:
@@ -117,24 +114,12 @@ class Weights:
         chunk = step * tile.step_chunks + self.seat.chunk
         return self.operands.weight_chunks(group, first, tile.item_columns, chunk)
 
-    def warm(self, group: Expr, column_tile: Expr) -> None:
-        """Asks for a tile's weights to be brought into the cache, if few other groups will."""
-        operands, tile, buffer = self.operands, self.tile, self._buffer
-        if buffer is None or E.hint(operands.rows) > 32 * tile.rows:
-            return
-        builder, line = self.site.builder, _CACHE_LINE // buffer.dtype.itemsize
-        stop = min(self._slots * 4, _MOST_WARMED * tile.items * line)
-        start = ir.item_id(0, tile.items) * line
-        with builder.loop("line", stop, start=start, step=tile.items * line) as at:
-            base = (group * self._tiles + column_tile) * self._slots * 4
-            instructions.warm_cache(builder, buffer, base + at)
-
     def correction(self, group: Expr, column: Expr, dtype: DType) -> Expr:
         """What the input's zero point adds to a sum of packed products."""
         operands, tile = self.operands, self.tile
         if self._sums is None:
             return E.const(0, dtype)
-        advance = STAGE_CHUNKS if tile.stages else tile.step_chunks * tile.unroll
+        advance = tile.round_chunks
         terms = -(-E.hint(operands.chunks) // advance) * advance * operands.arithmetic.chunk
         both = E.const(terms * operands.x_zero * operands.w_zero, I32)
         return ir.load(self._sums, group * operands.columns + column) + both

@@ -9,7 +9,6 @@ Neither operands nor results are ever transposed.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from edgefuse import expr as E
 from edgefuse.dtypes import I32
@@ -27,13 +26,6 @@ from edgefuse.templates.gpu.tiles import Tile
 Store = Callable[[P.Index, Expr], None]
 """Takes a point of the contraction's output, with lanes along its columns, and the sums there."""
 _ONES = 0x01010101
-
-
-@dataclass(frozen=True)
-class _Spot:
-    point: P.Index
-    """Of the output, moved into range."""
-    exists: Expr
 
 
 class Product:
@@ -65,48 +57,30 @@ class Product:
         top, left = row_tile * tile.rows, column_tile * tile.columns
         early = first and self.site.target.overlaps_launches
 
-        def locate(row: Expr, column: Expr) -> _Spot:
-            return self._locate(group, top + row, left + column)
-
-        runs, width = self._shared_runs()
-        spot = None
-        if tile.slices > 1 and runs <= tile.items:
-            spot = locate(*self._run_at(ir.item_id(0, tile.items), width))
-
-        def ready() -> None:
-            if early:
-                instructions.await_inputs(builder)
-            if spot is not None:
-                self._load_ahead(spot, store)
-
         if tile.stages:
             pipeline(self.operands, self.weights, group, top, column_tile, self._multiply, early)
         else:
-            self._stream(group, top, column_tile, early, ready)
+            self._stream(group, top, column_tile, early)
 
         def finish(row: Expr, column: Expr, total: Expr) -> None:
-            self._finish(spot or locate(row, column), total, store)
+            self._finish(group, top + row, left + column, total, store)
 
         if tile.slices > 1:
             self._join_slices(finish)
         else:
             self._hand_over(finish)
 
-    def _stream(
-        self, group: Expr, top: Expr, column_tile: Expr, early: bool, ready: Callable[[], None]
-    ) -> None:
-        """Loads operands straight into registers. Nothing but constants is read before `ready`."""
+    def _stream(self, group: Expr, top: Expr, column_tile: Expr, early: bool) -> None:
+        """Loads operands straight into registers."""
         builder, tile, operands = self.site.builder, self.tile, self.operands
         rows = [
             operands.locate(top + n * tile.row_items + self.seat.row) for n in range(tile.item_rows)
         ]
-        rounds = E.ceil_div(operands.chunks, tile.step_chunks * tile.unroll)
+        rounds = E.ceil_div(operands.chunks, tile.round_chunks)
         # Packed weights can be on their way while the kernel before this one still runs.
         preloads = early and E.as_expr(rounds) is E.ONE and operands.data is not None
-        if not preloads:
-            if early:
-                self.weights.warm(group, column_tile)
-            ready()
+        if early and not preloads:
+            instructions.await_inputs(builder)
         with builder.loop("round", rounds, unroll=1) as round_:
             steps = [round_ * tile.unroll + n for n in range(tile.unroll)]
             weights = [
@@ -114,7 +88,7 @@ class Product:
                 for step in steps
             ]
             if preloads:
-                ready()
+                instructions.await_inputs(builder)
             chunks = [step * tile.step_chunks + self.seat.chunk for step in steps]
             inputs = [
                 [builder.let("x", operands.input_chunk(row, group, chunk)) for row in rows]
@@ -164,8 +138,7 @@ class Product:
         # Through an array, so that the epilogue is written once.
         site, count, results = self.site, self.tile.item_columns, self._results()
         held = site.builder.array("sums", results[0].dtype, len(results) * count)
-        for n, result in enumerate(results):
-            site.builder.store(held, n * count + E.lane(count), result)
+        site.builder.store(held, E.lane(len(results) * count), join(results))
         width = common_width(self.operands.columns, count)
         with (
             unrolled(site, "result", len(results)) as n,
@@ -175,17 +148,6 @@ class Product:
             total = ir.load(held, n * count + column)
             finish(self._row_of(n), self.seat.column * count + column, total)
 
-    def _shared_runs(self) -> tuple[int, int]:
-        """How many vectors the work-items share out when they add up slices, and their width."""
-        tile = self.tile
-        share = max(1, tile.rows * tile.columns // tile.items)
-        width = common_width(self.operands.columns, min(share, tile.item_columns, 4))
-        return tile.rows * tile.columns // width, width
-
-    def _run_at(self, run: Expr, width: int) -> tuple[Expr, Expr]:
-        row, first = E.unflatten(run * width, E.exprs((self.tile.rows, self.tile.columns)))
-        return row, first + E.lane(width)
-
     def _join_slices(self, finish: Callable[[Expr, Expr, Expr], None]) -> None:
         builder, tile, seat, results = self.site.builder, self.tile, self.seat, self._results()
         parts = builder.array("parts", results[0].dtype, tile.slices * tile.slice_pitch, "local")
@@ -194,37 +156,26 @@ class Product:
             at = start + self._row_of(E.const(n)) * tile.row_pitch
             builder.store(parts, at + E.lane(tile.item_columns), result)
         builder.barrier()
-        runs, width = self._shared_runs()
+        share = max(1, tile.rows * tile.columns // tile.items)
+        width = common_width(self.operands.columns, min(share, tile.item_columns, 4))
+        runs = tile.rows * tile.columns // width
         with unrolled(self.site, "turn", -(-runs // tile.items)) as turn:
             run = turn * tile.items + ir.item_id(0, tile.items)
             with builder.when(run < runs):
-                row, column = self._run_at(run, width)
+                row, first = E.unflatten(run * width, E.exprs((tile.rows, tile.columns)))
+                column = first + E.lane(width)
                 total = builder.register("sum", E.const(0, parts.dtype), width)
-                with unrolled(self.site, "slice", tile.slices, most=16) as n:
-                    part = ir.load(parts, n * tile.slice_pitch + row * tile.row_pitch + column)
+                with unrolled(self.site, "slice", tile.slices, most=16) as number:
+                    part = ir.load(parts, number * tile.slice_pitch + row * tile.row_pitch + column)
                     builder.assign(total, total + part)
                 finish(row, column, total)
 
-    def _locate(self, group: Expr, row: Expr, column: Expr) -> _Spot:
+    def _finish(self, group: Expr, row: Expr, column: Expr, total: Expr, store: Store) -> None:
         builder, operands, width = self.site.builder, self.operands, column.lanes
         run, runs = (column - E.lane(width)) // width, operands.columns // width
-        exists = (row < operands.rows) & (run < runs)
-        row = builder.let("row", E.minimum(row, operands.rows - 1), below=operands.rows)
-        run = builder.let("run", E.minimum(run, runs - 1), below=runs)
-        place = E.unflatten(row, E.exprs(operands.node.output.shape[:-2]))
-        return _Spot((*place, group, run * width + E.lane(width)), exists)
-
-    def _finish(self, spot: _Spot, total: Expr, store: Store) -> None:
-        with self.site.builder.when(spot.exists):
-            total += self.weights.correction(*spot.point[-2:], total.dtype)
-            store(spot.point, total.cast(self.arithmetic.total))
-
-    def _load_ahead(self, spot: _Spot, store: Store) -> None:
-        """Starts the epilogue's loads, such as a bias, so that none has to follow the barrier."""
-        total = E.var("pending", self._totals[0][0].dtype, lanes=spot.point[-1].lanes)
-        with self.site.rehearsal() as trial:
-            self._finish(spot, total, store)
-        parts = E.postorder(x for s in ir.statements(trial.body) for x in ir.expressions(s))
-        for load in [part for part in parts if part.op == "load"]:
-            if not any(x is total or ir.changes(x) for x in E.postorder([load])):
-                self.site.builder.let("ahead", load)
+        with builder.when((row < operands.rows) & (run < runs)):
+            row = builder.let("row", row, below=operands.rows)
+            column = builder.let("run", run, below=runs) * width + E.lane(width)
+            total += self.weights.correction(group, column, total.dtype)
+            place = E.unflatten(row, E.exprs(operands.node.output.shape[:-2]))
+            store((*place, group, column), total.cast(self.arithmetic.total))

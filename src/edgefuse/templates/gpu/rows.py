@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from edgefuse import expr as E
 from edgefuse.dtypes import F32, I32
@@ -13,7 +13,7 @@ from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.templates.gpu import instructions
-from edgefuse.templates.gpu.grid import chosen, unrolled
+from edgefuse.templates.gpu.grid import chosen, place_group, unrolled
 from edgefuse.templates.gpu.instructions import WARP
 from edgefuse.templates.gpu.operands import common_width
 from edgefuse.templates.rows import spans_row
@@ -25,6 +25,8 @@ _HELD = 16
 _RUN = 256
 """Terms of a long sum that are added up apart, so that rounding errors do not pile up."""
 _FAN_IN = 16
+_FEWEST_TURNS, _FEWEST_PARTS = 8, 4
+"""Below these, splitting a row among work-groups does not pay for its launches."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class Team:
     items: int
     lanes: int
     """Of the vectors that each takes along the row."""
+    parts: int = 1
+    """Teams, each in a work-group of its own, that share the row."""
+    part: Expr = E.ZERO
 
     @property
     def member(self) -> Expr:
@@ -56,14 +61,14 @@ class Rows:
         """`prepare` is told of each point before anything is evaluated there."""
         self.site, self.group, self.axes, self.team, self.prepare = site, group, axes, team, prepare
         self.units = E.volume(group.domain[n] for n in axes) // team.lanes
-        self.turns = E.ceil_div(self.units, team.size)
+        self.turns = E.ceil_div(self.units, team.size * team.parts)
         self._held: list[tuple[Expr, Expr]] = []
         if isinstance(self.turns, int) and self.turns * team.lanes <= _HELD:
             self._held = [self._unit(E.const(turn)) for turn in range(self.turns)]
 
     def _unit(self, turn: Expr) -> tuple[Expr, Expr]:
         """This member's position at a turn, moved into the row, and whether it was inside."""
-        unit = turn * self.team.size + self.team.member
+        unit = (turn * self.team.parts + self.team.part) * self.team.size + self.team.member
         inside = self.site.builder.let("unit", E.minimum(unit, self.units - 1), below=self.units)
         return inside * self.team.lanes + E.lane(self.team.lanes), unit < self.units
 
@@ -88,7 +93,7 @@ class Rows:
         builder = self.site.builder
         runs = E.ceil_div(self.turns, _RUN)
         with builder.loop("run", runs) as run:
-            with builder.loop("turn", E.minimum(self.turns - run * _RUN, _RUN)) as turn:
+            with builder.loop("turn", E.minimum(self.turns - run * _RUN, _RUN), unroll=4) as turn:
                 at(*self._unit(run * _RUN + turn))
             flush()
 
@@ -96,10 +101,11 @@ class Rows:
         """The anchors' outputs, known to every member."""
         results: dict[Value, Expr] = {}
         for anchor in self.group.anchors:
-            results[anchor.output] = self._reduce(anchor, row, results)
+            results[anchor.output] = self.total(anchor, row, results)
         return results
 
-    def _reduce(self, anchor: Node, row: P.Index, results: dict[Value, Expr]) -> Expr:
+    def total(self, anchor: Node, row: P.Index, results: dict[Value, Expr]) -> Expr:
+        """One anchor's reduction of the team's part of the row, given the earlier ones' results."""
         assert isinstance(anchor.op, P.Reduce)
         builder, kind, (x,) = self.site.builder, anchor.op.kind, anchor.inputs
         start, across = E.identity(kind, x.dtype), max(at.lanes for at in row)
@@ -116,9 +122,9 @@ class Rows:
             builder.assign(part, start)
 
         self.walk(row, visit, flush)
-        return builder.let("result", self._share(kind, total))
+        return self.share(kind, total)
 
-    def _share(self, kind: str, total: Expr) -> Expr:
+    def share(self, kind: str, total: Expr) -> Expr:
         """Combines the members' totals."""
         builder, team, done = self.site.builder, self.team, 1
         if self.site.target.ptx and team.stride == total.lanes == 1 and total.dtype in (F32, I32):
@@ -139,11 +145,11 @@ class Rows:
                 other = ir.load(shared, (first + n * done * team.stride) * lanes + E.lane(lanes))
                 builder.assign(total, E.binary(kind, total, other))
             done *= count
-        return total
+        return builder.let("result", total)
 
     def store(self, row: P.Index, exists: Expr, results: dict[Value, Expr]) -> None:
         site, group = self.site, self.group
-        with site.builder.when(exists & self.team.member.eq(0)):
+        with site.builder.when(exists & (self.team.member + self.team.part).eq(0)):
             site.store(row, results, lambda y: not spans_row(group, y))
 
         def visit(point: P.Index, counts: Expr) -> None:
@@ -160,7 +166,7 @@ def _power_below(n: float) -> int:
 
 def emit_rows(site: Site) -> bool:
     """False where one work-item to a row is best."""
-    group, target, builder = site.group, site.target, site.builder
+    group, target = site.group, site.target
     assert isinstance(group.op, P.Reduce)
     domain = group.domain
     order = [n for n in site.storage.order(group.anchors[0].inputs[0]) if domain[n] != 1]
@@ -182,15 +188,59 @@ def emit_rows(site: Site) -> bool:
     size = min(_power_below(size), limit)
     if size == 1 or target.busy_items == 1:
         return False
-    others = [n for n in (size // 2, size * 2, size // 4, size * 4, size // 8) if 2 <= n <= limit]
-    size = chosen(site, [size, *others])
+    # Rows too few to fill the device, and long, are shared among work-groups as well.
+    parts = min(wanted // (E.hint(rows) * size), units // (size * _FEWEST_TURNS), size)
+    if parts < _FEWEST_PARTS or units < size * _FEWEST_TURNS * _FEWEST_PARTS * 2:
+        sizes = (size // 2, size * 2, size // 4, size * 4, size // 8)
+        size, parts = chosen(site, [size, *(n for n in sizes if 2 <= n <= limit)]), 1
     items = max(size * side, min(64, most))
-    team, count = Team(size, 1 if along else items // size, items, lanes), items // size
-    groups, item = E.as_expr(E.ceil_div(rows, count)), ir.item_id(0, items)
-    number = ir.group_id(0, groups) * count + (item // size if along else item % count)
-    inside = builder.let("row", E.minimum(number, rows - 1), below=rows)
-    row = spread([E.ZERO] * len(domain), kept, inside * across + E.lane(across), domain)
-    template = Rows(site, group, axes, team)
-    template.store(row, number < rows, template.reduce(row))
-    site.launch("rows", f"rows of {shape_text(domain)}, {size} work-items each", [groups], [items])
+    team = Team(size, 1 if along else items // size, items, lanes, parts)
+    _Kernels(site, axes, kept, team, across).emit()
     return True
+
+
+class _Kernels:
+    """One kernel or, for rows in several parts, one for each reduction and then one that stores."""
+
+    def __init__(
+        self, site: Site, axes: list[int], kept: list[int], team: Team, across: int
+    ) -> None:
+        self.site, self.axes, self.kept, self.team, self.across = site, axes, kept, team, across
+        self.rows = E.volume(site.group.domain[n] for n in kept) // across
+        self.partials: dict[Node, ir.Buffer] = {}
+
+    def emit(self) -> None:
+        if self.team.parts > 1:
+            for anchor in self.site.group.anchors:
+                self._kernel(anchor)
+        self._kernel(None)
+
+    def _kernel(self, pending: Node | None) -> None:
+        site, team, rows, across = self.site, self.team, self.rows, self.across
+        domain, count = site.group.domain, team.items // team.size
+        (first, part), grid = place_group(site, (E.ceil_div(rows, count), team.parts))
+        item = ir.item_id(0, team.items)
+        number = first * count + (item // team.size if team.stride == 1 else item % count)
+        inside = site.builder.let("row", E.minimum(number, rows - 1), below=rows)
+        row = spread([E.ZERO] * len(domain), self.kept, inside * across + E.lane(across), domain)
+        template = Rows(site, site.group, self.axes, replace(team, part=part))
+
+        def place(part: Expr) -> Expr:
+            return (part * rows + inside) * across + E.lane(across)
+
+        results = template.reduce(row) if team.parts == 1 else {}
+        for anchor, partials in self.partials.items():
+            assert isinstance(anchor.op, P.Reduce)
+            has_one, start = team.member < team.parts, E.identity(anchor.op.kind, partials.dtype)
+            partial = E.select(has_one, ir.load(partials, place(team.member), has_one), start)
+            total = site.builder.register("total", partial, across)
+            results[anchor.output] = template.share(anchor.op.kind, total)
+        if pending is None:
+            template.store(row, number < rows, results)
+        else:
+            total = template.total(pending, row, results)
+            self.partials[pending] = site.scratch("parts", total.dtype, team.parts * rows * across)
+            with site.builder.when((number < rows) & team.member.eq(0)):
+                site.builder.store(self.partials[pending], place(part), total)
+        comment = f"rows of {shape_text(domain)}, {team.size * team.parts} work-items each"
+        site.launch("rows", comment, grid, [team.items])

@@ -35,7 +35,6 @@ def pipeline(
     """Calls `multiply` with this work-item's chunks at every step."""
     stages = _Stages(operands, weights, group, top, column_tile)
     if early:
-        weights.warm(group, column_tile)
         instructions.await_inputs(operands.site.builder)
     if operands.problem().copies and operands.site.target.has_tensor_cores:
         stages.by_copies(multiply)

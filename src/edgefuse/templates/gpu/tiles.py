@@ -76,6 +76,11 @@ class Tile:
         return self.slices * (4 if self.is_matrix else 1)
 
     @property
+    def round_chunks(self) -> int:
+        """How far it gets in one turn of the main loop."""
+        return STAGE_CHUNKS if self.stages else self.step_chunks * self.unroll
+
+    @property
     def row_pitch(self) -> int:
         """Of partial sums in local memory. Padding, here and below, spreads them over its banks."""
         return self.columns + 4 * self.is_matrix
@@ -158,36 +163,44 @@ def candidates(problem: Problem, target: Target) -> Iterator[Tile]:
 
 
 def cycles(problem: Problem, tile: Tile, target: Target) -> float:
-    """A compute unit's time: what its busiest resource needs, and the latency left unhidden."""
+    """A compute unit's time, from the throughput that its groups need and the latency that they
+    cannot hide. The factors are fitted to 3,758 timings of tiles on an H100."""
     groups = problem.groups * _ceil(problem.rows, tile.rows) * _ceil(problem.columns, tile.columns)
     share, warps = _ceil(groups, target.compute_units), tile.items / WARP
     resident = min(
         2048 // tile.items,
-        max(1, _REGISTERS // (tile.items * _registers(problem, tile))),
+        _REGISTERS // (tile.items * _registers(problem, tile)),
         4 * target.local_memory_bytes // max(tile.local_bytes(4), 1),
     )
-    advance = STAGE_CHUNKS if tile.stages else tile.step_chunks * tile.unroll
-    rounds = _ceil(problem.chunks, advance)
-    steps = rounds * advance / tile.step_chunks
-    fetched = tile.item_rows * steps
+    # What one work-item does.
+    rounds = _ceil(problem.chunks, tile.round_chunks)
+    steps = rounds * tile.round_chunks / tile.step_chunks
+    inputs, weights, staged = steps * tile.item_rows, steps * tile.item_columns, 0.0
     if tile.stages:
-        fetched = rounds * _ceil(tile.rows * STAGE_CHUNKS, tile.items)
+        staged = inputs + weights
+        inputs, weights = (
+            rounds * _ceil(n * STAGE_CHUNKS, tile.items) for n in (tile.rows, tile.columns)
+        )
+    scattered, sliced = inputs * (problem.loads - 1), tile.slices > 1
     pairs = tile.item_rows * tile.item_columns
-    accesses = fetched * problem.loads + steps * (
-        tile.item_columns + tile.item_rows * bool(tile.stages)
-    )
-    issued = (
-        steps * pairs * (6 if tile.is_matrix else 4)
-        + 2 * accesses
-        + fetched * (8 * problem.windowed + 12 * (problem.loads - 1))
-        + pairs * (2 if tile.is_matrix else 1) * (8 + 3 * (tile.slices > 1))
+    results = pairs * (1 + tile.is_matrix)
+    instructions = (
+        steps * pairs * (6 if tile.is_matrix else 4.5)
+        + 2 * (inputs + weights + staged)
+        + 7 * inputs * problem.windowed
+        + 27 * scattered
+        + results * (30 / tile.slices + 3 * sliced)
         + 60
     )
+    accesses = 4 * (inputs + weights) + 7.5 * scattered + 2.5 * staged
+    accesses += results * (1 / tile.item_columns + sliced / 4)
+
     traffic = 16 * problem.chunks * (tile.rows + tile.columns)
-    busy = share * max(warps * issued / 4, warps * accesses * 4, traffic / 32)
-    trip = 500 / max(tile.stages - 1, 1)
-    waiting = _ceil(share, resident) * (800 + rounds * trip + issued + 200 * (tile.slices > 1))
-    return math.hypot(busy, waiting * min(1, target.busy_items / 256))
+    busy = share * math.hypot(warps * instructions / 4, warps * accesses, traffic / 60)
+    trip = (690 / (tile.stages - 1) if tile.stages else 425) + 10 * (problem.loads - 1)
+    alone = 260 + rounds * trip + instructions + sliced * (120 + 2 * tile.slices)
+    waiting = max(share / resident, 1) * alone * min(1, target.busy_items / 256)
+    return math.hypot(busy, waiting)
 
 
 @lru_cache(maxsize=1024)

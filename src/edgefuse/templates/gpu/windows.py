@@ -95,7 +95,7 @@ def _ways(site: Site, windows: Windows) -> list[tuple[int, int]]:
 
     def misfit(way: tuple[int, int]) -> tuple[float, int]:
         lanes, run = way
-        return abs(math.log2(min(max(work, 2), 16) / (lanes * run))), run
+        return abs(math.log2(min(max(work, 2), 16) / (lanes * run))), -run
 
     return sorted(((lanes, run) for lanes in widths for run in runs), key=misfit)
 
