@@ -33,15 +33,14 @@ def count_tasks(site: Site, work: float, units: Dim, per_thread: int = _TASKS_PE
     return tasks - tasks % threads if tasks > threads else tasks
 
 
-def task_range(tasks: int, units: Dim) -> tuple[Expr, Expr]:
-    """This task's even share of `range(units)`."""
-    task = ir.group_id(0, E.const(tasks))
-    return task * units // tasks, (task + 1) * units // tasks
+def share(number: Expr, parts: Dim, units: Dim) -> tuple[Expr, Expr]:
+    """The range of one of `parts` even shares of `range(units)`."""
+    return number * units // parts, (number + 1) * units // parts
 
 
 @contextmanager
 def task_loop(builder: Builder, stem: str, tasks: int, units: Dim) -> Iterator[Expr]:
-    start, stop = task_range(tasks, units)
+    start, stop = share(ir.group_id(0, E.const(tasks)), tasks, units)
     with builder.loop(stem, stop, start=start) as unit:
         yield unit if tasks == 1 else builder.let(stem, unit, below=units)
 
@@ -126,7 +125,7 @@ def sweep(
             vector_loop(builder, "at", line, lanes, visit)
         else:
             block, vectors = unit % blocks, line // lanes
-            start, stop = block * vectors // blocks, (block + 1) * vectors // blocks
+            start, stop = share(block, blocks, vectors)
             with builder.loop("at", stop, start=start) as n:
                 visit(builder.let("at", n, below=vectors) * lanes + E.lane(lanes))
             if E.as_expr(line % lanes) is not E.ZERO:

@@ -54,6 +54,19 @@ def test_threads_divide_rows_and_columns():
     check(load_function(function, arrays, "cpu", threads=3), function, arrays)
 
 
+def test_a_low_wide_depthwise_layer_takes_its_channels_in_parts():
+    def function(x, y):
+        return (
+            cases.conv(x, 200, 5, groups=200, padding="same"),
+            cases.quantized(y, 75, 5, groups=75),
+        )
+
+    arrays = [cases.image(3, 96, 200), cases.image(2, 300, 75, I8)]
+    model = load_function(function, arrays, "cpu", threads=4)
+    check(model, function, arrays)
+    assert model.plan.arena_bytes < 2.2 * arrays[0].nbytes
+
+
 def test_symbolic_extents_compile_once():
     def function(x, y, z, *sequence):
         wide = cases.conv(z, 48, 3, padding="same")

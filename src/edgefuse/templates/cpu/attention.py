@@ -26,12 +26,11 @@ from edgefuse.templates.cpu.layer import (
     thread_scratch,
 )
 from edgefuse.templates.cpu.operands import Staged
-from edgefuse.templates.cpu.products import share
 from edgefuse.templates.cpu.sums import Product
 from edgefuse.templates.links import is_attention, row_point
 from edgefuse.templates.rows import spans_row
 from edgefuse.templates.site import Site
-from edgefuse.templates.sweep import count_tasks, shape_text, task_loop, vector_loop
+from edgefuse.templates.sweep import count_tasks, shape_text, share, task_loop, vector_loop
 
 _FORM = Form(F32, F32, F32)
 _FEWEST_QUERIES = 5

@@ -15,12 +15,12 @@ from edgefuse.graph import primitives as P
 from edgefuse.options import Options
 from edgefuse.target import Target
 from edgefuse.templates.cpu.layer import Layer, Sink, thread_room
-from edgefuse.templates.cpu.products import share, split_work
+from edgefuse.templates.cpu.products import split_work
 from edgefuse.templates.cpu.rings import padded_width
-from edgefuse.templates.cpu.stages import Dense, Depthwise, Stage
+from edgefuse.templates.cpu.stages import Dense, Depthwise, Division, Stage
 from edgefuse.templates.cpu.winograd import choose_scheme
 from edgefuse.templates.site import Site
-from edgefuse.templates.sweep import count_tasks, shape_text, task_loop
+from edgefuse.templates.sweep import count_tasks, shape_text, share, task_loop
 
 _LONGEST_CHAIN = 4
 _LARGEST_RING = 1 << 23
@@ -90,6 +90,8 @@ class Bands:
             site, wanted, 1, E.hint(last.outputs) // (4 * lanes) or 1, heavy
         )
         self.bands = min(self.bands, height)
+        if len(layers) == 1 and last.is_depthwise:
+            self.parts = self._channel_parts(-(-wanted // self.bands))
         if isinstance(last.y.shape[0], int):
             self.tasks = min(self.tasks, batch * self.bands * self.parts)
 
@@ -97,9 +99,18 @@ class Bands:
         self.stages: list[Stage] = []
         for layer in reversed(layers):
             kind = Depthwise if layer.is_depthwise else Dense
-            self.stages.insert(0, kind(site, layer, rows, self.tasks, layer is layers[0]))
+            division = Division(rows, self.parts, self.tasks)
+            self.stages.insert(0, kind(site, layer, division, layer is layers[0]))
             if rows > 1:
                 rows = (rows - 1) * layer.window.stride[0] + layer.window.span(0)
+
+    def _channel_parts(self, wanted: int) -> int:
+        """A depthwise layer alone can take a few channels at a time, for a smaller ring."""
+        (layer,), target = self.layers, self.site.target
+        vectors = -(-int(layer.inputs) * 4 // target.vector_bytes)
+        ring = layer.window.span(0) * E.hint(padded_width(layer)) * target.vector_bytes
+        fitting = max(thread_room(self.site, target.l2_bytes // 2) // ring, 1)
+        return -(-vectors // min(fitting, -(-vectors // wanted)))
 
     @staticmethod
     def _weight_bytes(layer: Layer) -> int:
@@ -126,7 +137,8 @@ class Bands:
                 stage.ring.prepare()
         extents = (last.y.shape[0], self.parts, self.bands)
         with task_loop(builder, "unit", self.tasks, E.volume(extents)) as unit:
-            self._batch, self._part, band = E.unflatten(unit, E.exprs(extents))
+            self._batch, part, band = E.unflatten(unit, E.exprs(extents))
+            self.stages[-1].select(part)
             self._filled = [builder.register("filled", E.ZERO) for _ in self.stages]
             start, stop = share(band, self.bands, last.y.shape[1])
             self._compute(len(self.stages) - 1, start, stop, last.store(site))
@@ -152,7 +164,7 @@ class Bands:
                 needed = (end - 1) * window.stride[0] + window.span(0)
                 self._fill(position, first - window.before[0], needed - window.before[0])
                 builder.assign(filled, needed)
-            stage.emit(self._batch, top, end, (self._part, self.parts), sink)
+            stage.emit(self._batch, top, end, sink)
 
     def _fill(self, position: int, start: Expr, stop: Expr) -> None:
         """Puts rows of a stage's input, which may reach into the padding, into its ring."""

@@ -13,7 +13,7 @@ from edgefuse.templates.cpu.operands import Staged, Weights, pack
 from edgefuse.templates.cpu.sums import Product
 from edgefuse.templates.generic import window_taps
 from edgefuse.templates.site import Site
-from edgefuse.templates.sweep import count_tasks, shape_text, task_loop, vector_loop
+from edgefuse.templates.sweep import count_tasks, shape_text, share, task_loop, vector_loop
 
 
 def split_work(site: Site, tasks: int, blocks: int, panels: int, heavy: bool) -> tuple[int, int]:
@@ -29,11 +29,6 @@ def split_work(site: Site, tasks: int, blocks: int, panels: int, heavy: bool) ->
         parts = min(tasks if site.target.uneven_cores else threads, panels)
         return max(blocks, -(-threads // parts)), parts
     return int(round_up(max(blocks, tasks), threads)), 1
-
-
-def share(number: Expr, parts: Dim, units: Dim) -> tuple[Expr, Expr]:
-    """The range of one of `parts` even shares of `range(units)`."""
-    return number * units // parts, (number + 1) * units // parts
 
 
 class Products:

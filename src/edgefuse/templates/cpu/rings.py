@@ -29,11 +29,20 @@ def padded_width(layer: Layer) -> Dim:
 
 class Ring:
     def __init__(
-        self, site: Site, layer: Layer, form: Form, rows: int, tasks: int, first: bool
+        self,
+        site: Site,
+        layer: Layer,
+        form: Form,
+        rows: int,
+        channels: int,
+        tasks: int,
+        first: bool,
     ) -> None:
-        """`rows` of the output are computed at a time. The `first` ring is filled from memory."""
+        """For `rows` of the output and `channels` of the input at a time. The `first` ring of a
+        chain is filled from memory."""
         self.site, self.layer, self.form, window = site, layer, form, layer.window
-        self.lanes, self.channels = site.target.vector_bytes // 4, int(layer.inputs)
+        self.lanes, self.channels = site.target.vector_bytes // 4, channels
+        self.first_channel = E.ZERO
         self.width = padded_width(layer)
         self.stacked = layer.is_depthwise and form.pack > 1
         """Whether each word holds a column's last few rows, the newest in its high bits, so that
@@ -54,7 +63,8 @@ class Ring:
         self.buffer, self.base = thread_scratch(site, "ring", self.dtype, count, tasks)
 
     def _source(self, batch: Expr, row: Expr, column: Expr, channel: Expr) -> Expr:
-        return self.site.load(self.layer.x, (batch, row, column, *self.layer.channel(channel)))
+        channels = self.layer.channel(self.first_channel + channel)
+        return self.site.load(self.layer.x, (batch, row, column, *channels))
 
     def _is_planar(self) -> bool:
         batch, row, column, channel = P.axes_of((*self.layer.x.shape[:3], self.channels))

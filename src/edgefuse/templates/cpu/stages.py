@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
 
 from edgefuse import expr as E
 from edgefuse.expr import Dim, Expr
@@ -11,40 +15,59 @@ from edgefuse.kernel import ir
 from edgefuse.reference import fold
 from edgefuse.templates.cpu import tiles
 from edgefuse.templates.cpu.forms import choose_form
-from edgefuse.templates.cpu.layer import Layer, Sink, pad_axis, thread_scratch
+from edgefuse.templates.cpu.layer import Layer, Sink, pad_axis, round_up, thread_scratch
 from edgefuse.templates.cpu.operands import pack
 from edgefuse.templates.cpu.rings import Ring
 from edgefuse.templates.cpu.sums import Product
 from edgefuse.templates.site import Site
-from edgefuse.templates.sweep import vector_loop
+from edgefuse.templates.sweep import share, vector_loop
 
 _UNROLLED_TAPS = 16
 Place = Callable[[E.Operand], Expr]
 
 
-class Stage:
-    def __init__(self, site: Site, layer: Layer, rows: int, tasks: int, first: bool) -> None:
-        self.site, self.layer, self.rows = site, layer, rows
-        self.form = choose_form(layer, site.target, packed=True)
+@dataclass(frozen=True)
+class Division:
+    """How a stage's work is cut up."""
+
+    rows: int
+    """At a time."""
+    parts: int
+    """Of the output's channels."""
+    tasks: int
+
+
+class Stage(ABC):
+    def __init__(self, site: Site, layer: Layer, division: Division, first: bool) -> None:
+        self.site, self.layer, self.rows, self.parts = site, layer, division.rows, division.parts
+        self.form, self.part = choose_form(layer, site.target, packed=True), E.ZERO
+        self.lanes = site.target.vector_bytes // 4
         self.ring = None
         if not (first and self._reads_in_place()):
-            self.ring = Ring(site, layer, self.form, rows, tasks, first)
+            self.ring = Ring(
+                site, layer, self.form, self.rows, self._channels(), division.tasks, first
+            )
 
     def _reads_in_place(self) -> bool:
         return False
 
-    def emit(
-        self, batch: Expr, start: Expr, stop: Expr, part: tuple[Expr, int], sink: Sink
-    ) -> None:
-        """At most `rows` rows, and of their channels one of so many parts."""
-        raise NotImplementedError
+    def _channels(self) -> int:
+        """How many of the input's channels one part reads."""
+        return int(self.layer.inputs)
+
+    def select(self, part: Expr) -> None:
+        self.part = part
+
+    @abstractmethod
+    def emit(self, batch: Expr, start: Expr, stop: Expr, sink: Sink) -> None:
+        """The selected part of at most `rows` rows."""
 
 
 class Dense(Stage):
     """A convolution of one group, with tiles that lie along a row."""
 
-    def __init__(self, site: Site, layer: Layer, rows: int, tasks: int, first: bool) -> None:
-        super().__init__(site, layer, rows, tasks, first)
+    def __init__(self, site: Site, layer: Layer, division: Division, first: bool) -> None:
+        super().__init__(site, layer, division, first)
         window, form, channels = layer.window, self.form, int(layer.inputs)
         self.width, columns = layer.y.shape[2], int(layer.outputs)
         self.planar = self.ring is not None and self.ring.arrangement == "planes"
@@ -59,7 +82,9 @@ class Dense(Stage):
         weights = pack(site, layer, form, self.tile, run)
         self.product = Product(site, form, self.tile, weights, columns, taps, run)
         if form.w_zero:
-            self.offsets = thread_scratch(site, "offsets", form.total, rows * self.width, tasks)
+            self.offsets = thread_scratch(
+                site, "offsets", form.total, self.rows * self.width, division.tasks
+            )
 
     def __str__(self) -> str:
         return f"tiles of {self.tile}"
@@ -85,9 +110,7 @@ class Dense(Stage):
         start, place = tiles.tile_span(self.site, self.tile.rows, number, self.width)
         return lambda n: start + n, place
 
-    def emit(
-        self, batch: Expr, start: Expr, stop: Expr, part: tuple[Expr, int], sink: Sink
-    ) -> None:
+    def emit(self, batch: Expr, start: Expr, stop: Expr, sink: Sink) -> None:
         builder, product = self.site.builder, self.product
         count, height = E.ceil_div(self.width, self.tile.rows), self.layer.y.shape[1]
 
@@ -122,21 +145,15 @@ class Dense(Stage):
                         backwards=not isinstance(self.width, int),
                     )
 
-        number, parts = part
-        panels = product.panels
-        product.each_panel(E.ZERO, number * panels // parts, (number + 1) * panels // parts, panel)
+        product.each_panel(E.ZERO, *share(self.part, self.parts, product.panels), panel)
 
 
 class Depthwise(Stage):
     """A depthwise convolution or a pooling. Neighbouring outputs share what they load."""
 
-    def __init__(self, site: Site, layer: Layer, rows: int, tasks: int, first: bool) -> None:
-        super().__init__(site, layer, rows, tasks, first)
-        self.lanes, form, (height, across) = (
-            site.target.vector_bytes // 4,
-            self.form,
-            layer.window.size,
-        )
+    def __init__(self, site: Site, layer: Layer, division: Division, first: bool) -> None:
+        super().__init__(site, layer, division, first)
+        form, (height, across) = self.form, layer.window.size
         self.levels = -(-height // form.pack)
         """Words from the top of a window to its bottom."""
         self.width = layer.y.shape[2]
@@ -147,8 +164,12 @@ class Depthwise(Stage):
             self.run = min(range(1, min(most, width) + 1), key=lambda n: -(-width // n) * (n + 2))
         self.start = None
         if not layer.is_pool:
-            data = form.weights(fold(layer.w))
-            start = form.start(data, layer.biased[1])
+            count, last = self._channels(), int(layer.inputs) - self._channels()
+            order = (
+                np.minimum(np.arange(self.parts) * count, last)[:, None] + np.arange(count)
+            ).ravel()
+            data, bias = form.weights(fold(layer.w))[order], layer.biased[1]
+            start = form.start(data, None if bias is None else bias[order])
             if start is not None:
                 self.start = site.constant("bias", pad_axis(start.reshape(-1), 0, self.lanes))
             # The oldest rows of the topmost word are above the window.
@@ -164,10 +185,20 @@ class Depthwise(Stage):
     def __str__(self) -> str:
         return f"runs of {self.run}"
 
-    def emit(
-        self, batch: Expr, start: Expr, stop: Expr, part: tuple[Expr, int], sink: Sink
-    ) -> None:
-        builder, layer = self.site.builder, self.layer
+    def _channels(self) -> int:
+        """Parts are whole vectors, and the last overlaps the one before."""
+        channels = int(self.layer.inputs)
+        return min(int(round_up(-(-channels // self.parts), self.lanes)), channels)
+
+    def select(self, part: Expr) -> None:
+        assert self.ring is not None
+        self.part, last = part, int(self.layer.inputs) - self._channels()
+        first = E.minimum(part * self._channels(), last)
+        self.ring.first_channel = self.site.builder.let("channel", first, below=last + 1)
+
+    def emit(self, batch: Expr, start: Expr, stop: Expr, sink: Sink) -> None:
+        assert self.ring is not None
+        builder, layer, offset = self.site.builder, self.layer, self.ring.first_channel
         with builder.loop("line", stop - start) as line:
             row = builder.let("row", start + line, below=layer.y.shape[1])
 
@@ -178,17 +209,19 @@ class Depthwise(Stage):
                     totals = list(enumerate(self._sums(row, first, self.run, vector)))
                     for n, total in totals if isinstance(self.width, int) else reversed(totals):
                         result = builder.let("y", ir.shuffle(total, range(channels.lanes)))
-                        sink((batch, row, place(n), *layer.channel(channels)), result)
+                        point = (batch, row, place(n), *layer.channel(offset + channels))
+                        sink(point, result)
 
-            vector_loop(builder, "channel", layer.outputs, self.lanes, sweep)
+            vector_loop(builder, "channel", self._channels(), self.lanes, sweep)
 
     def _sums(self, row: Expr, first: Expr, count: int, channels: Expr) -> list[Expr]:
         builder, op, form, ring = self.site.builder, self.layer.op, self.form, self.ring
         assert ring is not None
         window, (height, across) = op.window, op.window.size
         start = E.identity(op.kind if isinstance(op, P.Pool) else "add", form.total)
+        packed = self.part * self._channels() + channels
         if self.start is not None:
-            start = ir.load(self.start, channels)
+            start = ir.load(self.start, packed)
         totals = [builder.register("sum", start, self.lanes) for _ in range(count)]
 
         def add(level: Expr, taps: list[Expr]) -> None:
@@ -205,7 +238,7 @@ class Depthwise(Stage):
                     if isinstance(op, P.Pool):
                         builder.assign(total, E.binary(op.kind, total, x))
                         continue
-                    place = (channels // self.lanes * self.levels + level) * across + tap
+                    place = (packed // self.lanes * self.levels + level) * across + tap
                     w = ir.load(self.weights, place * self.lanes + E.lane(self.lanes))
                     builder.assign(total, form.accumulate(total, x, form.words(w)))
 

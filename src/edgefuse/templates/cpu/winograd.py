@@ -21,10 +21,10 @@ from edgefuse.templates.cpu import tiles
 from edgefuse.templates.cpu.forms import Form
 from edgefuse.templates.cpu.layer import Layer, pad_axis, thread_room, thread_scratch
 from edgefuse.templates.cpu.operands import Packed
-from edgefuse.templates.cpu.products import share, split_work
+from edgefuse.templates.cpu.products import split_work
 from edgefuse.templates.cpu.sums import Product
 from edgefuse.templates.site import Site, empty_aligned
-from edgefuse.templates.sweep import count_tasks, shape_text, task_loop, vector_loop
+from edgefuse.templates.sweep import count_tasks, shape_text, share, task_loop, vector_loop
 
 Transform = Callable[[Sequence[Expr]], list[Expr]]
 _BYTES_A_CYCLE = 8

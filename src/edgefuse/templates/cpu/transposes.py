@@ -1,0 +1,109 @@
+"""Elementwise work that reads along one axis and writes along another.
+
+A square tile is computed in vectors along the first, turned in registers, and stored in vectors
+along the second.
+"""
+
+from __future__ import annotations
+
+from edgefuse import expr as E
+from edgefuse.dtypes import BOOL
+from edgefuse.expr import Expr
+from edgefuse.fusion.inlining import operations
+from edgefuse.graph import primitives as P
+from edgefuse.kernel import ir
+from edgefuse.templates.cpu.operands import transposed
+from edgefuse.templates.site import Site
+from edgefuse.templates.sweep import count_tasks, shape_text, spread, task_loop, vector_loop
+
+_FEWEST_ELEMENTS = 2048
+_SHORTEST_AXIS = 4
+
+
+def emit(site: Site) -> bool:
+    group = site.group
+    y, shape = group.stored[0], group.domain
+    if (
+        group.stored[1:]
+        or E.hint(y.size) < _FEWEST_ELEMENTS
+        or y.dtype.is_narrow
+        or y.dtype is BOOL
+    ):
+        return False
+    *others, written = [n for n in site.storage.order(y) if shape[n] != 1]
+    choices = [n for n in others if isinstance(shape[n], int) and shape[n] >= _SHORTEST_AXIS]
+    if not choices or E.hint(shape[written]) < _SHORTEST_AXIS:
+        return False
+    scattered = _scattered_loads(site, written)
+    if not scattered:
+        return False
+    fewest, read = min((_scattered_loads(site, n), n) for n in choices)
+    if 2 * fewest > scattered:
+        return False
+    _Tiles(site, read, written).emit([n for n in others if n != read])
+    return True
+
+
+def _scattered_loads(site: Site, axis: int) -> int:
+    """How many loads go lane by lane if vectors lie along `axis`."""
+    group = site.group
+    point = list(P.axes_of(group.domain))
+    vectors = E.as_expr(E.larger(group.domain[axis] // _SHORTEST_AXIS, 1))
+    point[axis] = E.coordinate("probe", vectors) * _SHORTEST_AXIS + E.lane(_SHORTEST_AXIS)
+    parts = E.postorder([site.evaluate(group, group.stored[0], point, {})])
+    lines = [E.lane_stride(part.args[0]) for part in parts if part.op == "load"]
+    return sum(line is None or line[1] not in (0, 1) for line in lines)
+
+
+class _Tiles:
+    def __init__(self, site: Site, read: int, written: int) -> None:
+        self.site, self.read, self.written = site, read, written
+        (self.y,), self.shape = site.group.stored, site.group.domain
+        self.side = site.target.vector_bytes // 4
+        self.tile = site.builder.array("tile", self.y.dtype, self.side * self.side)
+
+    def emit(self, outer: list[int]) -> None:
+        site, shape, side, builder = self.site, self.shape, self.side, self.site.builder
+        whole, rest = divmod(int(shape[self.read]), side)
+        strips = whole + bool(rest)
+        units = E.volume(shape[n] for n in outer) * strips
+        cost = sum(map(operations, site.group.nodes))
+        tasks = count_tasks(site, E.hint(self.y.size) * (cost + 6) / side, units)
+        with task_loop(builder, "strip", tasks, units) as unit:
+            index = spread([E.ZERO] * len(shape), outer, unit // strips, shape)
+            strip = unit % strips
+            if whole:
+                with builder.when(strip < whole):
+                    self._strip(index, builder.let("strip", strip, below=whole) * side, side)
+            if rest:
+                with builder.when(strip >= whole):
+                    self._strip(index, E.const(whole * side), rest)
+        comment = f"transpose over {shape_text(shape)}, in tiles of {side}x{side}"
+        site.launch("transposing_map" if cost else "copy", comment, [tasks])
+
+    def _strip(self, index: P.Index, start: Expr, height: int) -> None:
+        """`height` places from `start` on the axis that is read, and all of the other."""
+        site, side, builder = self.site, self.side, self.site.builder
+
+        def point(read: Expr, written: Expr) -> P.Index:
+            places = {self.read: read, self.written: written}
+            return tuple(places.get(axis, position) for axis, position in enumerate(index))
+
+        def visit(along: Expr) -> None:
+            width, first = along.lanes, along - E.lane(along.lanes)
+            if 1 in (width, height):
+                site.store(point(start + E.lane(height), along))
+                return
+            with builder.loop("line", width) as n:
+                at = point(start + E.lane(height), first + n)
+                value = site.evaluate(site.group, self.y, at, {})
+                builder.store(self.tile, n * side + E.lane(height), value)
+            lines = [
+                builder.let("line", ir.load(self.tile, min(n, width - 1) * side + E.lane(side)))
+                for n in range(side)
+            ]
+            for n, column in enumerate(transposed(lines)[:height]):
+                buffer, position = site.address(self.y, point(start + n, along), writable=True)
+                builder.store(buffer, position, ir.shuffle(column, range(width)).cast(buffer.dtype))
+
+        vector_loop(builder, "at", self.shape[self.written], side, visit)
