@@ -75,7 +75,7 @@ def test_a_capped_device_gets_several_buffers(device):
     arena = ef.Arena(altered(device, max_allocation=x.nbytes * 3 // 2))
     model = ef.load(graph, arena=arena)
     assert_matches(model.run([x])["y"], expected)
-    (workspace,) = arena._workspaces.values()
+    (workspace,) = arena._workspaces.by_driver.values()
     assert len(workspace.buffers) == 3
     with pytest.raises(ef.DeviceError, match="at most"):
         ef.load(graph, altered(device, max_allocation=x.nbytes // 2))

@@ -97,7 +97,7 @@ def test_a_faulty_driver_gives_way_with_a_warning(install, monkeypatch, fault):
 def test_a_fault_in_a_run_leaves_the_model_usable(device, monkeypatch):
     model, x = ef.load(SMALL, device), noise(4, WIDTH)
     model.run([x])
-    (workspace,) = model._engine.pool.idle[0].values()
+    (workspace,) = model._engine.pool.members[0].by_driver.values()
     executable = model._latest.variant.executables[0]
     with monkeypatch.context() as patch:
         patch.setattr(workspace.recording(executable, ()).replay, "run", Pretender._fail)

@@ -45,7 +45,9 @@ CASES = {
     "conv2d": (lambda x: ops.conv2d(x, W, BIAS, padding="same"), convolved),
     "strided": (lambda x: ops.conv2d(x, W, BIAS, stride=2, padding=1), lambda x: convolved(x, 2)),
     "dense": (lambda x: ops.dense(x, W[:, 0, 0], BIAS), lambda x: x @ W[:, 0, 0].T + BIAS),
-    "matmul": (lambda x: ops.matmul(x, ops.transpose(x, (0, 1, 3, 2))), lambda x: x @ x.swapaxes(2, 3)),
+    "matmul": (
+        lambda x: ops.matmul(x, ops.transpose(x, (0, 1, 3, 2))), lambda x: x @ x.swapaxes(2, 3),
+    ),
     "max_pool2d": (lambda x: ops.max_pool2d(x, size=2), lambda x: windows(x, 2, 2).max((4, 5))),
     "average_pool2d": (
         lambda x: ops.average_pool2d(x, size=3, stride=1), lambda x: windows(x, 3).mean((4, 5)),
@@ -71,7 +73,7 @@ CASES = {
     ),
     "quantize": (lambda x: ops.quantize(x, scale=0.01, zero_point=3), quantized),
     "dequantize": (
-        lambda x: ops.dequantize(ops.quantize(x, scale=0.01, zero_point=3), scale=ROW, zero_point=3),
+        lambda x: ops.dequantize(CASES["quantize"][0](x), scale=ROW, zero_point=3),
         lambda x: (quantized(x).astype(int) - 3) * ROW,
     ),
     "integers": (

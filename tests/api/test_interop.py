@@ -127,6 +127,13 @@ def test_the_caller_s_queue_and_buffers(queue):
     assert x.native == buffer
     assert_array_equal(result, X * 2 + 1)
 
+    buffer.release()
+    ours = y.native
+    y.close()
+    assert_array_equal(x.numpy(), X)
+    cl.enqueue_copy(queue, result, ours)
+    assert_array_equal(result, X * 2 + 1)
+
     both = pyopencl.array.to_device(queue, np.concatenate([X, -X]))
     model.run([both[1:]], out={"y": both[:1]})
     assert_array_equal(both.get(), np.concatenate([-2 * X + 1, -X]))

@@ -4,9 +4,11 @@ import gc
 import multiprocessing
 import os
 import pickle
+import signal
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -46,7 +48,6 @@ def test_threads_give_the_serial_answers(backend, shared):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
-    assert len(one._engine.pool.idle) <= one._engine.pool._limit <= 8
 
 
 def test_stateful_runs_take_turns(backend):
@@ -55,6 +56,47 @@ def test_stateful_runs_take_turns(backend):
     with ThreadPoolExecutor(8) as pool:
         totals = list(pool.map(lambda _: model.run(feeds)["y0"][0, 0], range(200)))
     assert sorted(totals) == list(range(1, 201))
+
+
+def test_arenas_are_made_as_needed_and_no_more_than_the_bound(monkeypatch):
+    monkeypatch.setattr("edgefuse.api.engine.usable_cpus", lambda: 3)
+    inside, most, together = [], [], threading.Barrier(3)
+
+    def meet(x):
+        if threading.current_thread() is not threading.main_thread():
+            inside.append(None)
+            most.append(len(inside))
+            if len(most) <= 3:
+                together.wait(60)
+            inside.pop()
+        return x
+
+    b = ef.Builder()
+    b.output("y", ef.host_op(meet)(b.input("x", X.shape) + 1))
+    model = ef.load(b.graph(), "cpu")
+    model.run([X])
+    assert [bool(each.by_driver) for each in model._engine.pool.members] == [True, False, False]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda _: model.run([X]), range(40)))
+    assert max(most) == 3
+
+
+def test_an_interrupt_at_any_moment_leaves_the_model_usable():
+    feeds = [np.ones_like(STEP), np.array([0], np.int32)]
+    model = load_function(running_sum, feeds, "cpu")
+    model.run(feeds)
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for n in range(300):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, (100 + n) * 1e-6)
+                for _ in range(1_000_000):
+                    model.run(feeds)
+            assert not any(x.lock.locked() for x in (model._state, *model._engine.pool.members))
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    assert len(np.unique(variables_of(model)["total"])) == 1
 
 
 def resources():
@@ -134,12 +176,11 @@ def test_a_forked_process_runs_cpu_and_refuses_a_gpu(kernel_backend):
             theirs.send(str(error))
 
     # As if other threads were in the middle of runs.
-    pool = model._engine.pool
-    lent = [pool.borrow() for _ in range(pool._limit)]
     child = context.Process(target=work, daemon=True)
-    child.start()
-    for workspaces in lent:
-        pool.give_back(workspaces)
+    with ExitStack() as turns:
+        for workspaces in model._engine.pool.members:
+            turns.enter_context(workspaces.lock)
+        child.start()
     assert ours.poll(120)
     answer = ours.recv()
     child.join()

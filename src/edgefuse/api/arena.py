@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,9 +11,8 @@ from edgefuse.api.device import Device
 from edgefuse.api.device import device as device_named
 from edgefuse.api.tensor import Backing
 from edgefuse.errors import InputError
-from edgefuse.runtime.pool import Pool
 from edgefuse.runtime.region import Region
-from edgefuse.runtime.workspace import Workspace, Workspaces
+from edgefuse.runtime.workspace import Pool
 
 
 class Arena:
@@ -22,10 +20,8 @@ class Arena:
 
     def __init__(self, device: Device | str) -> None:
         self.device = device if isinstance(device, Device) else device_named(device)
-        workspaces = Workspaces()
-        self._pool = Pool(lambda: workspaces, 1)
-        self._workspaces = workspaces
-        self._asleep: list[Workspace] = []
+        self._pool = Pool(1)
+        (self._workspaces,) = self._pool.members
         self._tensors: WeakKeyDictionary[Backing, Callable[[], Region]] = WeakKeyDictionary()
         self._is_closed = False
 
@@ -38,63 +34,51 @@ class Arena:
     def __reduce__(self) -> Any:
         raise InputError("an Arena cannot be pickled or copied")
 
-    @contextmanager
-    def _between_runs(self) -> Iterator[Workspaces]:
-        workspaces = self._pool.borrow()
-        try:
-            yield workspaces
-        finally:
-            self._pool.give_back(workspaces)
-
     @property
     def nbytes(self) -> int:
         """What it holds for its models now."""
-        held = list(self._workspaces.values())
+        held = list(self._workspaces.by_driver.values())
         return sum(buffer.nbytes for workspace in held for buffer in workspace.buffers)
 
     def _adopt(self, backing: Backing) -> None:
         region = backing.region
         assert region is not None
-        with self._between_runs() as workspaces:
-            workspaces.require_memory()
+        with self._workspaces.lock:
+            self._workspaces.require_memory()
             self._tensors[backing] = partial(
                 region.sharing.empty, region.shape, region.dtype, region.strides
             )
 
     def release(self) -> None:
         """Frees the memory, after any run in progress. Tensors made in it lose their content."""
-        with self._between_runs() as workspaces:
+        with self._workspaces.lock:
             if any(backing.mappings for backing in self._tensors):
                 raise InputError("a tensor of the arena is mapped; unmap it first")
-            self._release(workspaces)
+            self._release()
 
-    def _release(self, workspaces: Workspaces) -> None:
-        self._asleep += workspaces.values()
-        workspaces.clear()
-        for workspace in self._asleep:
-            workspace.release()
+    def _release(self) -> None:
+        why = "closed" if self._is_closed else "released; call its acquire() first"
+        self._workspaces.refusal = f"the arena is {why}"
+        self._workspaces.release()
         for backing in self._tensors:
             backing.region = None
-        why = "closed" if self._is_closed else "released; call its acquire() first"
-        workspaces.refusal = f"the arena is {why}"
 
     def acquire(self) -> None:
         """Allocates what `release` freed."""
-        with self._between_runs() as workspaces:
+        with self._workspaces.lock:
             if self._is_closed:
-                workspaces.require_memory()
-            for workspace in self._asleep:
+                self._workspaces.require_memory()
+            for workspace in self._workspaces.by_driver.values():
                 workspace.reserve()
             for backing, allocate in self._tensors.items():
                 backing.region = backing.region or allocate()
-            workspaces.update((workspace.driver, workspace) for workspace in self._asleep)
-            self._asleep, workspaces.refusal = [], None
+            self._workspaces.refusal = None
 
     def close(self) -> None:
         """Frees the memory for good."""
-        with self._between_runs() as workspaces:
+        with self._workspaces.lock:
             self._is_closed = True
-            self._release(workspaces)
+            self._release()
 
 
 def checked_arena(arena: object) -> Arena:

@@ -18,9 +18,9 @@ from edgefuse.api.variant import Instance, Variant, extents_by_key, sizes_for
 from edgefuse.compiler.stages import Sample
 from edgefuse.dtypes import dtype_of
 from edgefuse.errors import DeviceError, ModelError
-from edgefuse.runtime.pool import Pool, Turn
 from edgefuse.runtime.quotas import usable_cpus
-from edgefuse.runtime.workspace import Workspaces
+from edgefuse.runtime.turns import Turns
+from edgefuse.runtime.workspace import Pool
 
 Shapes = Mapping[str, tuple[int, ...]]
 Item = TypeVar("Item")
@@ -37,14 +37,14 @@ class Engine:
         interface: Interface,
         lineup: Lineup,
         compilation: Compilation,
-        pool: Pool[Workspaces] | None = None,
+        pool: Pool | None = None,
     ) -> None:
         self.origin, self.interface, self.lineup = origin, interface, lineup
-        self.pool = pool or Pool(Workspaces, max(2, min(usable_cpus(), _MOST_ARENAS)))
+        self.pool = pool or Pool(max(2, min(usable_cpus(), _MOST_ARENAS)))
         self.names = [spec.name for spec in interface.inputs]
         self.shortcuts: dict[tuple[Any, ...], Shortcut] = {}
         self._compilation = compilation
-        self._compiling = Turn()
+        self._compiling = Turns()
         self._variants: tuple[Variant, ...] = ()
         """Oldest first: those have the most extents built in, and so are the fastest."""
         self._favourites: dict[tuple[Any, ...], Instance] = {}
@@ -84,13 +84,11 @@ class Engine:
         instance = self._favourites.get(key) or self.instance(shapes, seen, sample)
         while True:
             try:
-                with state.turn if instance.variant.schedule.variables else nullcontext():
-                    workspaces = self.pool.borrow()
-                    try:
+                with state.lock if instance.variant.schedule.variables else nullcontext():
+                    workspaces = self.pool.pick()
+                    with workspaces.lock:
                         execution = Execution(instance, workspaces, timings)
                         outputs, following = execution.run(list(feeds.values()), out, state)
-                    finally:
-                        self.pool.give_back(workspaces)
                     if following and timings is None:
                         state.commit(following)
             except GuardError as failure:
@@ -113,7 +111,7 @@ class Engine:
         variant = self._find(shapes, seen)
         if variant is None:
             made = sample()
-            with self._compiling:
+            with self._compiling.lock:
                 variant = self._find(shapes, seen) or self._add(made, shapes)
         sizes = sizes_for(variant.schedule, shapes, {})
         assert sizes is not None
@@ -138,7 +136,7 @@ class Engine:
 
     def preview(self, sample: Sample) -> Variant:
         """A variant for guessed inputs. It is not kept, lest real ones count as a second shape."""
-        with self._compiling:
+        with self._compiling.lock:
             return self._compilation.variant(sample, frozenset(), self.drivers)
 
     def _build(self, sample: Sample, varying: frozenset[str]) -> Variant:
@@ -162,12 +160,10 @@ class Engine:
         sizes = sizes_for(variant.schedule, shapes, variant.observed)
         if sizes is None:  # It is from the cache, and was traced with other sizes from data.
             return
-        workspaces = self.pool.borrow()
-        try:
+        workspaces = self.pool.pick()
+        with workspaces.lock:
             for executable in () if workspaces.refusal else variant.executables.values():
-                workspaces[executable.driver].recording(executable, executable.key(sizes))
-        finally:
-            self.pool.give_back(workspaces)
+                workspaces.on(executable.driver).recording(executable, executable.key(sizes))
 
 
 def remember(known: dict[Any, Item], key: Any, item: Item) -> None:

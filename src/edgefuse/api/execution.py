@@ -169,7 +169,7 @@ class Execution:
         return found
 
     def _launch(self, position: int, stage: Compute, executable: Executable) -> None:
-        workspace = self._workspaces[executable.driver]
+        workspace = self._workspaces.on(executable.driver)
         replay, groups = workspace.recording(executable, executable.key(self.sizes))
         arguments = [self._input(n, workspace) for n in stage.inputs]
         arguments += [self._output(n, workspace) for n in stage.outputs]

@@ -24,9 +24,8 @@ from edgefuse.errors import InputError
 from edgefuse.graph import NeedsDataError
 from edgefuse.importers import Request
 from edgefuse.options import Options
-from edgefuse.runtime.pool import Pool
 from edgefuse.runtime.quotas import usable_cpus
-from edgefuse.runtime.workspace import Workspaces
+from edgefuse.runtime.workspace import Pool
 
 CustomOps = Mapping[str, Callable[..., Any]]
 _MOST_THREADS = 256
@@ -156,7 +155,7 @@ class Recipe:
             threads=int(threads),
         )
 
-    def _pool(self, lineup: Lineup) -> Pool[Workspaces] | None:
+    def _pool(self, lineup: Lineup) -> Pool | None:
         if self.arena is None:
             return None
         arena = checked_arena(self.arena)

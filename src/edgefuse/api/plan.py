@@ -154,7 +154,8 @@ class _Describer:
         ports = (*program.inputs, *program.outputs)
         ids = dict(zip(ports, (*stage.inputs, *stage.outputs), strict=True))
         # A model's tensor is listed once, though views of it that bear its name may be virtual.
-        stored = {t.name for t in (*self._tensors, *program.tensors) if t.role != "virtual"}
+        stored = {tensor.name for tensor in self._tensors[: len(self._schedule.slots)]}
+        stored |= {tensor.name for tensor in program.tensors if tensor.role != "virtual"}
         inner = [
             n
             for n, tensor in enumerate(program.tensors)

@@ -86,7 +86,7 @@ class SavedModel:
                 raise ModelError(f"the data files of {request.name} changed while it was loaded")
             self._write("programs", key, (interface, external))
         self._key = key_of(key, external)
-        return interface  # type: ignore[no-any-return]
+        return interface
 
     def _external_digests(self, names: list[str]) -> dict[str, str] | None:
         folder = self._origin.request.folder

@@ -18,8 +18,7 @@ from edgefuse.api.variant import Instance, is_remote
 from edgefuse.compiler.stages import Compute
 from edgefuse.dtypes import Array
 from edgefuse.errors import InputError
-from edgefuse.runtime.pool import Pool
-from edgefuse.runtime.workspace import Workspaces
+from edgefuse.runtime.workspace import Pool
 
 _DENSE_AND_ALIGNED = 0x101
 """In `flags.num`."""
@@ -27,7 +26,7 @@ _DENSE_AND_ALIGNED = 0x101
 
 def signature(arrays: Iterable[Any]) -> tuple[Any, ...] | None:
     """What a shortcut depends on. None unless all are arrays that a kernel can use as they are."""
-    parts = []
+    parts: list[Any] = []
     for x in arrays:
         if type(x) is not np.ndarray or x.flags.num & _DENSE_AND_ALIGNED != _DENSE_AND_ALIGNED:
             return None
@@ -97,9 +96,7 @@ class Shortcut:
                     results[n] = np.empty(shape, dtype)
         return results
 
-    def run(
-        self, pool: Pool[Workspaces], state: State, feeds: list[Any], out: Any
-    ) -> dict[str, Any] | None:
+    def run(self, pool: Pool, state: State, feeds: list[Any], out: Any) -> dict[str, Any] | None:
         """The outputs, or None if this run must take the general path."""
         if out is None:
             results = [np.empty(shape, dtype) for shape, dtype in self._results]
@@ -108,7 +105,7 @@ class Shortcut:
         else:
             return None
         if self._variables:
-            with state.turn:
+            with state.lock:
                 values = [on_host(state.read(slot.name, slot.data)) for slot in self._variables]  # type: ignore[arg-type]
                 self._launch(pool, feeds + values, results, out)
                 state.commit({name: results[n] for name, n in self._assigned.items()})
@@ -116,19 +113,15 @@ class Shortcut:
             self._launch(pool, feeds, results, out)
         return {name: results[n] for name, n in self._names.items()}
 
-    def _launch(
-        self, pool: Pool[Workspaces], slots: list[Array], results: list[Array], out: Any
-    ) -> None:
+    def _launch(self, pool: Pool, slots: list[Array], results: list[Array], out: Any) -> None:
         arguments: list[Any] = [slots[n] for n in self._inputs] + results
-        workspaces = pool.borrow()
-        try:
-            workspace = workspaces[self._driver]
+        workspaces = pool.pick()
+        with workspaces.lock:
+            workspace = workspaces.on(self._driver)
             if self._imports:
                 fed = len(self._inputs)
                 for n in [*range(fed), *(fed + self._names[name] for name in out or ())]:
                     arguments[n] = workspace.imported(n, arguments[n])
             workspace.recording(self._executable, self._key).replay.run(arguments)
-        finally:
-            pool.give_back(workspaces)
         if self._status is not None and (code := int(results[self._status])):
             raise InputError(self.instance.variant.schedule.messages[code - 1])

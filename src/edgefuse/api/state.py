@@ -8,17 +8,19 @@ from edgefuse.api.feeds import Data
 from edgefuse.dtypes import Array
 from edgefuse.errors import ModelError
 from edgefuse.runtime.driver import Driver
-from edgefuse.runtime.pool import Turn
 from edgefuse.runtime.region import Region
 from edgefuse.runtime.sharing import sharing_of
+from edgefuse.runtime.turns import Turns
 
 
-class State:
-    """A run writes the next values beside the present ones, so a failed run changes nothing."""
+class State(Turns):
+    """A run writes the next values beside the present ones, so a failed run changes nothing.
+
+    It holds the lock from reading the values to committing the next.
+    """
 
     def __init__(self) -> None:
-        self.turn = Turn()
-        """Held from reading the values to committing the next."""
+        super().__init__()
         self._values: dict[str, Data] = {}
         self._spares: dict[str, Region] = {}
 
@@ -43,19 +45,20 @@ class State:
         return spare
 
     def commit(self, values: Mapping[str, Data]) -> None:
-        before, self._values = self._values, {**self._values, **values}
+        """In this order, an interrupt never leaves a value that is also a spare."""
+        before, self._spares = self._values, {}
+        self._values = {**before, **values}
         for name in values:
-            self._spares.pop(name, None)
             if isinstance(old := before.get(name), Region):
                 self._spares[name] = old
 
     def replace(self, values: Mapping[str, Array]) -> None:
-        with self.turn:
+        with self.lock:
             self._values = dict(values)
 
     def arrays(self) -> dict[str, Array]:
         """Copies of the values that are no longer the first."""
-        with self.turn:
+        with self.lock:
             return {
                 name: value.read() if isinstance(value, Region) else value.copy()
                 for name, value in self._values.items()

@@ -166,7 +166,8 @@ class Tensor:
         quantization = self.quantization
         if quantization and quantization.axis is not None:
             start, size = origin[quantization.axis], shape[quantization.axis]
-            parts = [x[start : start + size] if np.ndim(x) else x for x in quantization[:2]]  # type: ignore[index]
+            whole: tuple[Any, ...] = quantization[:2]
+            parts = [x[start : start + size] if np.ndim(x) else x for x in whole]
             quantization = Quantization(parts[0], parts[1], quantization.axis)
         window = (tuple(map(operator.add, self._origin, origin)), shape)
         return Tensor(self.device, backing, quantization, window)

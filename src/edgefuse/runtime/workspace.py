@@ -6,6 +6,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from edgefuse.runtime.driver import Address, Argument, Driver, Memory, Replay
 from edgefuse.runtime.executable import Executable, Sizes
 from edgefuse.runtime.region import Region
 from edgefuse.runtime.sharing import sharing_of
+from edgefuse.runtime.turns import Turns
 
 _RECORDINGS_KEPT = 32
 """For each program. A shape that has dropped out is planned again, never compiled."""
@@ -107,16 +109,46 @@ class Workspace:
         return array
 
 
-class Workspaces(dict[Driver, Workspace]):
-    """One for each device that a run uses."""
+class Workspaces(Turns):
+    """One for each device that a run uses. Hold the lock to use them."""
 
-    refusal: str | None = None
-    """Why no memory may be used now."""
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_driver: dict[Driver, Workspace] = {}
+        self.refusal: str | None = None
+        """Why no memory may be used now."""
 
     def require_memory(self) -> None:
         if self.refusal:
             raise InputError(self.refusal)
 
-    def __missing__(self, driver: Driver) -> Workspace:
-        self.require_memory()
-        return self.setdefault(driver, Workspace(driver))
+    def on(self, driver: Driver) -> Workspace:
+        if self.refusal or driver not in self.by_driver:
+            self.require_memory()
+            self.by_driver[driver] = Workspace(driver)
+        return self.by_driver[driver]
+
+    def release(self) -> None:
+        for workspace in self.by_driver.values():
+            workspace.release()
+
+    def abandon(self) -> None:
+        super().abandon()
+        for workspace in self.by_driver.values():
+            if not workspace.driver.target.has_work_groups:  # A GPU's cannot be touched at all.
+                workspace.release()
+
+
+class Pool:
+    """Workspaces for `count` runs at once. Each allocates only when a run first needs it."""
+
+    def __init__(self, count: int) -> None:
+        self.members = [Workspaces() for _ in range(count)]
+        self._queues = cycle(self.members)
+
+    def pick(self) -> Workspaces:
+        """The first that is free, or else one to wait for."""
+        for workspaces in self.members:
+            if not workspaces.lock.locked():
+                return workspaces
+        return next(self._queues)

@@ -168,15 +168,15 @@ class OpenCLSharing(Sharing):
             raise InputError(f"its strides {strides} are negative, or leave its buffer")
         if buffer.flags & cl.mem_flags.WRITE_ONLY:
             raise InputError("the buffer is write-only, and kernels may read what they write")
-        address = Address(OpenCLMemory(self.driver, buffer, buffer.size), offset)
+        address = Address(OpenCLMemory(self.driver, _retained(buffer, buffer), buffer.size), offset)
         writable = not buffer.flags & cl.mem_flags.READ_ONLY
         return Region(self, address, shape, dtype, strides), writable
 
     def native(self, region: Region) -> cl.Buffer:
-        return _buffer(region.address.memory)
+        return _retained(_buffer(region.address.memory), region)
 
     def locate(self, address: Address) -> tuple[object, int]:
-        buffer = _buffer(address.memory)
+        buffer: Any = _buffer(address.memory)
         whole = buffer.associated_memobject
         return (whole or buffer).int_ptr, address.offset + (buffer.offset if whole else 0)
 
@@ -226,6 +226,13 @@ class OpenCLSharing(Sharing):
 def _buffer(memory: Memory) -> cl.Buffer:
     assert isinstance(memory, OpenCLMemory)
     return memory.buffer
+
+
+def _retained(buffer: cl.Buffer, owner: object) -> cl.Buffer:
+    """Another handle, which survives a `release` of the first, and keeps host memory alive."""
+    handle: Any = cl.Buffer.from_int_ptr(buffer.int_ptr)
+    handle.owner = owner
+    return handle  # type: ignore[no-any-return]
 
 
 def _access(data: Array) -> int:

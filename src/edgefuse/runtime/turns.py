@@ -1,0 +1,30 @@
+"""Locks that a forked child finds free, whichever thread held them in the parent."""
+
+from __future__ import annotations
+
+import os
+import threading
+from weakref import WeakValueDictionary
+
+_all: WeakValueDictionary[int, Turns] = WeakValueDictionary()
+
+
+class Turns:
+    """Take a turn by `with turns.lock`. Ctrl-C cannot come between that lock and its block."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        _all[id(self)] = self
+
+    def abandon(self) -> None:
+        """Called in a child, for a turn that a thread of the parent was in the middle of."""
+        self.lock = threading.Lock()
+
+
+def _after_fork() -> None:
+    for turns in list(_all.values()):
+        if turns.lock.locked():
+            turns.abandon()
+
+
+os.register_at_fork(after_in_child=_after_fork)
