@@ -59,10 +59,9 @@ def assert_cases_equal_litert(graph, backend, **how):
     assert_equals_litert(graph, backend, **how)
 
 
-def assert_cases_equal(graph, backend, expected, data=None):
+def assert_cases_equal(graph, backend, expected):
     """For operators that LiteRT cannot run. `expected` has the data of each output tensor."""
-    thin_out(graph, backend)
-    actual = ef.load(data or graph.build(), backend).run(graph.feeds)
+    actual = ef.load(graph.build(), backend).run(graph.feeds)
     assert_all_match(actual, {graph.name_of(n): expected[n] for n in graph.graph.outputs})
 
 

@@ -57,9 +57,9 @@ def detector(dtype, background=1, width=4, **settings):
     ],
     ids=str,
 )
-def test_post_processing(backend, dtype, settings):
+def test_post_processing(dtype, settings):
     g = detector(dtype, **settings)
-    oracle, model = LiteRT(g.build()), ef.load(g.build(), backend)
+    oracle, model = LiteRT(g.build()), ef.load(g.build(), "reference")
     for feeds in fresh_feeds(g, 3):
         expected = oracle.run(feeds)
         *rows, count = expected.values()
@@ -68,8 +68,9 @@ def test_post_processing(backend, dtype, settings):
         assert_all_match(model.run(feeds), expected)
 
 
-def test_key_points_after_a_box_are_skipped():
-    assert_equals_litert(detector("float32", width=8), "reference")
+def test_both_kinds_of_suppression_on_every_backend(backend):
+    assert_equals_litert(detector("uint8"), backend)
+    assert_equals_litert(detector("float32", width=8, use_regular_nms=True), backend)
 
 
 def test_scores_for_too_few_classes_are_refused():

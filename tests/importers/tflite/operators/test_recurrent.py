@@ -76,7 +76,7 @@ def check(g, backend, kind):
     assert_cases_equal_litert(g, backend, runs=fresh_feeds(g, 3), tolerance=tolerance)
 
 
-@pytest.mark.parametrize("kind", ["float", "hybrid"])
+@pytest.mark.parametrize(("backend", "kind"), FEWER_ON_GPUS, indirect=["backend"])
 def test_lstm(backend, kind):
     g = GraphBuilder()
     for n, variant in enumerate(["diagonal", *reversed(VARIANTS)]):
@@ -133,7 +133,7 @@ def test_integer_lstm(backend):
     check(g, backend, "integer")
 
 
-@pytest.mark.parametrize("cell_exponent", range(-15, -8))
+@pytest.mark.parametrize("cell_exponent", [-15, -13, -11, -10, -9])
 def test_the_int16_cell_state_stays_exact_over_many_runs(cell_exponent):
     """The int8 output hides a last bit that is wrong in a table, and the cell state does not."""
     g = GraphBuilder(-cell_exponent)

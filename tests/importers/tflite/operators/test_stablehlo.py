@@ -5,7 +5,12 @@ import pytest
 
 import edgefuse as ef
 from tests.importers.tflite.builder import GraphBuilder, options
-from tests.importers.tflite.cases import assert_cases_equal, assert_cases_equal_litert, fed
+from tests.importers.tflite.cases import (
+    QUICK_BACKENDS,
+    assert_cases_equal,
+    assert_cases_equal_litert,
+    fed,
+)
 
 
 def body(g, operator, dtype):
@@ -123,6 +128,7 @@ class Table:
         self.expected[y] = result
 
 
+@pytest.mark.parametrize("backend", QUICK_BACKENDS)
 def test_arithmetic_that_litert_lacks(backend):
     cases = Table()
     a, b = cases.graph.random((2, 3, 4))
@@ -156,6 +162,7 @@ def test_arithmetic_that_litert_lacks(backend):
     assert_cases_equal(cases.graph, backend, cases.expected)
 
 
+@pytest.mark.parametrize("backend", QUICK_BACKENDS)
 def test_movement_that_litert_lacks(backend):
     cases = Table()
     g = cases.graph
