@@ -5,6 +5,7 @@ import numpy as np
 from edgefuse import operators as ops
 from edgefuse.dtypes import F32
 from edgefuse.graph import constant
+from edgefuse.importers.onnx.microsoft.packed import matmul_n_bits
 from tests.graphs import noise
 
 
@@ -56,6 +57,15 @@ def dequantized(*shape):
     return ops.dequantize(weights(*shape, dtype=np.int8), 0.001, 3)
 
 
+def four_bit_product(x, columns):
+    depth = int(x.shape[-1])
+    packed, scales = (
+        weights(columns, depth // 32, 16, dtype=np.uint8),
+        weights(columns, depth // 32),
+    )
+    return matmul_n_bits(x, packed, scales, None, None, None, K=depth, N=columns, block_size=32)
+
+
 def transposed_rows(q, k):
     """Reads the scores at two places, so they cannot stay in one group's local memory."""
     s = scores(q, k)
@@ -80,6 +90,8 @@ PRODUCTS = {
         lambda x: ops.matmul(x, ops.transpose(dequantized(65, 256), (1, 0))),
         [noise(2, 256)],
     ),
+    "four bits": (lambda x: four_bit_product(x, 132), [noise(1, 256)]),
+    "four bits, many rows": (lambda x: four_bit_product(x, 132), [noise(9, 256)]),
     "int8": (lambda x: conv(x, 24, 3, dtype=np.int8, x_zero=37), [integers(1, 5, 7, 16)]),
     "int8 pointwise": (
         lambda x: conv(x, 32, 1, dtype=np.int8, x_zero=-128),

@@ -21,7 +21,7 @@ from edgefuse.templates.site import Site
 def accepts(first: Group, second: Group, tensor: Value, target: Target, options: Options) -> bool:
     return target.fast_local_memory and (
         accepts_depthwise(first, second, tensor, target, options)
-        or accepts_attention(first, second, tensor, target)
+        or accepts_attention(first, second, tensor, target, options)
     )
 
 

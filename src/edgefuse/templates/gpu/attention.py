@@ -6,6 +6,8 @@ product may be missing, and the reductions need not be a softmax.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from edgefuse import expr as E
 from edgefuse.dtypes import F32
 from edgefuse.expr import Dim, Expr
@@ -13,7 +15,9 @@ from edgefuse.fusion import Group
 from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
+from edgefuse.options import Options
 from edgefuse.target import Target
+from edgefuse.templates.gpu.arithmetic import choose_arithmetic
 from edgefuse.templates.gpu.grid import chosen, place_group
 from edgefuse.templates.gpu.operands import Operands, Upstream, common_width
 from edgefuse.templates.gpu.product import Product, Store
@@ -24,30 +28,41 @@ from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import shape_text
 
 _ITEMS = 128
-_MOST_KEYS = 512
-_LOCAL_BYTES = 44 << 10
-"""What the largest tile takes, with its partial sums."""
+_MOST_KEYS = 256
+_LOCAL_BYTES = 32 << 10
+"""Enough for the largest tile, with its partial sums."""
 
 
-def accepts_attention(first: Group, second: Group, tensor: Value, target: Target) -> bool:
+def accepts_attention(
+    first: Group, second: Group, tensor: Value, target: Target, options: Options
+) -> bool:
     if target.max_group_size < _ITEMS or target.local_memory_bytes < _LOCAL_BYTES:
         return False
     if not is_attention(first, second, tensor):
         return False
-    keys = first.domain[-1]
+    scoring = first.chain()[0]
+    queries, keys = E.hint(scoring.domain[0]), scoring.domain[-1]
+    halves = options.precision == "fp16"
+    how = choose_arithmetic(
+        scoring.anchors[0], queries, target, options, halves=halves, packs=False
+    )
+    # Every few queries read all the keys again. Beyond these counts, the larger tiles of separate
+    # kernels gain more than the two launches cost.
+    most = _MOST_KEYS // (1 if how.is_matrix else 2 if queries >= 4 else 4)
     # For a number of keys that varies, the second comparison becomes a guard.
-    return E.hint(keys) <= _MOST_KEYS and keys <= _MOST_KEYS
+    return E.hint(keys) <= most and keys <= _MOST_KEYS
 
 
 def _tile(operands: Operands, queries: int) -> Tile:
-    """All the work-items on `queries` rows, with slices if there are too few columns for them."""
+    """All the work-items on `queries` rows. Those that the columns leave over take slices."""
     columns = 1 << (E.hint(operands.columns) - 1).bit_length()
-    matrix = operands.arithmetic.is_matrix
-    each, rest = (2, _ITEMS // 4) if matrix else (4, _ITEMS // 8)
-    column_items = min(rest, max(columns // each, 8 if matrix else 4))
-    slices = rest // column_items
-    steps = -(-E.hint(operands.chunks) // (slices * (4 if matrix else 1)))
-    return Tile(matrix, queries // 8, each, 8, column_items, slices, min(steps, 2 if matrix else 4))
+    if operands.arithmetic.is_matrix:
+        column_items = min(_ITEMS // 4, max(columns // 2, 8))
+        tile = Tile(True, queries // 8, 2, 8, column_items, _ITEMS // 4 // column_items)
+    else:
+        column_items = min(16, max(columns // 4, 2))
+        tile = Tile(False, queries // 2, 4, 2, column_items, _ITEMS // 2 // column_items)
+    return replace(tile, unroll=min(-(-E.hint(operands.chunks) // tile.step_chunks), 2))
 
 
 class _Attention:
@@ -55,8 +70,10 @@ class _Attention:
         self.site = site
         self.scoring, self.reductions, *self.mixing = site.group.chain()
         self.rows, heads, keys = self.scoring.domain
+        self.operands = Operands(site, self.scoring.anchors[0])
         plenty = E.hint(self.rows * heads) >= 64 * site.target.compute_units
-        self.queries = chosen(site, [16, 8] if plenty else [8, 16])
+        counts = [16, 8] if plenty else [8, 16]
+        self.queries = chosen(site, counts if self.operands.arithmetic.is_matrix else [8])
         self.pitch = (-(-keys // 4) * 4 if isinstance(keys, int) else _MOST_KEYS) + 4
         self.scores = self.site.builder.array("scores", F32, self.queries * self.pitch, "local")
         (self.head, self.row_tile), self.grid = place_group(
@@ -83,7 +100,7 @@ class _Attention:
             value = self.site.evaluate(group, group.result, point, {group.anchors[0].output: total})
             self.site.builder.store(self.scores, self._position(point[0], point[2]), value)
 
-        self._product(Operands(self.site, group.anchors[0]), keep)
+        self._product(self.operands, keep)
         self.site.builder.barrier()
 
     def reduce(self) -> None:
@@ -105,13 +122,13 @@ class _Attention:
             rows.store(row, exists, results)
             return
 
-        def replace(point: P.Index, counts: Expr) -> None:
+        def overwrite(point: P.Index, counts: Expr) -> None:
             assert group.result is not None
             with self.site.builder.when(exists & counts):
                 value = site.evaluate(group, group.result, point, results)
                 self.site.builder.store(self.scores, self._position(slot, point[-1]), value)
 
-        rows.walk(row, replace)
+        rows.walk(row, overwrite)
         self.site.builder.barrier()
 
     def mix(self) -> None:
