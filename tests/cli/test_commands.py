@@ -97,6 +97,7 @@ def test_label_files(edgefuse, echo, name, text):
         (["bench", "model.onnx", "--runs", "1", "--profile", "-b", "reference"], "no kernels"),
         (["export", "model.onnx", "model.tflite"], "should end in .tosa"),
         ([], "Exit status"),
+        (["--json", "run", "model.onnx"], "unrecognized arguments: --json"),
     ],
 )
 def test_an_error_is_one_message(edgefuse, chain, arguments, message):
@@ -104,6 +105,13 @@ def test_an_error_is_one_message(edgefuse, chain, arguments, message):
     status, out, err = edgefuse(*arguments)
     assert (status, out) == (2, "")
     assert message in " ".join(err.split())
+
+
+def test_a_size_that_a_node_refuses_suggests_the_cure(edgefuse, write_model):
+    path = write_model("g (float[n] x) => (float[3] y) <float[3] k = {1, 2, 3}> { y = Add(x, k) }")
+    assert edgefuse.error("run", path).endswith("give them with --shape")
+    assert "--shape" not in edgefuse.error("run", path, "--backend", "abacus")
+    assert edgefuse("run", path, "--shape", 3).status == 0
 
 
 def test_names_cannot_steer_the_terminal(edgefuse, write_model):

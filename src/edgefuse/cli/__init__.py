@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = _parser()
     args, _ = parser.parse_known_args(argv)
-    if "command" not in args:
+    if "command" not in args or argv[0].startswith("-"):
         parser.parse_args(argv)
         parser.exit(_FAILED, parser.format_help())
     # Only a parser with no sub-commands lets files follow options.

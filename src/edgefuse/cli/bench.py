@@ -128,7 +128,7 @@ def _kernel(
     entry: KernelProfile, seconds: float, peaks: dict[str, dict[str, float]]
 ) -> dict[str, Any]:
     kernel, peak = entry.kernel, peaks.get(entry.kernel.backend)
-    rates = {"gflops": None, "gbytes_per_second": None, "compute_share": None, "memory_share": None}
+    rates = dict.fromkeys(("gflops", "gbytes_per_second", "compute_share", "memory_share"))
     if peak and seconds:
         gflops, gbytes = 1e-9 * entry.flops / seconds, 1e-9 * entry.traffic / seconds
         compute = gflops / peak["integer_gops" if entry.is_integer else "float_gflops"]

@@ -63,7 +63,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def difference(actual: Array, expected: Array, tolerance: float, steps: int) -> dict[str, Any]:
     """How far apart two tensors are. A NaN or an infinity must meet its like."""
-    entry = {"dtype": str(actual.dtype), "shape": list(actual.shape)}
+    entry: dict[str, Any] = {"dtype": str(actual.dtype), "shape": list(actual.shape)}
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return {**entry, "agree": False, "expected": f"{expected.dtype} {spell(expected.shape)}"}
     dtype = dtype_of(actual.dtype)

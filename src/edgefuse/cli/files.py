@@ -33,7 +33,7 @@ def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """As one .npy, or as a .npz. `np.savez` would take an array named "file" for its argument."""
     with created(path) as stream:
         if path.suffix == ".npy":
-            np.save(stream, *arrays.values())
+            np.save(stream, next(iter(arrays.values())))
             return
         with zipfile.ZipFile(stream, "w") as archive:
             for name, array in arrays.items():

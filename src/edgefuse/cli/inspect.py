@@ -83,6 +83,10 @@ def _facts(report: dict[str, Any]) -> list[tuple[str, str]]:
         ("device", loading.where(report)),
         ("nodes", f"{sum(report['operators'].values()):,} ({report['format']})"),
         ("kernels", ", ".join(f"{n:,} on {name}" for name, n in backends.items()) or "none"),
+    ]
+    if report["backend"] == "reference":  # It plans no memory.
+        return facts
+    facts += [
         ("weights", terminal.size(nbytes["constant"])),
         ("arena", f"{arena}, of which at most {live} is live"),
         ("fused away", terminal.size(nbytes["virtual"])),

@@ -92,7 +92,8 @@ def progress(text: str) -> Iterator[Update]:
         task = display.add_task(printable(text), total=None)
 
         def update(text: str, done: float, total: float | None) -> None:
-            display.update(task, description=printable(text), completed=done, total=total)
+            text = printable(text[:1].upper() + text[1:])
+            display.update(task, description=text, completed=done, total=total)
 
         with watching(update):
             yield update

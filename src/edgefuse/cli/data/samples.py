@@ -83,13 +83,13 @@ class Feeder:
 
     @contextmanager
     def suggesting_shapes(self) -> Iterator[None]:
-        """A model may refuse sizes that its declaration allows: say how to choose others."""
+        """A node may refuse sizes that the inputs' declarations allow: say how to choose others."""
         try:
             yield
         except (InputError, ModelError) as error:
             free = [s for s in self._file.inputs if not shapes.is_static(s)]
             free = [spec for spec in free if spec.name not in self._shapes]
-            if not free:
+            if not free or 'node "' not in str(error):
                 raise
             raise type(error)(
                 f"{str(error).rstrip('.')}. If the model needs other sizes for "

@@ -9,8 +9,9 @@ from edgefuse.importers import ModelFile, TensorSpec
 
 Shape = tuple[int, ...]
 
-_GUESSED_SIZE = 32
-"""Small, and divisible by the total stride of the usual vision models."""
+_GUESSED_LENGTH = 32
+_GUESSED_SIDE = 64
+"""Small, but a multiple of the total stride of the usual vision models."""
 
 
 def spell(shape: Sequence[int | str | None] | None) -> str:
@@ -63,5 +64,5 @@ def guessed_shape(spec: TensorSpec, stored: Shape | None) -> Shape:
         elif (axis == 0 and len(declared) > 1) or "batch" in (size or "").lower():
             sizes.append(1)
         else:
-            sizes.append(_GUESSED_SIZE)
+            sizes.append(_GUESSED_SIDE if len(declared) == 4 else _GUESSED_LENGTH)
     return tuple(sizes)

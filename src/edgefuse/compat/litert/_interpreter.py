@@ -153,7 +153,7 @@ class Interpreter:
         signatures = self._contents.signatures
         if signature_key is None and len(signatures) == 1:
             (signature_key,) = signatures
-        if signature_key not in signatures:
+        if signature_key is None or signature_key not in signatures:
             raise ArgumentError(f"name one of the model's signatures: {list(signatures)}")
         signature = signatures[signature_key]
         position = self._contents.subgraphs.index(signature.subgraph)
