@@ -6,6 +6,8 @@ operators here and the functions of `index` and `scalar`, which simplify as they
 
 from __future__ import annotations
 
+import os
+import threading
 import weakref
 import zlib
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -153,6 +155,16 @@ class Expr:
 
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
+"""Without it, two threads could each make their own node for one key."""
+
+
+def _renew_lock() -> None:
+    global _interning
+    _interning = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 remembered = lru_cache(maxsize=4096)
@@ -188,7 +200,8 @@ def make(
         node.lo, node.hi = bounds or (dtype.lowest, dtype.highest)
         detail = hash(attr) if op == "sum" or type(attr) is int else _text_order(repr(attr))
         node.order = hash((_text_order(op), detail, *[arg.order for arg in args]))
-        node = _interned.setdefault(key, node)
+        with _interning:
+            node = _interned.setdefault(key, node)
     return node
 
 

@@ -54,7 +54,8 @@ class _Grower:
                 self._join(node, self._rank(companion), group.members[companion])
                 return
         if isinstance(node.op, INLINABLE):
-            index = self._member_index(node, rank) if rank >= 0 else None
+            may_join = rank >= 0 and node not in self.placement.apart
+            index = self._member_index(node, rank) if may_join else None
             if index is None:
                 self.result.rank[node.output] = rank
             else:

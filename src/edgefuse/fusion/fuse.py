@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from edgefuse import expr as E
 from edgefuse.dtypes import I32, INDEX
@@ -11,7 +11,7 @@ from edgefuse.fusion.group import Fused, Home, Repetition, Step
 from edgefuse.fusion.inlining import settle
 from edgefuse.fusion.ordering import Accepts, link_chains, merge_elementwise, order_for_memory
 from edgefuse.fusion.overwriting import overwrite_carried, overwrite_dead_inputs
-from edgefuse.fusion.placement import copy_of, place
+from edgefuse.fusion.placement import copy_of, place, turned_outputs
 from edgefuse.graph import Graph, Node, Value, add_node, rewrite
 from edgefuse.graph import primitives as P
 from edgefuse.options import Options
@@ -20,7 +20,8 @@ from edgefuse.target import Target
 
 def fuse(graph: Graph, target: Target, options: Options, accepts: Accepts) -> Fused:
     fused = Fused(graph.inputs)
-    fused.outputs, fused.steps = _Fuser(fused, target, options, accepts).region(graph)
+    turned = turned_outputs(graph) if options.fuse and not target.has_work_groups else set()
+    fused.outputs, fused.steps = _Fuser(fused, target, options, accepts).region(graph, turned)
     return fused
 
 
@@ -28,10 +29,12 @@ class _Fuser:
     def __init__(self, fused: Fused, target: Target, options: Options, accepts: Accepts) -> None:
         self.fused, self.target, self.options, self.accepts = fused, target, options, accepts
 
-    def region(self, graph: Graph) -> tuple[tuple[Value, ...], list[Step]]:
+    def region(
+        self, graph: Graph, turned: Set[Value] = frozenset()
+    ) -> tuple[tuple[Value, ...], list[Step]]:
         """The steps of a graph or loop body, and the tensors that hold its outputs."""
         fused, merge = self.fused, self.options.fuse
-        placement = place(graph, fuse=merge)
+        placement = place(graph, turned, fuse=merge)
         fused.nodes += placement.graph.nodes
         for node in placement.placed:
             self._place_pieces(node)

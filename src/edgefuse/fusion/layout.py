@@ -6,6 +6,7 @@ work, so a channels-first model is stored channels-last and its transposes cost 
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from edgefuse import expr as E
@@ -47,17 +48,23 @@ class Storage:
 
 
 def choose_storage(fused: Fused, options: Options) -> Storage:
+    orders = natural_orders(fused.nodes)
+    for value in fused.outputs:
+        orders.pop(value, None)
+    halves = stored_as_half(fused) if options.precision == "fp16" else set()
+    return Storage(fused, orders, halves)
+
+
+def natural_orders(nodes: Iterable[Node]) -> dict[Value, Order]:
+    """The order that is cheapest to write, for each tensor that follows from an anchor's."""
     orders: dict[Value, Order] = {}
-    for node in fused.nodes:
+    for node in nodes:
         if isinstance(node.op, P.Loop):
             carried = zip(node.inputs[: node.op.carried], node.outputs, strict=False)
             orders.update((y, orders[x]) for x, y in carried if x in orders)
         elif not node.output.is_constant and (order := _order_after(node, orders)) is not None:
             orders[node.output] = order
-    for value in fused.outputs:
-        orders.pop(value, None)
-    halves = stored_as_half(fused) if options.precision == "fp16" else set()
-    return Storage(fused, orders, halves)
+    return orders
 
 
 def _order_after(node: Node, orders: dict[Value, Order]) -> Order | None:

@@ -6,15 +6,19 @@ identity `Map` stands in for it. That mostly joins the producer's kernel as one 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 
 from edgefuse import expr as E
+from edgefuse.dtypes import BOOL
+from edgefuse.fusion.layout import natural_orders
 from edgefuse.graph import Graph, Node, Value, add_node, clone, rewrite
 from edgefuse.graph import primitives as P
 
 _MOST_PIECES = 8
 """A concatenation with more is never read piecewise."""
+_WORTH_TURNING = 1 << 15
+_NARROWEST_TURNED = 8
 
 
 @dataclass
@@ -26,6 +30,8 @@ class Placement:
     """Concatenations whose inputs are written straight into them."""
     companions: dict[Node, Value] = field(default_factory=dict)
     """For a copy, a tensor of the same shape whose kernel may carry it out."""
+    apart: set[Node] = field(default_factory=set)
+    """Copies that join no anchor's kernel."""
 
 
 def copy_of(value: Value, origin: tuple[str, ...] | None = None) -> Value:
@@ -38,10 +44,10 @@ def copy_of(value: Value, origin: tuple[str, ...] | None = None) -> Value:
 
 
 class _Placer:
-    def __init__(self, graph: Graph, fuse: bool) -> None:
+    def __init__(self, graph: Graph, fuse: bool, turned: Set[Value]) -> None:
         self.graph, self.fuse = graph, fuse
         self.result = Placement(graph)
-        self._returned = set(graph.outputs)
+        self._returned = set(graph.outputs) - turned
         self._claimed: set[Value] = set()
         self._anchored: set[Value] = set()
         """Values that some anchor's kernel is likely to store."""
@@ -137,12 +143,31 @@ class _Placer:
         return new.outputs
 
 
-def place(graph: Graph, *, fuse: bool) -> Placement:
+def turned_outputs(graph: Graph) -> set[Value]:
+    """Large outputs, such as channels-first images, that an anchor would store lane by lane.
+
+    On a processor it is several times faster to store them as they come, and turn them in tiles.
+    """
+    orders, turned = natural_orders(graph.nodes), set()
+    for y in graph.outputs:
+        extents = E.hints(y.shape)
+        axes = [n for n in orders.get(y, ()) if extents[n] > 1]
+        if E.hint(y.size) >= _WORTH_TURNING and axes and axes[-1] != max(axes):
+            narrowest = min(extents[axes[-1]], extents[max(axes)])
+            if narrowest >= _NARROWEST_TURNED and y.dtype is not BOOL and not y.dtype.is_narrow:
+                turned.add(y)
+    return turned
+
+
+def place(graph: Graph, turned: Set[Value], *, fuse: bool) -> Placement:
     """Afterwards each output is a different tensor, computed by the graph, and in no other."""
-    placer = _Placer(graph, fuse)
+    placer = _Placer(graph, fuse, turned)
     new = rewrite(graph, placer.rule)
-    outputs = tuple(placer.claim(y) for y in new.outputs)
-    for old, y in zip(graph.outputs, outputs, strict=True):
-        y.name = y.name or old.name
-    placer.result.graph = Graph(new.inputs, outputs)
+    outputs = []
+    for old, y in zip(graph.outputs, new.outputs, strict=True):
+        outputs.append(placer.claim(copy_of(y) if old in turned else y))
+        outputs[-1].name = outputs[-1].name or old.name
+        if old in turned and (copy := outputs[-1].node):
+            placer.result.apart.add(copy)
+    placer.result.graph = Graph(new.inputs, tuple(outputs))
     return placer.result

@@ -88,13 +88,18 @@ def _scan(site: Site, node: Node) -> None:
     assert isinstance(op, P.Scan)
 
     def body(row: P.Index) -> None:
-        total = site.builder.register("total", E.identity(op.kind, x.dtype))
+        lanes = max(position.lanes for position in row)
+        total = site.builder.register("total", E.identity(op.kind, x.dtype), lanes)
         with site.builder.loop("at", x.shape[op.axis]) as n:
             point = (*row[: op.axis], n, *row[op.axis + 1 :])
             site.builder.assign(total, E.binary(op.kind, total, site.load(x, point)))
             site.store(point, total)
 
-    sweep(site, "scan", with_axis(x.shape, op.axis, 1), body, cost=E.hint(x.shape[op.axis]))
+    order = [n for n in site.storage.order(node.output) if x.shape[n] != 1]
+    across = order[-1:] != [op.axis] and not site.target.has_work_groups
+    rows, cost = with_axis(x.shape, op.axis, 1), E.hint(x.shape[op.axis])
+    lanes = site.target.vector_bytes // 2 if across else 1
+    sweep(site, "scan", rows, body, order=order, lanes=lanes, cost=cost)
 
 
 def _scatter(site: Site, node: Node) -> None:

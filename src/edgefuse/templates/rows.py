@@ -1,4 +1,4 @@
-"""Reductions over rows, one pass each, and a last pass for results as large as the input.
+"""Reductions over rows, in a pass or a few, and a last pass for results as large as the input.
 
 This is softmax, every norm, arg-max and global pooling. On a CPU the vectors lie along the row if
 it is contiguous, and across neighbouring rows if it is not.
@@ -15,11 +15,14 @@ from edgefuse.fusion.inlining import operations
 from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
+from edgefuse.kernel.builder import Builder
 from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import contiguous_axes, spread, sweep, vector_loop
 
 _RUN = 256
 """Terms of a long float sum that are added up apart, so that rounding errors do not pile up."""
+_LONGEST_KEPT = 4096
+_DEAR = 12
 
 
 def spans_row(group: Group, value: Value) -> bool:
@@ -53,6 +56,9 @@ class _Rows:
             ]
             length = E.hint(E.volume(self.domain[n] for n in self.inner))
             self.along = min(2 * native, 1 << max(length.bit_length() - 1, 0))
+        self.kept: dict[Value, ir.Buffer] = {}
+        if any(spans_row(self.group, y) for y in self.group.stored):
+            self._keep(self.group.anchors[-1].inputs[0])
 
     def _probe(self, point: P.Index) -> None:
         results = {
@@ -71,13 +77,42 @@ class _Rows:
         sweep(self.site, "rows", rows, self._row, order=self.order, lanes=self.across, cost=cost)
 
     def _row(self, row: P.Index) -> None:
-        site = self.site
+        site, group = self.site, self.group
         results: dict[Value, Expr] = {}
-        for anchor in self.group.anchors:
-            results[anchor.output] = site.builder.let("result", self._reduce(anchor, row, results))
-        site.store(row, results, lambda y: not spans_row(self.group, y))
-        if any(spans_row(self.group, y) for y in self.group.stored):
-            self._walk(row, lambda at: site.store(at, results, lambda y: spans_row(self.group, y)))
+        passes: list[list[Node]] = [[]]
+        for anchor in group.anchors:  # Only a member can depend on an earlier reduction.
+            if passes[-1] and anchor.inputs[0] in group.members:
+                passes.append([])
+            passes[-1].append(anchor)
+        for anchors in passes:
+            results.update(self._reduce(anchors, row, results))
+        site.store(row, results, lambda y: not spans_row(group, y))
+
+        def finish(point: P.Index) -> None:
+            known = {x: ir.load(kept, self._place(point)) for x, kept in self.kept.items()}
+            site.store(point, results | known, lambda y: spans_row(group, y))
+
+        if any(spans_row(group, y) for y in group.stored):
+            self._walk(row, finish)
+
+    def _place(self, point: P.Index) -> Expr:
+        """The position of a point in its row."""
+        extents = E.exprs(self.domain[n] for n in self.axes)
+        return E.flatten([point[n] for n in self.axes], extents)
+
+    def _keep(self, x: Value) -> None:
+        """Gives room for a row of `x` if it is dear to compute again, as softmax's powers are."""
+        length = E.volume(self.domain[n] for n in self.axes)
+        if (
+            self.along > 1
+            and isinstance(length, int)
+            and length <= _LONGEST_KEPT
+            and x in self.group.members
+            and x.node is not None
+            and x.dtype.is_float
+            and operations(x.node) >= _DEAR
+        ):
+            self.kept[x] = self.site.builder.array("kept", x.dtype, length)
 
     def _walk(
         self,
@@ -117,26 +152,44 @@ class _Rows:
             if flush:
                 flush()
 
-    def _reduce(self, anchor: Node, row: P.Index, results: dict[Value, Expr]) -> Expr:
-        assert isinstance(anchor.op, P.Reduce)
-        builder, kind, (x,) = self.site.builder, anchor.op.kind, anchor.inputs
-        start = E.identity(kind, x.dtype)
+    def _reduce(
+        self, anchors: list[Node], row: P.Index, results: dict[Value, Expr]
+    ) -> dict[Value, Expr]:
+        """One pass over the row, for reductions that do not depend on one another."""
+        builder = self.site.builder
         lanes = max([self.along, *(position.lanes for position in row)])
-        total = part = builder.register("total", start, lanes)
         terms = E.hint(E.volume(self.domain[n] for n in self.axes)) // self.along
-        if kind == "add" and x.dtype.is_float and terms > 2 * _RUN:
-            part = builder.register("part", start, lanes)
+        sums = [_Sum(builder, anchor, lanes, is_long=terms > 2 * _RUN) for anchor in anchors]
 
         def visit(point: P.Index) -> None:
-            term = self.site.evaluate(self.group, x, point, results)
             used = max(position.lanes for position in point)
-            if used < lanes:  # The end of the row: the other lanes take the identity.
-                term = ir.extend(term, used, lanes, start)
-            builder.assign(part, E.binary(kind, part, term))
+            for each in sums:
+                term = self.site.evaluate(self.group, each.x, point, results)
+                if each.x in self.kept:
+                    builder.store(self.kept[each.x], self._place(point), term)
+                if used < lanes:  # The end of the row: the other lanes take the identity.
+                    term = ir.extend(term, used, lanes, each.start)
+                builder.assign(each.part, E.binary(each.kind, each.part, term))
+
+        in_runs = [each for each in sums if each.part is not each.total]
 
         def flush() -> None:
-            builder.assign(total, total + part)
-            builder.assign(part, start)
+            for each in in_runs:
+                builder.assign(each.total, each.total + each.part)
+                builder.assign(each.part, each.start)
 
-        self._walk(row, visit, None if part is total else flush)
-        return ir.fold_lanes(kind, total) if self.along > 1 else total
+        self._walk(row, visit, flush if in_runs else None)
+        totals = [ir.fold_lanes(s.kind, s.total) if self.along > 1 else s.total for s in sums]
+        return {a.output: builder.let("result", x) for a, x in zip(anchors, totals, strict=True)}
+
+
+class _Sum:
+    """The registers of one reduction. `part` takes the terms, and is `total` but for long sums."""
+
+    def __init__(self, builder: Builder, anchor: Node, lanes: int, *, is_long: bool) -> None:
+        assert isinstance(anchor.op, P.Reduce)
+        self.kind, (self.x,) = anchor.op.kind, anchor.inputs
+        self.start = E.identity(self.kind, self.x.dtype)
+        self.total = self.part = builder.register("total", self.start, lanes)
+        if is_long and self.kind == "add" and self.x.dtype.is_float:
+            self.part = builder.register("part", self.start, lanes)
