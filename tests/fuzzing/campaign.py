@@ -86,6 +86,8 @@ def main():
     ):
         key = FORMATS[number % len(FORMATS)], backend, outcome
         counts[key] += 1
+        if backend == "reference" and (number + 1) % 10_000 == 0:
+            print(f"{number + 1:,} cases done", flush=True)
         if outcome not in FINE and counts[key] <= _KEPT_OF_A_KIND:
             print(f"case {number}: {' '.join(key)}", flush=True)
             if arguments.keep:

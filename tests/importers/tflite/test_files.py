@@ -9,7 +9,7 @@ from tests.backends import assert_matches
 from tests.importers.tflite.builder import options
 from tests.importers.tflite.layers import layer_operands
 from tests.importers.tflite.oracle import LiteRT, assert_all_match, assert_equals_litert
-from tests.importers.tflite.variations import SAME, Cases
+from tests.importers.tflite.variations import SAME, Cases, sample_on_opencl
 
 
 def dense_layer(scheme="per-channel", depth=12, units=5):
@@ -46,6 +46,7 @@ def test_signatures_choose_a_graph_and_name_its_tensors():
 
 @pytest.mark.parametrize("scheme", ["float", "per-channel", "uint8", "hybrid-per-channel"])
 def test_dynamic_shapes(scheme, backend):
+    sample_on_opencl(backend, scheme == "per-channel")
     graph = Cases()
     *operands, output = layer_operands(graph, scheme, (1, 6, 6, 3), (4, 3, 3, 3))
     graph.graph.tensors[operands[0]].shapeSignature = [-1, -1, -1, 3]
@@ -103,7 +104,9 @@ def test_custom_operators_get_their_attributes():
         assert given == attributes
         return x * given["gain"]
 
-    (y,) = ef.load(graph.build(), "reference", custom_ops={"Acme": acme}).run(graph.feeds).values()
+    model = ef.load(graph.build(), "reference", custom_ops={"Acme": acme})
+    (y,) = model.run(graph.feeds).values()
+    assert model.outputs[0].shape is None
     assert_matches(y, graph.feeds["t0"] * np.float32(2.5))
 
 

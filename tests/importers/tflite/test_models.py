@@ -7,6 +7,7 @@ from PIL import Image
 import edgefuse as ef
 from edgefuse.importers import Request, open_model
 from tests.importers.tflite.oracle import LiteRT, assert_all_match
+from tests.importers.tflite.variations import sample_on_opencl
 
 MODELS = """
     blazeface_short_fp16 deeplabv3_mnv2_05_uint8 ds_cnn_kws_int16x8 dtln_stage1_hybrid
@@ -15,6 +16,7 @@ MODELS = """
     mobilenet_v1_025_128_uint8 mobilenet_v2_int8 mobilenet_v2_uint8 movenet_lightning_int8
     selfie_segmentation_fp16 ssd_mobilenet_v1_uint8
 """.split()  # noqa: SIM905
+QUICK_TO_BUILD = "ds_cnn_kws_int16x8", "micro_speech_lstm_int8", "mlperf_resnet8_int8"
 PHOTOS = "astronaut.png", "chelsea_cat.png"
 SATURATING = "SOFTMAX", "LOGISTIC", "ARG_MAX", "TFLite_Detection_PostProcess"
 
@@ -57,6 +59,7 @@ def test_every_model_is_listed(models):
 @pytest.mark.parametrize("name", MODELS)
 def test_model_equals_litert(models, name, backend):
     """One model takes the runs in turn, so the recurrent ones carry their state through them."""
+    sample_on_opencl(backend, name in QUICK_TO_BUILD)
     data = (models / f"{name}.tflite").read_bytes()
     if b"Convolution2DTransposeBias" in data:
         names, oracle = None, LiteRT(data, xnnpack=True)

@@ -6,6 +6,7 @@ def test_tanh(graph, dtype):
 """
 
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -51,6 +52,12 @@ class Cases(GraphBuilder):
         return choices[self.rng.integers(len(choices))]
 
 
+def sample_on_opencl(backend, chosen):
+    """PoCL takes long over each kernel, so a default run gives it only the chosen tests."""
+    if backend == "opencl" and not chosen and not os.environ.get("EDGEFUSE_TEST_EVERYTHING"):
+        pytest.skip("set EDGEFUSE_TEST_EVERYTHING=1 to build these kernels with OpenCL")
+
+
 def cases(tolerance=1e-4, kernels=None, **axes):
     """A test from a function that fills a model, for each backend and combination of `axes`."""
     combinations = list(itertools.product(*axes.values()))
@@ -59,6 +66,7 @@ def cases(tolerance=1e-4, kernels=None, **axes):
     def decorate(fill):
         @pytest.mark.parametrize("values", combinations, ids=names)
         def test(values, backend):
+            sample_on_opencl(backend, combinations.index(values) % 5 == min(2, len(names) - 1))
             graph = Cases()
             fill(graph, *values)
             assert_cases_equal_litert(graph, backend, tolerance=tolerance, **(kernels or {}))

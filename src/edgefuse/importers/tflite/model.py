@@ -31,7 +31,13 @@ class TFLiteFile(ModelFile):
         self._refuse_missing(reachable)
         self.operators = dict(Counter(operation.operator for operation in reachable))
         self.inputs = tuple(_spec(*pair) for pair in self._inputs.items())
-        self.outputs = tuple(_spec(*pair) for pair in self._outputs)
+        # Converters cannot work out the shapes of a custom operator's results, and write none.
+        builtins = set(contents.dialect.operators.values())
+        custom = {t for op in self._operations if op.operator not in builtins for t in op.outputs}
+        self.outputs = tuple(
+            _spec(name, tensor, has_rank=bool(tensor.shape) or tensor not in custom)
+            for name, tensor in self._outputs
+        )
         self.stored_shapes = {
             name: tensor.shape for name, tensor in self._inputs.items() if None in tensor.signature
         }
@@ -73,10 +79,11 @@ def _is_plain(tensor: Tensor) -> bool:
     return tensor.type not in (*OPAQUE_TYPES, *COMPLEX_PARTS)
 
 
-def _spec(name: str, tensor: Tensor) -> TensorSpec:
+def _spec(name: str, tensor: Tensor, *, has_rank: bool = True) -> TensorSpec:
     if not _is_plain(tensor):
         raise ModelError(f'"{name}" is a {tensor.type} tensor, which cannot be an input or output')
-    return TensorSpec(name, tensor.dtype.numpy, tensor.signature, tensor.quantization)
+    shape = tensor.signature if has_rank else None
+    return TensorSpec(name, tensor.dtype.numpy, shape, tensor.quantization)
 
 
 def _chosen_signature(contents: Contents, request: Request) -> Signature:
