@@ -31,6 +31,7 @@ OVER_A_LIMIT = {
     "mostly padding": lambda x: ops.pool(
         "max", ops.reshape(x, (1, 3, 4)), [1 << 30], stride=[1 << 29], padding=[(1 << 30, 1 << 30)]
     ),
+    "268,435,456 parts": lambda x: ops.unstack(ops.broadcast_to(x, (1 << 28, 3, 4)), 0),
     "over 4096 steps": growing,
 }
 

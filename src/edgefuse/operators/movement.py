@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from edgefuse import expr as E
+from edgefuse import limits
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim
 from edgefuse.graph import Value, broadcast_shapes, emit
@@ -130,7 +131,15 @@ def flip(x: Value, axes: Iterable[Dim]) -> Value:
     return strided_slice(x, [slice(None, None, -1 if n in flipped else 1) for n in range(x.ndim)])
 
 
+def _check_parts(count: int) -> None:
+    if count > limits.MAX_SHAPE_ELEMENTS:
+        raise ModelError(
+            f"a tensor is split into {count:,} parts; the limit is {limits.MAX_SHAPE_ELEMENTS:,}"
+        )
+
+
 def split(x: Value, sizes: Sequence[Dim], axis: int) -> list[Value]:
+    _check_parts(len(sizes))
     axis = axis_of(axis, x.ndim)
     if any(size < 0 for size in sizes) or sum(sizes) != x.shape[axis]:
         raise ModelError(f"cannot split an axis of {x.shape[axis]} into {tuple(sizes)}")
@@ -143,6 +152,7 @@ def split(x: Value, sizes: Sequence[Dim], axis: int) -> list[Value]:
 
 def unstack(x: Value, axis: int) -> list[Value]:
     count = int(x.shape[axis_of(axis, x.ndim)])
+    _check_parts(count)
     return [squeeze(part, [axis]) for part in split(x, [1] * count, axis)]
 
 
