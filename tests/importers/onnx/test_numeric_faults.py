@@ -73,11 +73,9 @@ def test_ties_in_requantization(backend):
 def test_saturating_functions_give_no_nan(backend):
     g = Graph()
     x = g.input(np.array([-1e4, -100, 100, 1e4], np.float32))
-    gelus = g.Gelu(x), g.Gelu(x, approximate="tanh")
-    others = g.Tanh(x), g.Sigmoid(x), g.Softplus(x), g.Mish(x), g.Elu(x)
-    g.check(
-        backend, g.Concat(*gelus, *others, axis=0), g.Softmax(x), g.LogSoftmax(x), tolerance=1e-9
-    )
+    growing = g.Gelu(x), g.Gelu(x, approximate="tanh"), g.Softplus(x), g.Mish(x), g.Elu(x)
+    bounded = g.Tanh(x), g.Sigmoid(x), g.Softmax(x), *(g.Div(y, x) for y in growing)
+    g.check(backend, g.Concat(*bounded, axis=0), g.LogSoftmax(x))
 
 
 def test_norms_of_values_far_from_zero(backend):

@@ -48,6 +48,8 @@ NEW = [
         {"group": 2, "strides": [2, 3], "pads": [1, 0, 0, 1], "output_padding": [1, 2]},
     ),
     ("Col2Im", [normal(2, 8, 9), [5, 6], [2, 2]], {"strides": [2, 2], "pads": [1, 0, 0, 0]}),
+    ("MaxPool", [normal(1, 2, 1, 5)], {"kernel_shape": [2, 2], "strides": [2, 2]}),
+    ("AveragePool", [normal(1, 2, 2, 5)], {"kernel_shape": [3, 2], "strides": [2, 2]}),
     ("Det", [normal(3, 5, 5)], {}),
     ("Det", [np.array([[0, 1, 2], [0, 3, 4], [0, 5, 7]], np.float32)], {}),
     ("Einsum", [X, normal(2, 5, 4), normal(5)], {"equation": "bik,bjk,j->ib"}),

@@ -13,7 +13,8 @@ from edgefuse.importers.onnx.standard.convolution import with_bias
 from edgefuse.importers.onnx.standard.normalization import widened
 from edgefuse.importers.onnx.standard.quantization import spread
 
-_MOST_ROWS_IN_PLACE = 2
+_MOST_ROWS_IN_PLACE = 8
+"""Up to here, unpacking each weight once for each row is quicker than unpacking tiles of them."""
 
 
 def _field(byte: Expr, position: Expr, bits: int) -> Expr:

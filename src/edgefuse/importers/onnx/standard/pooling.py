@@ -15,6 +15,7 @@ from edgefuse.graph import Like, Value, apply
 from edgefuse.graph import primitives as P
 from edgefuse.importers.onnx.registry import Ints, operator
 from edgefuse.importers.onnx.standard.convolution import padding_of
+from edgefuse.operators.convolution import Padding
 
 _MOST_TAPS_WITH_INDICES = 1024
 
@@ -23,7 +24,7 @@ _MOST_TAPS_WITH_INDICES = 1024
 class _Windows:
     window: P.Window
     outputs: Shape
-    reach: list[tuple[Dim, Dim]]
+    reach: Padding
     """The padding, with what `ceil_mode` adds."""
 
     def pool(self, kind: P.ReduceKind, x: Value) -> Value:
@@ -46,21 +47,17 @@ def windows_of(
     window, outputs = ops.sliding_window(
         extents, kernel_shape, strides or None, dilations or None, padding
     )
-    if isinstance(padding, str):
-        after = [0 if padding == "valid" else int(E.larger(window.after(axis, *sizes), 0))
-                 for axis, sizes in enumerate(zip(extents, outputs, strict=True))]  # fmt: skip
-        ceil_mode, padding = (
-            padding == "valid" and ceil_mode,
-            list(zip(window.before, after, strict=True)),
-        )
-    reach = list(padding)
-    if ceil_mode:
-        for axis, (lead, trail) in enumerate(padding):
-            # Rounding up is more padding, but no window may start past the input's last element.
-            reach[axis] = lead, min(trail + window.stride[axis], window.span(axis)) - 1
-        _, outputs = ops.sliding_window(
-            extents, kernel_shape, window.stride, window.dilation, reach
-        )
+    if padding in ("same", "same_lower"):
+        return _Windows(window, outputs, padding)
+    reach: list[tuple[Dim, Dim]] = []
+    stated = [(0, 0)] * len(extents) if isinstance(padding, str) else padding
+    for axis, (lead, trail) in enumerate(stated):
+        # Rounding up is more padding, but no window may start past the input's last element.
+        # An axis too short for any window is rounded up too, as it is in ONNX Runtime.
+        if ceil_mode or outputs[axis] == 0:
+            trail = min(trail + window.stride[axis], window.span(axis)) - 1
+        reach.append((lead, trail))
+    _, outputs = ops.sliding_window(extents, kernel_shape, window.stride, window.dilation, reach)
     return _Windows(window, outputs, reach)
 
 
