@@ -140,8 +140,18 @@ class Case:
                 return f"{wrong} of the {expected.size} elements of {name} differ"
         return None
 
+    def bounds(self, result: Path) -> list[Path]:
+        """The file of error bounds that goes with a result, if the test has one."""
+        required = self.description["test_requirements"]["bounds_file_required"]
+        return [result.with_name(f"bounds_{result.name}")] if required else []
+
+    @property
+    def has_results(self) -> bool:
+        """The reference model writes bounds long after results, and may be stopped in between."""
+        results = self.files("ofm").values()
+        return all(file.exists() for result in results for file in (result, *self.bounds(result)))
+
     def verify(self, outputs: dict[str, Any], tools: Tools) -> None:
-        bounded = self.description["test_requirements"]["bounds_file_required"]
         with tempfile.TemporaryDirectory() as scratch:
             for name, file in self.files("ofm").items():
                 np.save(ours := Path(scratch, file.name), outputs[name])
@@ -149,7 +159,7 @@ class Case:
                     "tosa_verify",
                     *("--test_desc", self.folder / "desc.json", "--ofm_name", name),
                     *("--imp_result_file", ours, "--ref_result_file", file),
-                    *("--bnd_result_file", file.with_name(f"bounds_{file.name}")) * bounded,
+                    *(f"--bnd_result_file={bounds}" for bounds in self.bounds(file)),
                 )
 
     def fault(self, suite: Suite, backend: str, tools: Tools) -> str | None:
@@ -160,7 +170,7 @@ class Case:
             return None if self.is_invalid else str(error)
         if self.is_invalid:
             return f"not refused: {self.description['expected_failure_desc']}"
-        if not all(file.exists() for file in self.files("ofm").values()):
+        if not self.has_results:
             tools.run(
                 "tosa_reference_model",
                 *("--test_desc", self.folder / "desc.json"),

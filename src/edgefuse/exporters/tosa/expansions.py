@@ -106,7 +106,7 @@ def _index(node: Expr) -> Expr | None:
     args = [arg.cast(I32) for arg in node.args]
     if node.op == "sum":
         terms = [x * k for x, k in zip(args, node.attr[0], strict=True)]
-        return reduce(Expr.__add__, terms) + int(node.attr[1])
+        return E.binary("add", reduce(Expr.__add__, terms), node.attr[1])
     if node.op == "product":
         return math.prod(args[1:], start=args[0])
     if node.op in ("floordiv", "mod"):
