@@ -7,6 +7,7 @@ import tarfile
 import zipfile
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import edgefuse as ef
@@ -55,6 +56,13 @@ def test_the_error_names_the_file_and_what_it_is(tmp_path, cause):
     path.write_bytes(WRONG_FILES[cause])
     with pytest.raises(ef.ModelError, match=f"^net.tflite .*{cause}"):
         ef.load(path, "reference")
+
+
+@pytest.mark.parametrize("producer", ["TOSA tools", "ORTModule"])
+def test_the_producer_of_an_onnx_file_is_no_identifier(producer):
+    header = f'<ir_version: 9, producer_name: "{producer}", opset_import: ["" : 19]>'
+    model = onnx.parser.parse_model(header + "g (float[1] x) => (float[1] y) { y = Neg (x) }")
+    assert ef.load(model.SerializeToString(), "reference").run([np.float32([2])])["y"] == -2
 
 
 @pytest.mark.parametrize(

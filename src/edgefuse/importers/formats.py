@@ -11,6 +11,8 @@ import re
 from edgefuse.errors import ModelError
 
 _FLATBUFFER_IDENTIFIERS = {b"TFL3": "tflite", b"CIR0": "circle", b"TOSA": "tosa"}
+_ONNX_PRODUCER = rb"\x08.\x12"
+"""How most ONNX files start. The producer's name follows, where a flatbuffer has its identifier."""
 _HEAD_BYTES = 1024
 _SHORTEST_MODEL = 8
 
@@ -48,6 +50,8 @@ _OTHER_FILES = {
 def importer_for(data: memoryview, name: str) -> str:
     """The package of `edgefuse.importers` that reads `data`."""
     head = bytes(data[:_HEAD_BYTES])
+    if re.match(_ONNX_PRODUCER, head, re.DOTALL):
+        return "onnx"
     if head[4:8] in _FLATBUFFER_IDENTIFIERS:
         return _FLATBUFFER_IDENTIFIERS[head[4:8]]
     for beginning, description in _OTHER_FILES.items():

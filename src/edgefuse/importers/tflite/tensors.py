@@ -98,7 +98,7 @@ def elements(data: Array, dtype: DType, count: int) -> Value:
         return constant(data.view(dtype.numpy))
     # Each element moves to the top of its byte and back down, which extends the sign.
     byte = I8 if dtype.kind == "int" else U8
-    lifts = np.arange(8 - dtype.bits, -1, -dtype.bits, byte.numpy)
+    lifts = np.arange(8 - dtype.bits, -1, -dtype.bits, dtype=byte.numpy)
     spread = (constant(data.view(byte.numpy)[:, None]) << lifts) >> (8 - dtype.bits)
     return ops.cast(ops.slice_axis(ops.reshape(spread, [spread.size]), 0, 0, count), dtype)
 

@@ -1,11 +1,14 @@
 import itertools
 
 import numpy as np
+import pytest
 from ai_edge_litert import schema_py_generated as schema
 
+import edgefuse as ef
 from tests.importers.tflite.builder import options
 from tests.importers.tflite.layers import SCHEMES, layer_operands
-from tests.importers.tflite.variations import ACTIVATIONS, cases
+from tests.importers.tflite.oracle import LiteRT
+from tests.importers.tflite.variations import ACTIVATIONS, Cases, cases
 
 
 @cases(scheme=SCHEMES)
@@ -82,3 +85,27 @@ def test_batch_matmul(graph, types):
         graph.case(
             "BATCH_MATMUL", [a, b], output, table, label=outer, **graph.quantization(output, 40)
         )
+
+
+@pytest.mark.parametrize("name", ["FULLY_CONNECTED", "CONV_2D"])
+def test_weights_with_a_zero_point_for_each_channel(name):
+    """Circle's quantizer writes these. LiteRT is asked about one channel at a time."""
+    rng, shape = np.random.default_rng(0), (1, 1, 9) if name == "CONV_2D" else (9,)
+    x, w = (rng.integers(0, 256, (count, *shape), np.uint8) for count in (50, 3))
+    scales, zero_points = np.float32([0.01, 0.002, 0.004]), np.array([90, 128, 171])
+
+    def layer(part):
+        graph = Cases()
+        operands = [
+            graph.input(x, scale=0.02, zero_point=120),
+            graph.constant(w[part], scale=scales[part], zero_point=zero_points[part]),
+            graph.constant([0] * len(w[part]), scale=scales[part] * np.float32(0.02)),
+        ]
+        table = options("Conv2D", stride_h=1, stride_w=1) if name == "CONV_2D" else None
+        graph.case(name, operands, "uint8", table, scale=0.05, zero_point=128)
+        return graph.build()
+
+    (actual,) = ef.load(layer(slice(3)), "reference").run([x]).values()
+    for n in range(3):
+        (expected,) = LiteRT(layer(slice(n, n + 1))).run({"t0": x}).values()
+        np.testing.assert_array_equal(actual[..., n : n + 1], expected)

@@ -1,7 +1,9 @@
 import numpy as np
 
+import edgefuse as ef
 from tests.importers.tflite.builder import options
-from tests.importers.tflite.variations import QUANTIZED, cases
+from tests.importers.tflite.oracle import LiteRT
+from tests.importers.tflite.variations import QUANTIZED, Cases, cases
 
 TYPES = ["float32", *QUANTIZED, "int64"]
 
@@ -32,6 +34,21 @@ def test_concatenation_requantizes_uint8(graph):
     parts = [graph.every_level("uint8") for _ in range(4)]
     table = options("Concatenation", axis=0)
     graph.case("CONCATENATION", parts, "uint8", table, **graph.parameters_of(parts[1]))
+
+
+def test_concatenation_requantizes_int8_alike():
+    """LiteRT refuses these parts, so it is asked about the same reals in uint8."""
+
+    def joined(dtype, offset):
+        graph, levels = Cases(), (np.arange(256) + offset).astype(dtype)
+        parts = [graph.input(levels, scale=scale, zero_point=100 + offset) for scale in (0.3, 0.07)]
+        graph.case("CONCATENATION", parts, dtype, scale=0.11, zero_point=90 + offset)
+        return graph
+
+    signed, unsigned = joined("int8", -128), joined("uint8", 0)
+    (actual,) = ef.load(signed.build(), "reference").run(signed.feeds).values()
+    (expected,) = LiteRT(unsigned.build()).run(unsigned.feeds).values()
+    np.testing.assert_array_equal(actual.astype(int) + 128, expected)
 
 
 @cases(dtype=TYPES)

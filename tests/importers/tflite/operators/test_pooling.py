@@ -3,6 +3,7 @@ from tests.importers.tflite.variations import ACTIVATIONS, QUANTIZED, SAME, VALI
 
 WINDOWS = [
     ((7, 7), (1, 1), VALID),
+    ((4096, 4096), (1, 1), SAME),
     ((1, 1), (3, 3), SAME),
     ((2, 2), (3, 3), SAME),
     ((9, 2), (1, 2), SAME),
@@ -24,6 +25,6 @@ def test_pooling(graph, dtype):
                 stride_h=stride[0],
                 stride_w=stride[1],
                 padding=padding,
-                fused_activation_function=ACTIVATIONS[n % 5 % 4],
+                fused_activation_function=ACTIVATIONS[n % 4],
             )
             graph.case(name, [x], dtype, table, label=n, **declared)

@@ -127,7 +127,7 @@ def hard_swish(node: Node, x: Value) -> Value:
     to_gate = Multiplier.of(fine_scale / np.float32(3 / 32768))
 
     def times(a: Expr, multiplier: Multiplier) -> Expr:
-        return (a * multiplier.short_mantissa.item() + (1 << 14)) >> 15
+        return (a * int(multiplier.short_mantissa) + (1 << 14)) >> 15
 
     def doubled(a: Expr, count: int) -> Expr:
         return E.clamp(a << min(count, 15), I16.lowest, I16.highest)
