@@ -1,4 +1,4 @@
-"""Tuned templates for processors. Reductions and elementwise work use the generic vector loops."""
+"""Tuned templates for processors. Reductions and most elementwise work use the generic vector loops."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.options import Options
 from edgefuse.target import Target
-from edgefuse.templates.cpu import attention, bands, dots
+from edgefuse.templates.cpu import attention, bands, dots, transposes
 from edgefuse.templates.cpu.bands import Bands
 from edgefuse.templates.cpu.layer import Layer
 from edgefuse.templates.cpu.products import Products
@@ -27,6 +27,8 @@ def accepts(first: Group, second: Group, tensor: Value, target: Target, options:
 
 
 def emit(site: Site) -> bool:
+    if site.group.op is None:
+        return transposes.emit(site)
     if site.group.upstream and any(isinstance(part.op, P.Reduce) for part in site.group.chain()):
         attention.Attention(site).emit()
         return True
