@@ -1,6 +1,8 @@
 """What edgefuse costs around its kernels: import, cached loads, each run's Python, and memory.
 
 python benchmarks/overheads.py [--only NAME ...]
+
+Loads and plans are timed in processor seconds, which other work on the machine disturbs least.
 """
 
 import argparse
@@ -39,11 +41,11 @@ def starts(folder):
     path.write_bytes(networks.mobilenet_v2())
     code = """
 import numpy
-start = time.perf_counter()
+start = time.process_time()
 import edgefuse as ef
-imported = time.perf_counter()
+imported = time.process_time()
 ef.load(sys.argv[1], "cpu")
-print(imported - start, time.perf_counter() - imported, int("onnx" in sys.modules))
+print(imported - start, time.process_time() - imported, int("onnx" in sys.modules))
 """
     _, cold, _ = in_new_process(code, path)
     importing, cached, parsed = in_new_process(code, path, repeats=7)

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 import edgefuse as ef
+from edgefuse.compiler import assembly
+from edgefuse.program import Code
 from tests.memory.peaks import in_arena, live_peak, planned, unfused_peak
 from tests.memory.test_planner import assert_apart
 
@@ -19,6 +21,13 @@ SHAPES = {
     "ppocr_cls.onnx": {"x": (1, 3, 48, 192)},
     "silero_vad.onnx": {"input": (1, 576), "state": (2, 1, 128)},
 }
+
+
+@pytest.fixture(autouse=True)
+def no_printing(monkeypatch):
+    """Memory does not depend on the kernels' text, which takes long to write."""
+    monkeypatch.setattr(assembly, "legalize", lambda kernel, _: kernel)
+    monkeypatch.setattr(assembly, "print_kernel", lambda *_: Code("", "", (), 0, 0, (1,), True))
 
 
 @pytest.mark.parametrize("name", NAMES or ["none"])

@@ -24,6 +24,7 @@ from edgefuse.api.values import Value, invoke, leaves, map_leaves, operand, unwr
 from edgefuse.dtypes import dtype_of
 from edgefuse.errors import Error, InputError
 from edgefuse.importers import ModelFile, Request, TensorSpec
+from edgefuse.runtime.quotas import needing_memory
 
 _STAND_IN_BATCH, _STAND_IN_EXTENT = 2, 224
 
@@ -201,6 +202,7 @@ class Builder:
         quantization = checked_quantization(quantization, shape, value.dtype)
         self._outputs[name] = (TensorSpec(name, value.dtype, shape, quantization), value._number)
 
+    @needing_memory("open the model")
     def call(
         self,
         source: Source,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -35,6 +34,7 @@ from edgefuse.program import Program, link
 from edgefuse.runtime.driver import Driver
 from edgefuse.runtime.executable import Executable
 from edgefuse.runtime.queued import GroupSizeError
+from edgefuse.runtime.quotas import needing_memory, return_freed_memory
 from edgefuse.runtime.sharing import sharing_of
 from edgefuse.target import REFERENCE
 
@@ -59,14 +59,13 @@ class Compilation:
 
     def variant(self, sample: Sample, varying: frozenset[str], drivers: Drivers) -> Variant:
         """`varying` holds the keys of the sizes that are to be symbols."""
-        if None in drivers:  # The reference backend reads the graph itself, with static shapes.
-            return self._compile(self._trace(sample, frozenset(), drivers), sample, drivers, None)
-        try:
+        with needing_memory("compile the model"):
+            if None in drivers:  # The reference backend reads the graph itself, with static shapes.
+                traced = self._trace(sample, frozenset(), drivers)
+                return self._compile(traced, sample, drivers, None)
             variant = self._load_or_compile(sample, varying, drivers)
-        except MemoryError as error:
-            raise DeviceError(f"the host has too little memory to compile: {error}") from error
         if self._origin.let_go() and self._origin.nbytes > _WORTH_COLLECTING:
-            gc.collect()
+            return_freed_memory()
         return variant
 
     def _load_or_compile(

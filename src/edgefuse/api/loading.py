@@ -24,7 +24,7 @@ from edgefuse.errors import InputError
 from edgefuse.graph import NeedsDataError
 from edgefuse.importers import Request
 from edgefuse.options import Options
-from edgefuse.runtime.quotas import usable_cpus
+from edgefuse.runtime.quotas import needing_memory, usable_cpus
 from edgefuse.runtime.workspace import Pool
 
 CustomOps = Mapping[str, Callable[..., Any]]
@@ -121,6 +121,7 @@ class Recipe:
                 model._latest = None if sizes is None else Instance(variant, sizes)
         return model
 
+    @needing_memory("open the model")
     def open(self) -> Model:
         """The model, with nothing compiled yet."""
         options = self._options()

@@ -77,7 +77,8 @@ class Model:
             arrays = list(feeds)
         if arrays is not None and (key := signature(arrays)) is not None:
             shortcut = engine.shortcuts.get(key)
-            if shortcut and (results := shortcut.run(engine.pool, self._state, arrays, out)):
+            results = shortcut.run(engine.pool, self._state, arrays, out) if shortcut else None
+            if shortcut and results is not None:
                 self._latest = shortcut.instance
                 return results
 

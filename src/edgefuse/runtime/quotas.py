@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import math
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from edgefuse.errors import DeviceError
 
 _ROOT = Path("/")
 
@@ -53,3 +58,18 @@ def free_memory(root: Path = _ROOT) -> float:
         limits = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         bounds += [int(limit) for limit in limits if limit.isdigit()]
     return min(bounds)
+
+
+@contextmanager
+def needing_memory(purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise DeviceError(f"the host has too little memory to {purpose}: {error}") from error
+
+
+def return_freed_memory() -> None:
+    """Collects cycles, and has the C library give the system what it would keep for later."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -22,7 +22,7 @@ from edgefuse.runtime.turns import Turns
 _RECORDINGS_KEPT = 32
 """For each program. A shape that has dropped out is planned again, never compiled."""
 _GROWTH = 1.25
-"""Growing unbinds every launch, so memory that has to grow again gets some to spare."""
+"""Growing unbinds every launch, so an arena for dynamic shapes gets some to spare."""
 _WORTH_IMPORTING = 1 << 16
 """Bytes below which a copy costs less than an import."""
 _BYTE = np.dtype(np.uint8)
@@ -53,15 +53,16 @@ class Workspace:
         for held in (self._recordings, self._sides, self._imports):
             held.clear()
 
-    def reserve(self, lengths: Sequence[int] = (), besides: int = 0) -> None:
+    def reserve(self, lengths: Sequence[int] = (), besides: int = 0, growth: float = 1) -> None:
         """Makes the arena at least as long as `lengths`, and as it was before `release`.
 
-        It must leave room for `besides` more bytes.
+        It must leave room for `besides` more bytes. A buffer that grows does so by at least
+        the factor `growth`.
         """
         wanted = self._lengths + [0] * (len(lengths) - len(self._lengths))
         for n, length in enumerate(lengths):
             if length > wanted[n]:
-                spare = min(int(wanted[n] * _GROWTH), self.driver.target.max_allocation)
+                spare = min(int(wanted[n] * growth), self.driver.target.max_allocation)
                 wanted[n] = max(length, spare)
         held = sum(buffer.nbytes for buffer in self.buffers)
         self.sharing.check_room(sum(wanted) + besides - held, "a run of the model")
@@ -79,7 +80,8 @@ class Workspace:
             return known[key]
         sizes: Sizes = dict(zip(executable.symbols, key, strict=True))
         layout, ports = executable.layout(sizes), executable.ports(sizes)
-        self.reserve(layout.buffers, sum(port.nbytes for port in ports if port.is_output))
+        outputs = sum(port.nbytes for port in ports if port.is_output)
+        self.reserve(layout.buffers, outputs, _GROWTH if key else 1)
         bound = executable.bind(sizes, layout, self.buffers)
         replay = self.driver.record(executable.module, bound.calls, ports, executable.threads)
         known = self._recordings.setdefault(executable, OrderedDict())

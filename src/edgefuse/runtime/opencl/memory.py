@@ -2,30 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import pyopencl as cl
 
-from edgefuse.dtypes import Array
-from edgefuse.runtime.driver import Address, Memory
-
-if TYPE_CHECKING:
-    from edgefuse.runtime.opencl.driver import OpenCLDriver
+from edgefuse.runtime.driver import Address
+from edgefuse.runtime.queued import QueuedDriver
+from edgefuse.runtime.queued_memory import QueuedMemory
 
 
-class OpenCLMemory(Memory):
-    def __init__(self, driver: OpenCLDriver, buffer: cl.Buffer, nbytes: int) -> None:
-        self.driver, self.buffer, self.nbytes = driver, buffer, nbytes
-
-    def read(self, offset: int, into: Array) -> None:
-        with self.driver.session():
-            self.driver.fetch(Address(self, offset), into)
-            self.driver.finish()
-
-    def write(self, offset: int, data: Array) -> None:
-        with self.driver.session():
-            self.driver.send(data, Address(self, offset))
-            self.driver.finish()
+class OpenCLMemory(QueuedMemory):
+    def __init__(self, driver: QueuedDriver, buffer: cl.Buffer, nbytes: int) -> None:
+        super().__init__(driver, nbytes)
+        self.buffer = buffer
 
 
 def handle_of(address: Address) -> int:
