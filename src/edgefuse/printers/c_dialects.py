@@ -16,8 +16,8 @@ _TYPES = {
     "int8": "char", "int16": "short", "int32": "int", "int64": "long",
     "uint8": "uchar", "uint16": "ushort", "uint32": "uint", "uint64": "ulong",
 }  # fmt: skip
-_FEW_ITEMS = 1024
-"""On a compute unit. So many still have 64 registers each."""
+_REGISTERS = 1 << 16
+"""Of one of NVIDIA's compute units."""
 
 
 def images_of(kernel: ir.Kernel) -> set[ir.Buffer]:
@@ -260,10 +260,11 @@ class Cuda(Dialect):
 
     def _bounds(self, kernel: ir.Kernel) -> str:
         """Told that few groups share a compute unit, the compiler spends registers on having more
-        loads in flight."""
+        loads in flight. Told of more groups than it has registers for, it would spill."""
         items = math.prod(kernel.block)
         if all(size.is_const for size in kernel.grid):
             share = -(-math.prod(size.value for size in kernel.grid) // self.target.compute_units)
-            if 0 < share * items <= _FEW_ITEMS:
+            held = sum(x.register.lanes for x in kernel.body if isinstance(x, ir.Declare))
+            if 0 < share * items * max(64, 40 + 1.5 * held) <= _REGISTERS:
                 return f"{items}, {share}"
         return str(items)

@@ -84,6 +84,16 @@ def test_cuda_kernels_compile(capability):
     assert gpus.compile_with_nvrtc(codes, target).startswith(b"\x7fELF")
 
 
+def test_launch_bounds_leave_room_for_the_sums():
+    def bounds(batch):
+        case = lambda x: cases.layer(x, 512, 1), [np.zeros((batch, 28, 28, 256), np.float32)]
+        (code,) = program_of(case, gpus.HOPPER, precision="fp16").codes
+        return re.search(r"__launch_bounds__\((.*)\)", code.source)[1].split(", ")
+
+    assert len(bounds(1)) == 2
+    assert len(bounds(32)) == 1
+
+
 def bottleneck(x):
     y = cases.layer(cases.layer(x, 128, 1), 128, 3, groups=128)
     return cases.layer(cases.layer(y, 64, 1), 64, 3)
