@@ -86,6 +86,15 @@ def test_queries_keys_and_values_are_one_product():
     assert count(simplified(attention), P.Contract) == 3
 
 
+def test_products_with_quantized_weights_stay_apart():
+    def scores(x):
+        weights = (constant(noise(4, 3, dtype=np.int8, seed=seed)) for seed in range(2))
+        q, k = (ops.matmul(x, ops.dequantize(w, 0.01)) for w in weights)
+        return ops.matmul(q, ops.move_axis(k, -1, -2))
+
+    assert count(simplified(scores), P.Contract) == 3
+
+
 def test_products_with_epilogues_stay_apart():
     assert count(simplified(lambda x: ops.gelu(layer(x, 3)) * layer(x, 3, 1)), P.Contract) == 2
 

@@ -57,12 +57,12 @@ class Value:
         self.folded: Array | None = None
         if len(self.shape) > limits.MAX_RANK:
             raise ModelError(f"a tensor has {len(self.shape)} axes; the limit is {limits.MAX_RANK}")
-        if any(size < 0 for size in self.shape):
-            raise ModelError(f"a tensor would have the negative shape {self.shape}")
-        if (
-            E.volume(max(n, 1) for n in E.hints(self.shape))
-            > limits.MAX_TENSOR_BYTES // dtype.itemsize
-        ):
+        nbytes = dtype.itemsize
+        for size in self.shape:
+            if size < 0:
+                raise ModelError(f"a tensor would have the negative shape {self.shape}")
+            nbytes *= E.hint(size) or 1
+        if nbytes > limits.MAX_TENSOR_BYTES:
             raise ModelError(
                 f"a {dtype} tensor of shape {self.shape} is over the limit of "
                 f"{limits.MAX_TENSOR_BYTES >> 30} GiB"

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.dtypes import F32
-from edgefuse.graph import Graph, Node, Value, add_node, rewrite
+from edgefuse.graph import Graph, Node, Value, add_node, ancestors, rewrite
 from edgefuse.graph import primitives as P
 
 _ADD_BIAS = P.Map(P.operand(0, F32) + P.operand(1, F32))
@@ -54,6 +54,8 @@ def _layer(node: Node, graph: Graph) -> _Layer | None:
     (x, w), last = node.inputs, node
     if x.is_constant or not w.is_constant or w.shape[0] != 1:
         return None
+    if any(source.output.dtype is not F32 for source in ancestors([w])):
+        return None  # Kernels read quantized weights as they are, and could not once joined.
     if graph.is_private(node.output):
         (reader,) = graph.readers[node.output]
         if reader.op == _ADD_BIAS and _is_bias(reader.inputs[1], w):

@@ -127,9 +127,9 @@ def _contract(op: P.Contract, x: Array, w: Array, shape: tuple[int, ...]) -> Arr
         exact = np.float64 if max(x.itemsize, w.itemsize) <= 2 else np.int64
         x, w = x.astype(exact) - op.x_zero, w.astype(exact) - op.w_zero
     groups, depth = x.shape[-2:]
-    total = np.zeros(shape, x.dtype)
+    total, by_tap = np.zeros(shape, x.dtype), np.moveaxis(w, (0, 1), (-3, -2))
     for tap, outputs, met in _windows(x, op.window, shape):
-        weights = w[(..., *tap, slice(None))]
+        weights = by_tap[tap]
         if depth == 1:
             total[outputs] += met * weights[..., 0]
         else:

@@ -102,8 +102,8 @@ class _Tiles:
                 builder.let("line", ir.load(self.tile, min(n, width - 1) * side + E.lane(side)))
                 for n in range(side)
             ]
-            for n, column in enumerate(transposed(lines)[:height]):
-                buffer, position = site.address(self.y, point(start + n, along), writable=True)
+            for place, column in enumerate(transposed(lines)[:height]):
+                buffer, position = site.address(self.y, point(start + place, along), writable=True)
                 builder.store(buffer, position, ir.shuffle(column, range(width)).cast(buffer.dtype))
 
         vector_loop(builder, "at", self.shape[self.written], side, visit)
