@@ -27,7 +27,7 @@ class Buffer:
     space: Literal["global", "local", "private"] = "global"
     writable: bool = False
     size: int = 0
-    """Elements, for `local` and `private` buffers."""
+    """Elements, for `local` and `private` buffers and for constants."""
     bounds: tuple[Any, Any] | None = None
     """The least and greatest element, for integer constants."""
 

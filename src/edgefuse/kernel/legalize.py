@@ -8,7 +8,7 @@ from edgefuse import expr as E
 from edgefuse.dtypes import F16, F32, I8, I16, I32, INDEX, U8, DType, unsigned
 from edgefuse.expr import Expr
 from edgefuse.expr.scalar import rebuild
-from edgefuse.kernel import ir, narrow, rescaling
+from edgefuse.kernel import ir, narrow, rescaling, tables
 from edgefuse.kernel.functions import FUNCTIONS
 from edgefuse.target import Target
 
@@ -91,6 +91,8 @@ class _Legalizer:
             return x.args[0].cast(F32).cast(dtype)
         if op in FUNCTIONS and dtype is F32 and not self.target.has_work_groups:
             return FUNCTIONS[op](x.args[0])
+        if op == "load":
+            return tables.in_registers(x, self.target)
         if op == "sigmoid":
             return 1 / (E.unary("exp", -x.args[0]) + 1)
         if op == "rescale":

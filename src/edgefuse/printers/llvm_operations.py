@@ -77,6 +77,9 @@ class Operations:
             )
         if op == "cast":
             return self._cast(args[0], x.args[0].dtype, dtype, x.lanes)
+        if op == "permute":
+            name = "llvm.x86.avx512.vpermi2var.d.512"
+            return emit(self.call(name, own, [(own, arg) for arg in args]))
         if op == "within":
             return args[0]
         if op in ("doubling_multiply", "rounding_shift"):

@@ -163,7 +163,8 @@ class Site:
         backing: Backing,
         bounds: tuple[int, int] | None = None,
     ) -> ir.Buffer:
-        buffer = ir.Buffer(f"{stem}{len(self.backing)}", dtype, writable=writable, bounds=bounds)
+        size = backing.data.size if isinstance(backing, Packed) else 0
+        buffer = ir.Buffer(f"{stem}{len(self.backing)}", dtype, "global", writable, size, bounds)
         self.backing[buffer] = backing
         return buffer
 

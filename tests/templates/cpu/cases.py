@@ -51,6 +51,10 @@ def dequantized_columns(x):
     return ops.matmul(x, ops.dequantize(integers, constant(noise(432)), 119))
 
 
+def looked_up(x):
+    return ops.table(x, noise(256, dtype=np.int8))
+
+
 def image(height, width, channels, dtype=F32, batch=1):
     return noise(batch, height, width, channels, dtype=dtype.numpy)
 
@@ -87,6 +91,7 @@ FLOAT = [
     ("attention", attend, sequence(21)),
 ]
 INTEGER = [
+    ("conv", lambda x: looked_up(quantized(x, 37, 1, relu=False)), [image(9, 9, 5, I8)]),
     ("conv_depthwise_conv", lambda x: quantized_block(x, 40, 21), [image(29, 15, 10, I8)]),
     (
         "conv_depthwise_conv",

@@ -1,4 +1,4 @@
-"""Tuned templates for processors. Reductions and most elementwise work use the generic vector loops."""
+"""Tuned templates for processors. The rest of the work uses the generic vector loops."""
 
 from __future__ import annotations
 
