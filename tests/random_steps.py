@@ -182,7 +182,8 @@ def through_narrow(draw):
 @step(1)
 def look_up(draw):
     x = draw.tensor(I8, U8)
-    return ops.table(x, draw.data([256], x.dtype).folded)
+    y = ops.table(x, draw.data([256], x.dtype).folded)
+    return y if draw.random() < 0.5 else ops.saturate(ops.cast(x, I32) * ops.cast(y, I32) >> 7, I8)
 
 
 @step(4)

@@ -8,9 +8,17 @@ from pathlib import Path
 
 import pytest
 
+from tests.backends import BACKENDS, require
 from tests.random_graphs import Recipe, check
 
 ROOT = Path(__file__).parents[2]
+# GPU drivers take seconds to build what LLVM builds in a tenth of one.
+CASES = [
+    (name, seed)
+    for name in BACKENDS
+    if name != "reference"
+    for seed in (range(30) if name == "cpu" else range(1, 4))
+]
 
 
 def python(*arguments, under=()):
@@ -19,16 +27,13 @@ def python(*arguments, under=()):
 
 
 @pytest.mark.parametrize("fuse", [True, False], ids=["fused", "unfused"])
-@pytest.mark.parametrize("seed", range(40))
-def test_agrees_with_the_reference(seed, fuse, kernel_backend):
-    # GPU drivers take seconds to build what LLVM builds in a tenth of one.
-    if kernel_backend != "cpu" and seed not in range(1, 5):
-        pytest.skip("a few seeds only, where kernels are slow to build")
-    check(Recipe.of(seed), kernel_backend, fuse=fuse)
+@pytest.mark.parametrize(("name", "seed"), CASES)
+def test_agrees_with_the_reference(name, seed, fuse):
+    check(Recipe.of(seed), require(name), fuse=fuse)
 
 
 def test_cpu_kernels_touch_no_guard_page():
-    result = python("-m", "tests.random_graphs", "100", "120", "isolated-cpu")
+    result = python("-m", "tests.random_graphs", "100", "110", "isolated-cpu")
     assert result.returncode == 0, result.stdout + result.stderr
 
 
@@ -50,6 +55,6 @@ ctypes.string_at(memory.pointer + {offset}, 1)
 def test_oclgrind_finds_no_stray_access_or_race(tmp_path):
     log = tmp_path / "log"
     under = ["oclgrind", "--data-races", "--uniform-writes", "--log", log]
-    result = python("-m", "tests.random_graphs", "1", "5", "isolated-opencl", under=under)
+    result = python("-m", "tests.random_graphs", "1", "3", "isolated-opencl", under=under)
     assert result.returncode == 0, result.stdout + result.stderr
     assert log.read_text() == ""

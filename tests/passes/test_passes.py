@@ -104,6 +104,17 @@ def test_a_function_of_a_concatenation_moves_to_its_pieces():
     assert isinstance(nodes[-1].op, P.Concat)
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_a_costly_function_of_one_byte_becomes_one_table(dtype):
+    def silu(x, other):
+        gate = ops.cast(ops.table(x, noise(256, dtype=np.uint8)), I32)
+        return ops.saturate(ops.rescale(gate * ops.cast(other, I32), 1 << 30, 37, double=True), I8)
+
+    every = np.arange(256).astype(dtype)
+    assert [type(node.op) for node in simplified(lambda x: silu(x, x), [every])] == [P.Gather]
+    assert "rescale" in operations(simplified(silu, [every, every[::-1]]))
+
+
 def test_floats_are_quantized_before_they_are_concatenated():
     def joined(x):
         return ops.quantize(ops.transpose(ops.concat([x, -x], -1)) / 0.03, 5, I8, ties="even")

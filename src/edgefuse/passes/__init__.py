@@ -18,6 +18,7 @@ from edgefuse.passes.merge_siblings import merge_siblings
 from edgefuse.passes.multiply_by_reciprocals import multiply_by_reciprocals
 from edgefuse.passes.nest_concats import nest_concats
 from edgefuse.passes.requantize_in_float import requantize_in_float
+from edgefuse.passes.tabulate import tabulate
 
 
 def simplify(graph: Graph, options: Options, *, in_loop: bool = False) -> Graph:
@@ -35,6 +36,7 @@ def simplify(graph: Graph, options: Options, *, in_loop: bool = False) -> Graph:
     graph = crop_windows(graph)
     graph = fold_affine(graph)
     graph = merge_siblings(graph)
+    graph = tabulate(graph)
     graph = multiply_by_reciprocals(graph, strict_outputs=in_loop)
     if options.fast_math:
         graph = requantize_in_float(graph)
