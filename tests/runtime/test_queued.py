@@ -119,3 +119,13 @@ def test_why_there_is_no_opencl_device(tmp_path, monkeypatch, platforms, node, a
         (tmp_path / node).touch()
         monkeypatch.setattr(os, "access", lambda path, mode: False)
     assert advice in diagnose(platforms, tmp_path)
+
+
+def test_small_and_large_ports_cross_through_pinned_memory(driver, monkeypatch):
+    monkeypatch.setattr(driver, "shares_host_memory", False, raising=False)
+    counts = [1, 0, 300_000, 5, 3, 40_000, 1]
+    arrays = [np.arange(count, dtype=np.int32) + 10 * n for n, count in enumerate(counts)]
+    ports = [Port(n, array.nbytes, n > 3) for n, array in enumerate(arrays)]
+    calls = [add(ports[0], ports[4], 1), add(ports[2], ports[5], 2), add(ports[3], ports[6], 3)]
+    driver.record(load_kernel(driver, adder()), calls, ports, 1).run(arrays)
+    assert [array[0] for array in arrays[4:]] == [1, 22, 33]
