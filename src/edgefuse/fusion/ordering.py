@@ -21,11 +21,11 @@ def _parts(value: Value, fused: Fused) -> Iterator[Value]:
     pending = [value]
     while pending:
         part = pending.pop()
-        if isinstance(part.op, P.Concat) and part.inputs[0] in fused.homes:
-            if fused.homes[part.inputs[0]].parent is part:
-                pending.extend(part.inputs)
-                continue
-        yield part
+        home = fused.homes.get(part.inputs[0]) if isinstance(part.op, P.Concat) else None
+        if home is not None and home.parent is part:
+            pending.extend(part.inputs)
+        else:
+            yield part
 
 
 def _dependencies(groups: Sequence[Group], fused: Fused) -> dict[Group, list[Group]]:

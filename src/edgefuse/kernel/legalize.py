@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from edgefuse import expr as E
-from edgefuse.dtypes import F16, F32, I8, I16, I32, INDEX, U8, DType, unsigned
+from edgefuse.dtypes import BOOL, F16, F32, I8, I16, I32, INDEX, U8, DType, unsigned
 from edgefuse.expr import Expr
 from edgefuse.expr.scalar import rebuild
 from edgefuse.kernel import ir, narrow, rescaling, tables
@@ -91,6 +91,12 @@ class _Legalizer:
             return x.args[0].cast(F32).cast(dtype)
         if op in FUNCTIONS and dtype is F32 and not self.target.has_work_groups:
             return FUNCTIONS[op](x.args[0])
+        if op == "bitcast" and BOOL in (dtype, x.args[0].dtype):  # A byte in memory, a bit here.
+            return (
+                E.bitcast(x.args[0], U8).ne(0)
+                if dtype is BOOL
+                else E.bitcast(x.args[0].cast(U8), dtype)
+            )
         if op == "load":
             return tables.in_registers(x, self.target)
         if op == "sigmoid":

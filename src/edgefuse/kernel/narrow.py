@@ -75,7 +75,7 @@ def encode(x: Expr, dtype: DType) -> Expr:
     code = E.select(code > form.largest, form.overflow, code)
     negative = E.bitcast(x, I32) < 0
     if not form.is_signed:
-        code = E.select(x > 0, E.select(x > 2.0**form.least, code, 0), form.nan)
+        code = E.select(x > 0, E.select(x < 1.5 * 2.0**form.least, 0, code), form.nan)
     else:
         code = E.select(
             negative if form.has_negative_zero else negative & code.ne(0), code | form.sign, code

@@ -82,6 +82,7 @@ FLOAT = [
         lambda x: ops.pool("max", x, (3, 2), stride=(2, 3), padding="same"),
         [image(8, 11, 17)],
     ),
+    ("conv", lambda x: ops.unary("sigmoid", conv(x, 2, 5, padding="same")), [image(6, 13, 15)]),
     ("winograd", lambda x: conv(x, 70, 3, padding="same"), [image(15, 14, 65, batch=4)]),
     ("matmul", lambda x: ops.matmul(x, constant(noise(52, 75))), [noise(23, 52)]),
     ("matmul", dequantized_matmul, [noise(9, 333)]),

@@ -69,7 +69,7 @@ def test_a_low_wide_depthwise_layer_takes_its_channels_in_parts():
 
 def test_symbolic_extents_compile_once():
     def function(x, y, z, *sequence):
-        wide = cases.conv(z, 48, 3, padding="same")
+        wide = cases.conv(cases.conv(z, 48, 3, padding="same"), 1, 3, padding="same")
         return cases.block(x, 20, 9), cases.quantized_block(y, 20, 9), wide, cases.attend(*sequence)
 
     def arrays(height, width):

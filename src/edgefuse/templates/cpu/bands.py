@@ -14,10 +14,12 @@ from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.options import Options
 from edgefuse.target import Target
+from edgefuse.templates.cpu.dense import Dense, Narrow
+from edgefuse.templates.cpu.depthwise import Depthwise
 from edgefuse.templates.cpu.layer import Layer, Sink, thread_room
 from edgefuse.templates.cpu.products import split_work
 from edgefuse.templates.cpu.rings import padded_width
-from edgefuse.templates.cpu.stages import Dense, Depthwise, Division, Stage
+from edgefuse.templates.cpu.stages import Division, Stage
 from edgefuse.templates.cpu.winograd import choose_scheme
 from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import count_tasks, shape_text, share, task_loop
@@ -98,7 +100,8 @@ class Bands:
         rows = self._rows_at_a_time(-(-height // self.bands))
         self.stages: list[Stage] = []
         for layer in reversed(layers):
-            kind = Depthwise if layer.is_depthwise else Dense
+            kind: type[Stage] = Depthwise if layer.is_depthwise else Dense
+            kind = Narrow if Narrow.suits(layer, lanes) else kind
             division = Division(rows, self.parts, self.tasks)
             self.stages.insert(0, kind(site, layer, division, layer is layers[0]))
             if rows > 1:
