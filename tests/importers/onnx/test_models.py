@@ -13,17 +13,17 @@ from tests.hub import require_hub
 from tests.importers.onnx.builder import check, session
 
 
-def test_text_direction_classifier(backend, models):
-    check(models / "ppocr_cls.onnx", backend, {"x": uniform(2, 3, 48, 100) * 2 - 1})
+def test_text_direction_classifier(quick_backend, models):
+    check(models / "ppocr_cls.onnx", quick_backend, {"x": uniform(2, 3, 48, 100) * 2 - 1})
 
 
-def test_face_detector(backend, models):
-    check(models / "yunet_dynamic.onnx", backend, {"input": uniform(1, 3, 64, 96) * 255})
+def test_face_detector(quick_backend, models):
+    check(models / "yunet_dynamic.onnx", quick_backend, {"input": uniform(1, 3, 64, 96) * 255})
 
 
-def test_quantized_shufflenet_is_exact(backend, models):
+def test_quantized_shufflenet_is_exact(quick_backend, models):
     image = uniform(1, 3, 224, 224) * 4 - 2
-    check(models / "shufflenet_v2_qlinear.onnx", backend, {"input": image}, tolerance=0)
+    check(models / "shufflenet_v2_qlinear.onnx", quick_backend, {"input": image}, tolerance=0)
 
 
 def test_voice_detector_keeps_its_state_over_a_recording(backend, models):
