@@ -393,6 +393,15 @@ def inverted_residual(draw):
     return x
 
 
+@step(2, rounds=True)
+def side_branch(draw):
+    """A sum whose later operand arrives through a view."""
+    x = draw.tensor(F32, rank=1)
+    other = draw.tensor(F32, such=lambda y: y.shape == x.shape)
+    side = ops.flip(ops.softmax(other, draw.axis(other)), draw.axes(other))
+    return ops.maximum(*draw.sample([x, side], 2))
+
+
 @step(4, rounds=True)
 def dense(draw):
     x = draw.tensor(F32, I8, U8, rank=1, such=lambda x: x.shape[-1] < 500)

@@ -74,6 +74,12 @@ def squeeze_and_excite(net, x):
     return net.conv(x * ops.hard_sigmoid(net.conv(net.unit(summary, 4), 16)), 8)
 
 
+def padded_shortcut(net, x):
+    main = net.conv(net.unit(x, 8, 3, 8), 12)
+    pooled = net.spatial(lambda x: ops.pool("max", x, (2, 2), padding="same"), x)
+    return ops.relu(main + ops.pad(pooled, [(0, 4 * (n == net.axis)) for n in range(4)]))
+
+
 def detector_heads(net, x):
     heads = [net.conv(x, 6), net.conv(net.unit(x, 4), 9, 3)]
     rows = [ops.reshape(ops.move_axis(head, net.axis, -1), (1, -1, 3)) for head in heads]
@@ -86,6 +92,7 @@ BLOCKS = {
     shufflenet: {"Contract": 14},
     rescaling_shufflenet: {"Contract": 14},
     squeeze_and_excite: {"Contract": 4, "Reduce": 1},
+    padded_shortcut: {"Contract": 2, "Pool": 1},
     detector_heads: {"Contract": 3},
 }
 

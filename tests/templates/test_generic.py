@@ -30,12 +30,12 @@ def test_a_large_channels_first_output_is_turned_apart():
         assert_matches(run_function(product, [x], "cpu")[0], (x @ w).transpose(0, 3, 1, 2))
 
 
-@pytest.mark.parametrize("length", [197, 4096, 70_001])
-def test_long_rows(length, kernel_backend):
+@pytest.mark.parametrize("shape", [(37, 3), (3, 197), (3, 4096), (3, 70_001)])
+def test_short_and_long_rows(shape, kernel_backend):
     def statistics(x):
         return ops.softmax(x), ops.mean(x, [1]), ops.reduce("max", x, [1])
 
-    x = noise(3, length) + 100
+    x = noise(*shape) + 100
     exact = x.astype(np.float64)
     powers = np.exp(exact - exact.max(1, keepdims=True))
     expected = powers / powers.sum(1)[:, None], exact.mean(1)[:, None], exact.max(1)[:, None]

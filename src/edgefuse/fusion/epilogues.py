@@ -24,6 +24,7 @@ MOST_BUFFERS = 20
 @dataclass
 class Growth:
     groups: list[Group] = field(default_factory=list)
+    """By rank. One that was postponed stands here again, and its last place counts."""
     owner: dict[Value, Group] = field(default_factory=dict)
     rank: dict[Value, int] = field(default_factory=dict)
 
@@ -56,12 +57,32 @@ class _Grower:
         if isinstance(node.op, INLINABLE):
             may_join = rank >= 0 and node not in self.placement.apart
             index = self._member_index(node, rank) if may_join else None
-            if index is None:
+            if index is None and may_join and self._postpone_an_input(node, rank):
+                self.visit(node)
+            elif index is None:
                 self.result.rank[node.output] = rank
             else:
                 self._join(node, rank, index)
         else:
             self._anchor(node, rank)
+
+    def _postpone_an_input(self, node: Node, rank: int) -> bool:
+        """Gives the highest rank to an earlier group that the node can then join, provided that
+        nothing has used that group yet. A shortcut that pools and pads comes too late otherwise."""
+        result, readers = self.result, self.placement.graph.readers
+        for x in node.inputs:
+            group, earlier = result.owner.get(x), self._rank(x)
+            if group is None or earlier == rank or self._member_index(node, earlier) is None:
+                continue
+            if all(
+                reader.serial >= node.serial or reader.output in group.members
+                for y in group.members
+                for reader in readers[y]
+            ):
+                result.rank.update(dict.fromkeys(group.members, len(result.groups)))
+                result.groups.append(group)
+                return True
+        return False
 
     def _anchor(self, node: Node, rank: int) -> None:
         groups = self.result.groups

@@ -59,8 +59,9 @@ def settle(placement: Placement, growth: Growth, target: Target) -> tuple[list[G
     for rank, group in reversed(settler.roots):
         after[rank].append(group)
     groups = list(after[-1])
+    last_place = {group: rank for rank, group in enumerate(growth.groups)}
     for rank, group in enumerate(growth.groups):
-        groups += [group, *after[rank]]
+        groups += [group, *after[rank]] if last_place[group] == rank else []
     for group in groups:
         group.nodes.reverse()
         group.stored.reverse()

@@ -1,7 +1,7 @@
 """Reductions over rows, in a pass or a few, and a last pass for results as large as the input.
 
 This is softmax, every norm, arg-max and global pooling. On a CPU the vectors lie along the row if
-it is contiguous, and across neighbouring rows if it is not.
+it is contiguous, and across neighbouring rows if it is not, or is very short.
 """
 
 from __future__ import annotations
@@ -50,6 +50,8 @@ class _Rows:
         if self.order[-1] not in self.axes:
             several = not site.target.has_work_groups and E.hint(self.domain[self.order[-1]]) >= 32
             self.across = native * (2 if several else 1)
+        elif not site.target.has_work_groups and self._are_short(native):
+            self.across = native
         elif not site.target.has_work_groups:
             self.inner = self.axes[
                 len(self.axes) - contiguous_axes(site, self.domain, self.axes, 4, self._probe) :
@@ -59,6 +61,12 @@ class _Rows:
         self.kept: dict[Value, ir.Buffer] = {}
         if any(spans_row(self.group, y) for y in self.group.stored):
             self._keep(self.group.anchors[-1].inputs[0])
+
+    def _are_short(self, lanes: int) -> bool:
+        """Whether rows would leave most of a vector idle, while their neighbours could fill one."""
+        length = E.hint(E.volume(self.domain[n] for n in self.axes))
+        others = [E.hint(self.domain[n]) for n in self.order if n not in self.axes]
+        return 2 * length < lanes and bool(others) and others[-1] >= lanes
 
     def _probe(self, point: P.Index) -> None:
         results = {
