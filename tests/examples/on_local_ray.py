@@ -5,6 +5,7 @@ usage: on_local_ray.py EXAMPLE ARGUMENT...
 
 import os
 import runpy
+import socket
 import sys
 import tempfile
 from unittest import mock
@@ -14,13 +15,25 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
 import ray
+from ray import _raylet
 from ray._private.node import Node
+
+
+def start_raylet(node, *arguments, start=Node.start_raylet, **keywords):
+    """The raylet gives its agents 15 s to name their ports, and a busy machine needs longer."""
+    for unused in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
+        name = getattr(_raylet, f"{unused}_PORT_NAME")
+        _raylet.persist_port(node.get_session_dir_path(), node.node_id, name, -1)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        node._ray_params.runtime_env_agent_port = probe.getsockname()[1]
+    start(node, *arguments, **keywords)
+
 
 # The folder holds sockets, whose paths must be short.
 with tempfile.TemporaryDirectory(prefix="ray") as folder:
     # Even with no dashboard and no usage statistics, Ray's API server asks the metadata addresses
     # of three clouds where it is running. Ray Data does without that server.
-    with mock.patch.object(Node, "start_api_server"):
+    with mock.patch.multiple(Node, start_api_server=mock.DEFAULT, start_raylet=start_raylet):
         ray.init(
             address="local",
             num_cpus=2,
