@@ -65,13 +65,13 @@ def crop_around(node: Node, points: Value) -> Value:
         side = (high - low) * float(options[f"scale_{name}"])
         starts.append((low + high - side) * 0.5)
         steps.append(side / pixels)
-    zero = ops.full((), 0, F32)
-    rows = [
-        *(cos * steps[0], -sin * steps[1], zero, cos * starts[0] - sin * starts[1]),
-        *(sin * steps[0], cos * steps[1], zero, sin * starts[0] + cos * starts[1]),
-    ]
-    rest = constant(np.eye(4, dtype=np.float32)[None, 2:])
-    return ops.concat([ops.reshape(ops.stack(rows, 0), (1, 2, 4)), rest], 1)
+    row, column = (ops.iota((1, 4, 4), axis, I32) for axis in (1, 2))
+    matrix = ops.cast(ops.equal(row, column), F32)
+    for n, (a, b) in enumerate([(cos, -sin), (sin, cos)]):
+        entries = {0: a * steps[0], 1: b * steps[1], 3: a * starts[0] + b * starts[1]}
+        for place, entry in entries.items():
+            matrix = ops.where(ops.equal(row * 4 + column, n * 4 + place), entry, matrix)
+    return matrix
 
 
 @operator("TransformLandmarks", types=FLOAT, note=_NOTE)
