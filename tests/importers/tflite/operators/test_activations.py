@@ -22,10 +22,13 @@ def test_leaky_relu(graph, dtype):
         graph.case("LEAKY_RELU", [x], dtype, table, label=alpha, **graph.quantization(dtype))
 
 
-@cases(dtype=["float32", *BYTES])
+@cases(dtype=ALL)
 def test_prelu(graph, dtype):
     for shape in [(2, 5, 6, 7), (5, 1, 1), (1, 1, 7)]:
-        inputs = [graph.operand((2, 5, 6, 7), dtype), graph.operand(shape, dtype)]
+        inputs = [
+            graph.operand((2, 5, 6, 7), dtype),
+            graph.operand(shape, dtype.replace("16", "8")),
+        ]
         graph.case("PRELU", inputs, dtype, **graph.quantization(dtype, 8))
 
 
@@ -65,6 +68,20 @@ def test_smooth_rectifiers(graph, dtype):
 
 
 @cases()
+def test_int16_gelu(graph):
+    for reach in REACHES:
+        x = graph.every_level("int16", **graph.quantization("int16", reach))
+        graph.case("GELU", [x], "int16", options("Gelu"), **graph.quantization("int16", reach))
+
+
+@cases()
+def test_float_hard_swish_between_int16_tensors(graph):
+    real = graph.add("DEQUANTIZE", [graph.every_level("int16")], graph.tensor("float32"))
+    y = graph.add("HARD_SWISH", [real], graph.tensor("float32"))
+    graph.case("QUANTIZE", [y], "int16", **graph.quantization("int16"))
+
+
+@cases()
 def test_saturating_functions_give_no_nan(graph):
     for value in (100, 1e4):
         x = graph.input(np.array([[-value, value, 0, value]], np.float32))
@@ -77,5 +94,5 @@ def test_saturating_functions_give_no_nan(graph):
 
 @cases(tolerance=1e-3)
 def test_float16(graph):
-    for name in ("TANH", "LOGISTIC"):
+    for name in ("TANH", "LOGISTIC", "GELU"):
         graph.case(name, [graph.every_level("float16")], "float16")

@@ -108,6 +108,7 @@ def test_bit_operations(graph):
 
 @cases(tolerance=1e-3)
 def test_float16(graph):
+    graph.case("ATAN2", [graph.operand((99,), "float16") for _ in range(2)], "float16")
     inputs = [graph.operand(shape, "float16") for shape in SHAPES[1]]
     for name in ("Maximum", "Minimum", "Mul", "Add"):
         graph.case(name.upper(), inputs, "float16", options(name) if len(name) == 3 else None)

@@ -20,12 +20,14 @@ def test_other_types(graph):
     for dtype, names in {
         "float16": ("SIN", "COS", "FLOOR", "ROUND", "NEG"),
         "float64": ("SIGN",),
+        "int8": ("NEG",),
+        "int16": ("NEG",),
         "int64": ("NEG",),
         "int32": ("NEG", "SIGN", "ABS"),
     }.items():
         x = graph.operand((99,), dtype, -9, 9)
         for name in names:
-            graph.case(name, [x], dtype, label=dtype)
+            graph.case(name, [x], dtype, label=dtype, **graph.parameters_of(x))
 
 
 @cases(dtype=["int8", "int16"], name=["ABS", "EXP", "LOG", "SQRT", "RSQRT"])

@@ -15,3 +15,10 @@ def test_resize(graph, name, dtype):
             table = options(f"Resize{name}", align_corners=corners, half_pixel_centers=half)
             inputs, label = [x, graph.constant(after)], (after, corners, half)
             graph.case(operator, inputs, dtype, table, label=label, **graph.parameters_of(x))
+
+
+@cases()
+def test_nearest_moves_other_types(graph):
+    for dtype in ("float16", "uint32", "int32"):
+        inputs = [graph.operand((1, 3, 4, 2), dtype), graph.constant([5, 9])]
+        graph.case("RESIZE_NEAREST_NEIGHBOR", inputs, dtype, options("ResizeNearestNeighbor"))

@@ -36,3 +36,9 @@ def test_log_softmax(graph, dtype):
     for shape, reach in ROWS:
         x = graph.operand(shape, dtype, **graph.quantization(dtype, reach))
         graph.case("LOG_SOFTMAX", [x], dtype, label=shape, **declared)
+
+
+@cases(tolerance=1e-3)
+def test_float16(graph):
+    x = graph.operand((9, 10), "float16")
+    graph.case("SOFTMAX", [x], "float16", options("Softmax", beta=1.0))

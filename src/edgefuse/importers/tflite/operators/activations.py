@@ -64,7 +64,7 @@ def leaky_relu(node: Node, x: Value) -> Value:
     return _two_slopes(node, x, -1 if alpha < 0 else 1, abs(alpha))
 
 
-@operator("PRELU", types=_FLOAT_OR_BYTES)
+@operator("PRELU", types=FLOAT_OR_QUANTIZED)
 def prelu(node: Node, x: Value, alpha: Value) -> Value:
     if x.dtype.is_float:
         return ops.leaky_relu(x, alpha)
@@ -102,7 +102,9 @@ def elu(node: Node, x: Value) -> Value:
     )
 
 
-@operator("GELU", Options("GeluOptions", 116, "approximate:bool"), types=_FLOAT_OR_BYTES)
+@operator(
+    "GELU", Options("GeluOptions", 116, "approximate:bool"), types=f"{FLOAT_OR_QUANTIZED} float16"
+)
 def gelu(node: Node, x: Value) -> Value:
     if x.dtype.is_float:
         return ops.gelu(x, approximate=node.options.approximate)
@@ -119,8 +121,8 @@ def gelu(node: Node, x: Value) -> Value:
 
 @operator("HARD_SWISH", types=_FLOAT_OR_BYTES)
 def hard_swish(node: Node, x: Value) -> Value:
-    if x.dtype.is_float:
-        return ops.hard_swish(x)
+    if x.dtype.is_float:  # In LiteRT's order: 16x8 models quantize the result, so each bit counts.
+        return x * ops.clip(x + 3, 0, 6) / 6
     source, output = node.input(0), node.output
     fine_scale = source.scale / 128
     to_output = Multiplier.of(fine_scale / output.scale)

@@ -167,7 +167,7 @@ def power(node: Node, a: Value, b: Value) -> Value:
     return apply(by_squaring, a, b)
 
 
-@operator("ATAN2", types="float32 float64")
+@operator("ATAN2", types="float16 float32 float64")
 def atan2(node: Node, a: Value, b: Value) -> Value:
     return ops.binary("atan2", a, b)
 

@@ -21,7 +21,7 @@ _PLAIN = {
     "FLOOR": ("floor", f"{FLOAT} float16"),
     "CEIL": ("ceil", f"{FLOAT} float16"),
     "ROUND": ("rint", f"{FLOAT} float16"),
-    "NEG": ("neg", f"{FLOAT} float16 int32 int64"),
+    "NEG": ("neg", f"{FLOAT} float16 int8 int16 int32 int64"),
 }
 
 

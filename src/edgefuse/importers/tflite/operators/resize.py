@@ -55,7 +55,7 @@ def _pixels(x: Value, rows: Value, columns: Value) -> Value:
 @operator(
     "RESIZE_NEAREST_NEIGHBOR",
     Options("ResizeNearestNeighborOptions", 74, _MODES),
-    types=FLOAT_OR_QUANTIZED,
+    types=f"{FLOAT_OR_QUANTIZED} float16 int32 uint32",
 )
 def resize_nearest(node: Node, x: Value, size: Value) -> Value:
     offset = 0.5 if node.options.half_pixel_centers else 0.0

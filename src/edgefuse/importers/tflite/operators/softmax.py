@@ -43,7 +43,9 @@ def _sum_of_powers(powers: Array, steps: Value) -> Value:
     return ops.reduce("add", lookup.entry(terms, steps), [-1])
 
 
-@operator("SOFTMAX", Options("SoftmaxOptions", 9, "beta:f32"), types=FLOAT_OR_QUANTIZED)
+@operator(
+    "SOFTMAX", Options("SoftmaxOptions", 9, "beta:f32"), types=f"{FLOAT_OR_QUANTIZED} float16"
+)
 def softmax(node: Node, x: Value) -> Value:
     if x.dtype.is_float:
         return ops.softmax(x * node.options.beta)
