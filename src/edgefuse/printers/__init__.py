@@ -9,4 +9,5 @@ from edgefuse.target import Target
 
 
 def print_kernel(kernel: ir.Kernel, target: Target) -> Code:
-    return (c if target.has_work_groups else llvm).print_kernel(kernel, target)
+    printer = c.print_kernel if target.has_work_groups else llvm.print_kernel
+    return printer(kernel, target)
