@@ -192,10 +192,6 @@ class Node:
             raise ModelError(f"input {position} is missing")
         return tensor
 
-    def type_numbered(self, number: int) -> str:
-        """The type that an option of the schema's `TensorType` names."""
-        return self.tracer.contents.dialect.tensor_types[number]
-
     def assign(self, position: int, value: Value) -> None:
         """Keeps `value` in the variable tensor at input `position`, for later nodes and runs."""
         tensor = self.input(position)
