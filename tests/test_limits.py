@@ -2,6 +2,7 @@
 
 import _thread
 import itertools
+import signal
 import threading
 
 import numpy as np
@@ -207,9 +208,14 @@ def interrupted(action, started):
         started.wait()
         threading.Timer(0.05, _thread.interrupt_main).start()
 
-    threading.Thread(target=press).start()
-    with pytest.raises(KeyboardInterrupt):
-        action()
+    # A shell starts background jobs with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        threading.Thread(target=press).start()
+        with pytest.raises(KeyboardInterrupt):
+            action()
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def test_ctrl_c_stops_an_endless_loop(backend):
