@@ -4,7 +4,8 @@ import numpy as np
 
 from edgefuse.api.model import Model
 from edgefuse.dtypes import dtype_of
-from edgefuse.fusion import fuse, groups_of
+from edgefuse.fusion import Chaining, fuse
+from edgefuse.fusion.group import groups_of
 from edgefuse.graph import Graph, Trace, Value, tracing
 from edgefuse.importers import ModelFile, TensorSpec
 from edgefuse.options import Options
@@ -52,7 +53,8 @@ def graph_of(function, arrays):
 def groups_for(function, arrays, **options):
     """The groups on a processor, where no template joins two of them."""
     graph, options = graph_of(function, arrays), Options(**options)
-    fused = fuse(simplify(graph, options), drivers("cpu")[0].target, options, lambda *_: False)
+    unchained = Chaining(lambda *_: False, lambda _: 0)
+    fused = fuse(simplify(graph, options), drivers("cpu")[0].target, options, unchained)
     return list(groups_of(fused.steps))
 
 

@@ -7,6 +7,7 @@ from edgefuse import expr as E
 from edgefuse.api.inspection import model_file
 from edgefuse.api.samples import with_any_shapes, with_zeros
 from edgefuse.graph import Trace, Value, ancestors, tracing
+from edgefuse.graph import primitives as P
 from edgefuse.runtime.cpu import CpuDriver
 
 
@@ -56,10 +57,21 @@ def unfused_peak(model):
     inputs, outputs = with_any_shapes(
         interface, {**interface.stored_shapes, **model._shapes}, trace
     )
-    steps, born, last = {}, dict.fromkeys(inputs, 0), {}
+    return _graph_peak(inputs, outputs, counts_ends=True)
+
+
+def _graph_peak(inputs, outputs, *, counts_ends):
+    """A sub-graph's inputs and outputs are tensors of the graph around it, and count there."""
+    steps, last, bodies = {}, {}, []
+    born = dict.fromkeys(inputs if counts_ends else (), 0)
     for node in ancestors(outputs):
         step = steps.setdefault(node.origin, len(steps))
+        if isinstance(node.op, P.Loop):
+            body = node.op.body
+            bodies.append((step, _graph_peak(body.inputs, body.outputs, counts_ends=False)))
         born.update((y, step) for y in node.outputs if not y.is_constant)
-        last.update((x, step) for x in node.inputs if x in inputs or born.get(x, step) < step)
-    last.update((y, len(steps) - 1) for y in outputs if y in born)
-    return peak_of((born[x], end, E.hint(x.nbytes)) for x, end in last.items())
+        fed = [x for x in node.inputs if x in born]
+        last.update((x, step) for x in fed if x in inputs or born[x] < step)
+    last.update((y, len(steps) - 1) for y in outputs if y in born and counts_ends)
+    spans = [(born[x], end, E.hint(x.nbytes)) for x, end in last.items()]
+    return max(peak_of([*spans, (step, step, nbytes)]) for step, nbytes in [(0, 0), *bodies])

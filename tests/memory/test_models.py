@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-import edgefuse as ef
 from edgefuse.compiler import assembly
 from edgefuse.program import Code
 from tests.memory.peaks import in_arena, live_peak, planned, unfused_peak
 from tests.memory.test_planner import assert_apart
+from tests.templates.cpu.processors import target_of
 
 FOLDER = Path(os.environ.get("EDGEFUSE_MODELS", "absent"))
 NAMES = sorted(
@@ -32,13 +32,11 @@ def no_printing(monkeypatch):
 
 @pytest.mark.parametrize("name", NAMES or ["none"])
 def test_the_arena_is_near_its_least(models, name):
-    model = planned(models / name, ef.device("cpu").target, threads=2, shapes=SHAPES.get(name))
+    model = planned(models / name, target_of("cascadelake"), threads=2, shapes=SHAPES.get(name))
     plan, unfused = model.plan, unfused_peak(model)
     tensors = in_arena(plan)
     assert_apart(*([getattr(t, key) for t in tensors] for key in ("lifetime", "nbytes", "offset")))
     assert all(t.offset + t.nbytes <= plan.arena_bytes for t in tensors)
     assert plan.peak_live_bytes == live_peak(plan)
     assert plan.arena_bytes <= 1.05 * live_peak(plan)
-    if unfused < 40_000 and 1.1 * unfused < plan.arena_bytes < unfused + 48_000:
-        pytest.xfail(f"scratch makes a tiny model's arena {plan.arena_bytes}, not {unfused}")
     assert plan.arena_bytes <= 1.1 * unfused

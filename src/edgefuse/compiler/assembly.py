@@ -9,7 +9,7 @@ from dataclasses import replace
 from edgefuse import expr as E
 from edgefuse import templates
 from edgefuse.dtypes import Array, dtype_of
-from edgefuse.fusion import Group, Repetition, Step, Storage, groups_of
+from edgefuse.fusion import Group, Repetition, Step, Storage
 from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
@@ -39,12 +39,6 @@ def _flops(node: Node) -> E.Dim:
     return node.inputs[0].size if isinstance(node.op, P.Reduce | P.Scan) else 0
 
 
-def _layer_bytes(group: Group) -> int:
-    inputs = group.anchors[0].inputs if group.anchors else group.reads
-    tensors = [*inputs, *(group.stored if group.result is None else [group.result])]
-    return sum(E.hint(x.nbytes) for x in tensors if not x.is_constant)
-
-
 def _name(value: Value | None) -> str:
     """The tensor's name in the model or, for one of our own, that of what it was made from."""
     while value is not None and not value.name and value.is_constant and value.inputs:
@@ -63,9 +57,6 @@ class _Assembler:
             target,
             options,
         )
-        parts = [part for group in groups_of(self.fused.steps) for part in group.chain()]
-        self.heaviest = max(map(_layer_bytes, parts), default=0)
-        """What the model would need at least, if it ran a layer at a time."""
         self.codes: dict[Code, int] = {}
         self.tensors: list[TensorRecord] = []
         self.ids: dict[Backing, int] = {}
@@ -171,9 +162,7 @@ class _Assembler:
     def _group(self, group: Group) -> list[Launch]:
         choices, position = self.options.choices, len(self.groups)
         choice = choices[position] if position < len(choices) else 0
-        held = {self.fused.root(x) for x in (*group.reads, *group.stored)}
-        held -= {*self.fused.inputs, *self.fused.outputs}
-        room = self.heaviest * 11 // 10 - sum(E.hint(x.nbytes) for x in held)
+        room = self.fused.room((*group.reads, *group.stored))
         site = Site(group, self.storage, self.target, self.options, choice, room)
         templates.emit(site)
         launches = [

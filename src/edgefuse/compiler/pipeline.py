@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from edgefuse import templates
 from edgefuse.compiler.assembly import Keep, assemble
 from edgefuse.fusion import choose_storage, fuse
@@ -18,6 +16,6 @@ def compile_graph(
     graph: Graph, target: Target, options: Options, keep: Keep = lambda data: data
 ) -> Program:
     graph = simplify(graph, options)
-    fused = fuse(graph, target, options, partial(templates.accepts, target=target, options=options))
+    fused = fuse(graph, target, options, templates.chaining(target, options))
     storage = choose_storage(fused, options)
     return assemble(storage, target, options, keep)

@@ -1,7 +1,8 @@
 """Fusion: which nodes share a kernel, which tensors are virtual, and how the rest are laid out."""
 
+from edgefuse.fusion.chains import Chaining
 from edgefuse.fusion.fuse import fuse
-from edgefuse.fusion.group import Fused, Group, Repetition, Step, groups_of
+from edgefuse.fusion.group import Fused, Group, Repetition, Step
 from edgefuse.fusion.layout import Storage, choose_storage
 
-__all__ = ["Fused", "Group", "Repetition", "Step", "Storage", "choose_storage", "fuse", "groups_of"]
+__all__ = ["Chaining", "Fused", "Group", "Repetition", "Step", "Storage", "choose_storage", "fuse"]

@@ -6,10 +6,11 @@ from collections.abc import Sequence, Set
 
 from edgefuse import expr as E
 from edgefuse.dtypes import I32, INDEX
+from edgefuse.fusion.chains import Chaining, link_chains
 from edgefuse.fusion.epilogues import grow
 from edgefuse.fusion.group import Fused, Home, Repetition, Step
 from edgefuse.fusion.inlining import settle
-from edgefuse.fusion.ordering import Accepts, link_chains, merge_elementwise, order_for_memory
+from edgefuse.fusion.ordering import merge_elementwise, order_for_memory
 from edgefuse.fusion.overwriting import overwrite_carried, overwrite_dead_inputs
 from edgefuse.fusion.placement import copy_of, place, turned_outputs
 from edgefuse.graph import Graph, Node, Value, add_node, rewrite
@@ -18,16 +19,16 @@ from edgefuse.options import Options
 from edgefuse.target import Target
 
 
-def fuse(graph: Graph, target: Target, options: Options, accepts: Accepts) -> Fused:
+def fuse(graph: Graph, target: Target, options: Options, chaining: Chaining) -> Fused:
     fused = Fused(graph.inputs)
     turned = turned_outputs(graph) if options.fuse and not target.has_work_groups else set()
-    fused.outputs, fused.steps = _Fuser(fused, target, options, accepts).region(graph, turned)
+    fused.outputs, fused.steps = _Fuser(fused, target, options, chaining).region(graph, turned)
     return fused
 
 
 class _Fuser:
-    def __init__(self, fused: Fused, target: Target, options: Options, accepts: Accepts) -> None:
-        self.fused, self.target, self.options, self.accepts = fused, target, options, accepts
+    def __init__(self, fused: Fused, target: Target, options: Options, chaining: Chaining) -> None:
+        self.fused, self.target, self.options, self.chaining = fused, target, options, chaining
 
     def region(
         self, graph: Graph, turned: Set[Value] = frozenset()
@@ -42,7 +43,9 @@ class _Fuser:
         fused.in_memory |= in_memory
         if merge:
             groups = merge_elementwise(groups, fused, placement.forced)
-            groups = link_chains(groups, fused, placement.forced, self.accepts)
+        fused.heaviest = max([fused.heaviest, *(group.layer_bytes for group in groups)])
+        if merge:
+            groups = link_chains(groups, fused, placement.forced, self.chaining)
         groups = order_for_memory(groups, fused)
         overwrite_dead_inputs(groups, fused, placement.forced)
         steps: list[Step] = []

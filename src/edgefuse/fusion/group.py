@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from edgefuse import expr as E
 from edgefuse.expr import Dim, Shape
 from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
@@ -13,6 +14,10 @@ from edgefuse.graph.elements import Load
 
 Path: TypeAlias = tuple[object, ...]
 """How a group gets from its own coordinates to a tensor's. The empty path is the identity."""
+
+
+def _bytes(tensors: Iterable[Value]) -> int:
+    return sum(E.hint(x.nbytes) for x in tensors if not x.is_constant)
 
 
 @dataclass(eq=False)
@@ -40,6 +45,17 @@ class Group:
     @property
     def op(self) -> P.Primitive | None:
         return self.anchors[0].op if self.anchors else None
+
+    @property
+    def layer_bytes(self) -> int:
+        """The input and output of this group's own layer, as if it ran alone."""
+        operands = self.anchors[0].inputs if self.anchors else self.reads
+        return min(_bytes(operands), _bytes(self.reads)) + _bytes(self.stored)
+
+    def add_reads(self, other: Group) -> None:
+        for value, paths in other.reads.items():
+            if value not in self.members:
+                self.reads[value] = self.reads.get(value, set()) | paths
 
     def chain(self) -> list[Group]:
         """The groups of this kernel, from first to last."""
@@ -75,12 +91,19 @@ class Fused:
     homes: dict[Value, Home] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)
     """Every node, those of loop bodies included, each after its inputs."""
+    heaviest: int = 0
+    """The bytes that the model would need at least, if it ran a layer at a time."""
 
     def root(self, value: Value) -> Value:
         """The tensor that owns the memory of `value`."""
         while value in self.homes:
             value = self.homes[value].parent
         return value
+
+    def room(self, tensors: Iterable[Value]) -> int:
+        """The scratch that a kernel over `tensors` can have, within a tenth over `heaviest`."""
+        held = set(map(self.root, tensors)) - {*self.inputs, *self.outputs}
+        return self.heaviest * 11 // 10 - _bytes(held)
 
 
 def groups_of(steps: list[Step]) -> Iterator[Group]:

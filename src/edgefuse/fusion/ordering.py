@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from edgefuse import expr as E
 from edgefuse.fusion.epilogues import MOST_BUFFERS
 from edgefuse.fusion.group import Fused, Group
 from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
-
-Accepts = Callable[[Group, Group, Value], bool]
-"""Whether a template can run the first group inside the second, passing it this tensor."""
 
 
 def _parts(value: Value, fused: Fused) -> Iterator[Value]:
@@ -38,12 +35,6 @@ def _dependencies(groups: Sequence[Group], fused: Fused) -> dict[Group, list[Gro
     }
 
 
-def _add_reads(group: Group, other: Group) -> None:
-    for value, paths in other.reads.items():
-        if value not in group.members:
-            group.reads.setdefault(value, set()).update(paths)
-
-
 def merge_elementwise(groups: Sequence[Group], fused: Fused, forced: set[Value]) -> list[Group]:
     """Joins anchorless groups of one shape that feed each other or read the same tensor."""
     kept: list[Group] = []
@@ -65,7 +56,7 @@ def merge_elementwise(groups: Sequence[Group], fused: Fused, forced: set[Value])
             kept[at].members.update(group.members)
             kept[at].stored += group.stored
             kept[at].nodes += group.nodes
-            _add_reads(kept[at], group)
+            kept[at].add_reads(group)
     read = {value for group in kept for value in group.reads}
     for group in kept:
         if not group.anchors:
@@ -83,30 +74,6 @@ def _mergeable(first: Group, second: Group, parts_needed: int) -> bool:
         and len(first.nodes) + len(second.nodes) <= 64
         and sum(len(g.reads) + len(g.stored) for g in (first, second)) <= MOST_BUFFERS
     )
-
-
-def link_chains(
-    groups: Sequence[Group], fused: Fused, forced: set[Value], accepts: Accepts
-) -> list[Group]:
-    """Runs a group inside its only reader where a template can, so that its output is virtual."""
-    readers = Counter(value for group in groups for value in group.reads)
-    writer = {group.stored[0]: group for group in groups if len(group.stored) == 1}
-    for group in groups:
-        for value in list(group.reads):
-            first = writer.get(value)
-            if (
-                first is not None
-                and readers[value] == len(group.reads[value]) == 1
-                and value not in forced
-                and len(first.reads) + len(group.reads) <= MOST_BUFFERS
-                and accepts(first, group, value)
-            ):
-                group.upstream, first.result, first.stored = first, value, []
-                fused.in_memory.remove(value)
-                del group.reads[value]
-                _add_reads(group, first)
-                break
-    return [group for group in groups if group.result is None]
 
 
 def order_for_memory(groups: Sequence[Group], fused: Fused) -> list[Group]:

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from edgefuse.fusion import Group
-from edgefuse.graph import Value
+from functools import partial
+
+from edgefuse.fusion import Chaining
 from edgefuse.options import Options
 from edgefuse.target import Target
 from edgefuse.templates import cpu, generic, gpu
 from edgefuse.templates.site import Site
 
 
-def accepts(first: Group, second: Group, tensor: Value, target: Target, options: Options) -> bool:
-    """Whether `first` can run inside the kernel of `second`, so that `tensor` is virtual."""
-    family = gpu.accepts if target.has_work_groups else cpu.accepts
-    return family(first, second, tensor, target, options)
+def chaining(target: Target, options: Options) -> Chaining:
+    if target.has_work_groups:  # Chains pass their tensors in registers and local memory.
+        return Chaining(partial(gpu.accepts, target=target, options=options), lambda _: 0)
+    return Chaining(
+        partial(cpu.accepts, target=target, options=options),
+        partial(cpu.chain_scratch, target=target, options=options),
+    )
 
 
 def emit(site: Site) -> None:

@@ -67,6 +67,29 @@ def test_a_low_wide_depthwise_layer_takes_its_channels_in_parts():
     assert model.plan.arena_bytes < 2.2 * arrays[0].nbytes
 
 
+def test_a_chain_is_cut_where_its_rings_would_enlarge_the_arena():
+    def function(x):
+        for _ in range(4):
+            x = cases.conv(cases.conv(x, 64, 3, groups=64, padding="same"), 64, 1)
+        return (x,)
+
+    arrays = [cases.image(25, 5, 64)]
+    model = load_function(function, arrays, "cpu", threads=1)
+    check(model, function, arrays)
+    assert model.plan.arena_bytes <= 1.1 * 2 * arrays[0].nbytes
+
+
+def test_scratch_is_for_the_threads_that_have_work():
+    def function(x):
+        return (cases.conv(x, 16, 5, padding="same"),)
+
+    arrays = [cases.image(16, 16, 8)]
+    some, many = (load_function(function, arrays, "cpu", threads=n) for n in (32, 64))
+    for model in (some, many):
+        check(model, function, arrays)
+    assert 0 < many.plan.arena_bytes == some.plan.arena_bytes
+
+
 def test_symbolic_extents_compile_once():
     def function(x, y, z, *sequence):
         wide = cases.conv(cases.conv(z, 48, 3, padding="same"), 1, 3, padding="same")

@@ -1,6 +1,7 @@
 """One direction of an LSTM, in floats (with float or 8-bit weights) and in integers.
 
-What does not depend on the state is computed for all steps at once, ahead of the loop.
+Large input weights multiply all steps at once, ahead of the loop, so that they are read once. Small
+ones multiply each step in turn, which saves a tensor four times the size of the output.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from edgefuse.importers.tflite import fixed_point, products, short_fixed_point
 from edgefuse.importers.tflite.quantization import Multiplier, rescale
 from edgefuse.importers.tflite.recurrence import (
     Inputs,
+    Step,
     Weights,
     over_time,
     real_weights,
@@ -32,6 +34,8 @@ from edgefuse.importers.tflite.recurrence import (
 from edgefuse.importers.tflite.tracer import Node
 
 _NORM_EPSILON = 1e-8
+_CACHED_WEIGHTS = 1 << 17
+"""Bytes of weights that stay in the cache from one step to the next."""
 
 
 class Gate(IntEnum):
@@ -84,11 +88,21 @@ class Cell(ABC):
         positions = self.at.output_state, self.at.output_state + 1
         batch = x.shape[1 - axis]
         first = [ops.reshape(self.input(n), (batch, -1)) for n in positions]
-        given = self.from_input(x, auxiliary)
-        outputs, last = over_time(self.step, given, first, axis=axis, backward=backward)
+        step: Step = self.step
+        if auxiliary is None and self._input_weight_bytes() <= _CACHED_WEIGHTS:
+            step = self._whole_step
+        else:
+            x = self.from_input(x, auxiliary)
+        outputs, last = over_time(step, x, first, axis=axis, backward=backward)
         for position, value in zip(positions, last, strict=True):
             self.node.assign(position, value)
         return outputs
+
+    def _input_weight_bytes(self) -> int:
+        return sum(E.hint(self.input(self.at.weights + gate).nbytes) for gate in self.gates)
+
+    def _whole_step(self, x: Value, state: Sequence[Value]) -> Sequence[Value]:
+        return self.step(self.from_input(x, None), state)
 
     @abstractmethod
     def from_input(self, x: Value, auxiliary: Value | None) -> Value:

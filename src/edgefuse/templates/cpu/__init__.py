@@ -12,6 +12,7 @@ from edgefuse.templates.cpu import attention, bands, dots, transposes
 from edgefuse.templates.cpu.bands import Bands
 from edgefuse.templates.cpu.layer import Layer
 from edgefuse.templates.cpu.products import Products
+from edgefuse.templates.cpu.rings import least_ring_bytes
 from edgefuse.templates.cpu.winograd import Winograd, choose_scheme, has_room
 from edgefuse.templates.site import Site, is_expanded
 
@@ -26,10 +27,21 @@ def accepts(first: Group, second: Group, tensor: Value, target: Target, options:
     )
 
 
+def _is_attention(group: Group) -> bool:
+    return bool(group.upstream) and any(isinstance(part.op, P.Reduce) for part in group.chain())
+
+
+def chain_scratch(group: Group, target: Target, options: Options) -> int:
+    """Attention fits its blocks to the room that there is. Rings cannot shrink."""
+    if _is_attention(group):
+        return 0
+    return options.threads * sum(least_ring_bytes(Layer(part), target) for part in group.chain())
+
+
 def emit(site: Site) -> bool:
     if site.group.op is None:
         return transposes.emit(site)
-    if site.group.upstream and any(isinstance(part.op, P.Reduce) for part in site.group.chain()):
+    if _is_attention(site.group):
         attention.Attention(site).emit()
         return True
     if not isinstance(site.group.op, P.Contract | P.Pool):
@@ -47,6 +59,8 @@ def emit(site: Site) -> bool:
         Products(site, layer, packed=True).emit()
     elif dots.suits(site, layer):
         dots.emit(site, layer)
+    elif layer.is_tiny:
+        return False
     else:
         Products(site, layer, packed=False).emit()
     return True

@@ -47,6 +47,7 @@ def accepts(first: Group, second: Group, tensor: Value) -> bool:
     others = [x for node in second.nodes for x in node.inputs if x not in own]
     return (
         expected(first.domain[0]) >= _FEWEST_QUERIES
+        and not Layer(first).is_tiny
         and all(E.exprs(x.shape[-1:]) in ((), (E.ONE,)) for x in others)
         and all(isinstance(n.op, P.Map | P.Reduce) or n.inputs[0] in own for n in second.nodes)
         and not any(isinstance(node.op, P.Gather | P.Concat) for node in second.nodes)

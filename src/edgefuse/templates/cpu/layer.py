@@ -51,6 +51,12 @@ class Layer:
         )
 
     @property
+    def is_tiny(self) -> bool:
+        """Whether the sums are too few to pay for a copy of an operand into panels."""
+        terms = self.y.size * self.depth
+        return isinstance(terms, int) and terms <= 1024
+
+    @property
     def inputs(self) -> Dim:
         """Channels of the input, over all groups."""
         return E.volume(self.x.shape[1 + self.rank :])
@@ -140,6 +146,7 @@ def thread_scratch(
     site: Site, stem: str, dtype: DType, count: Dim, tasks: int
 ) -> tuple[ir.Buffer, Expr]:
     """Scratch, and where this thread's `count` elements start. A vector may be read past them."""
-    threads, line = site.options.threads if tasks > 1 else 1, 64 // dtype.itemsize
+    threads, line = site.options.threads, 64 // dtype.itemsize
     share = round_up(count, line) + line
-    return site.scratch(stem, dtype, share * threads), ir.thread_id(threads) * share
+    owner = ir.group_id(0, E.const(tasks)) if tasks < threads else ir.thread_id(threads)
+    return site.scratch(stem, dtype, share * min(tasks, threads)), owner * share

@@ -15,6 +15,9 @@ from edgefuse.templates.generic import window_taps
 from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import count_tasks, shape_text, share, task_loop, vector_loop
 
+_FAIR_HEIGHT = 4
+"""Rows of a tile from which wide tiles keep the multipliers busy."""
+
 
 def split_work(site: Site, tasks: int, blocks: int, panels: int, heavy: bool) -> tuple[int, int]:
     """Into how many parts to cut rows and columns, given at least how many the rows need.
@@ -42,6 +45,10 @@ class Products:
         self.stride = self._direct_stride()
         stride = E.as_expr(self.pitch) if self.stride is None else self.stride
         heights = tiles.heights(self.pixels, stride, form.x_type.itemsize)
+        if self.stride is None and isinstance(self.pixels * self.pitch, int):
+            # On a short input, the windows of a high tile would outweigh the input itself.
+            fitting = max(site.room, E.hint(layer.x.nbytes)) // form.x_type.itemsize
+            heights = heights[: max(fitting // int(self.pitch), _FAIR_HEIGHT)]
         rows, columns = tiles.covered(self.pixels), tiles.covered(self.columns)
         self.tile = tiles.choose_tile(site.target, form, rows, columns, heights)
         self.count = E.ceil_div(self.pixels, self.tile.rows)

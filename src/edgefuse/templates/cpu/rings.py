@@ -8,11 +8,12 @@ from __future__ import annotations
 from typing import Literal
 
 from edgefuse import expr as E
-from edgefuse.dtypes import I32, U32
+from edgefuse.dtypes import I32, U32, DType
 from edgefuse.expr import Dim, Expr
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
-from edgefuse.templates.cpu.forms import Form
+from edgefuse.target import Target
+from edgefuse.templates.cpu.forms import Form, choose_form
 from edgefuse.templates.cpu.layer import Layer, is_dense, round_up, thread_scratch
 from edgefuse.templates.cpu.tiles import MOST_POINTERS
 from edgefuse.templates.site import Site
@@ -25,6 +26,27 @@ Arrangement = Literal["pixels", "planes", "vectors"]
 def padded_width(layer: Layer) -> Dim:
     window, width = layer.window, layer.x.shape[2]
     return window.before[1] + width + E.larger(window.after(1, width, layer.y.shape[2]), 0)
+
+
+def _is_stacked(layer: Layer, form: Form) -> bool:
+    """Whether each word holds a column's last few rows, the newest in its high bits, so that one
+    dot product covers several taps of a depthwise window."""
+    return layer.is_depthwise and form.pack > 1
+
+
+def _ring_rows(layer: Layer, form: Form, rows: int) -> tuple[DType, int]:
+    """The type and the number of a ring's rows, for `rows` of the output at a time."""
+    window = layer.window
+    count = (rows - 1) * window.stride[0] + window.span(0)
+    if not _is_stacked(layer, form):
+        return form.x_type, count
+    folded = (window.size[0] - 1) % form.pack * window.dilation[0]
+    return I32, max(count - folded, window.dilation[0] + 1)
+
+
+def least_ring_bytes(layer: Layer, target: Target) -> int:
+    dtype, rows = _ring_rows(layer, choose_form(layer, target, packed=True), 1)
+    return rows * E.hint(padded_width(layer) * layer.inputs) * dtype.itemsize
 
 
 class Ring:
@@ -44,14 +66,8 @@ class Ring:
         self.lanes, self.channels = site.target.vector_bytes // 4, channels
         self.first_channel = E.ZERO
         self.width = padded_width(layer)
-        self.stacked = layer.is_depthwise and form.pack > 1
-        """Whether each word holds a column's last few rows, the newest in its high bits, so that
-        one dot product covers several taps of a depthwise window."""
-        self.dtype = I32 if self.stacked else form.x_type
-        self.size = (rows - 1) * window.stride[0] + window.span(0)
-        if self.stacked:
-            folded = (window.size[0] - 1) % form.pack * window.dilation[0]
-            self.size = max(self.size - folded, window.dilation[0] + 1)
+        self.stacked = _is_stacked(layer, form)
+        self.dtype, self.size = _ring_rows(layer, form, rows)
         self.arrangement: Arrangement = "vectors" if layer.is_depthwise else "pixels"
         if first and not layer.is_depthwise and form.pack == 1 and self._is_planar():
             self.arrangement = "planes"
