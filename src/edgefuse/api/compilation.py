@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -10,6 +10,7 @@ from functools import cache, partial
 from edgefuse import progress
 from edgefuse.api.backends import label
 from edgefuse.api.feeds import Drivers
+from edgefuse.api.samples import Shapes, shapes_of
 from edgefuse.api.saved import SavedModel, SavedStage, SavedVariant
 from edgefuse.api.source import Origin
 from edgefuse.api.variant import Variant, sizes_for
@@ -72,7 +73,7 @@ class Compilation:
         self, sample: Sample, varying: frozenset[str], drivers: Drivers
     ) -> Variant:
         trace = cache(partial(self._trace, sample, varying, drivers))
-        shapes = {name: shape for name, (_, shape) in sample.types.items()}
+        shapes = shapes_of(sample)
         fixed = [
             [None if extent_key(n, axis) in varying else size for axis, size in enumerate(shape)]
             for n, shape in enumerate(shapes.values())
@@ -203,9 +204,7 @@ class Compilation:
         return executable, parts
 
 
-def _with_functions(
-    saved: Schedule, shapes: Mapping[str, tuple[int, ...]], traced: Traced
-) -> Schedule | None:
+def _with_functions(saved: Schedule, shapes: Shapes, traced: Traced) -> Schedule | None:
     """The saved schedule with the host functions of a new trace, if both take the same path."""
     fresh, symbols = traced
     old, new = ([s for s in each.stages if isinstance(s, HostCall)] for each in (saved, fresh))

@@ -11,6 +11,7 @@ from edgefuse.api.backends import Lineup, label
 from edgefuse.api.compilation import Compilation
 from edgefuse.api.execution import Execution, GuardError, Timings, on_host
 from edgefuse.api.feeds import Data, Drivers
+from edgefuse.api.samples import Shapes, shapes_of
 from edgefuse.api.shortcut import Shortcut
 from edgefuse.api.source import Interface, Origin
 from edgefuse.api.state import State
@@ -22,7 +23,6 @@ from edgefuse.runtime.quotas import usable_cpus
 from edgefuse.runtime.turns import Turns
 from edgefuse.runtime.workspace import Pool
 
-Shapes = Mapping[str, tuple[int, ...]]
 Item = TypeVar("Item")
 
 _VARIANTS_KEPT = 16
@@ -144,7 +144,7 @@ class Engine:
         while True:
             try:
                 variant = self._compilation.variant(sample, varying, self.drivers)
-                self._bind(variant, {name: shape for name, (_, shape) in sample.types.items()})
+                self._bind(variant, shapes_of(sample))
             except DeviceError as error:
                 first, *rest = self.lineup.drivers
                 if self._variants or not rest:

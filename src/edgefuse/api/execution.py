@@ -20,9 +20,8 @@ from edgefuse.graph.primitives import View
 from edgefuse.reference import run_graph
 from edgefuse.runtime.driver import Argument
 from edgefuse.runtime.executable import Executable
-from edgefuse.runtime.quotas import free_memory
+from edgefuse.runtime.quotas import free_memory, refuse_if_over
 from edgefuse.runtime.region import Region
-from edgefuse.runtime.sharing.base import refuse_if_over
 from edgefuse.runtime.workspace import Workspace, Workspaces
 
 Timings = dict[tuple[int, int], float]

@@ -15,7 +15,7 @@ from edgefuse.api.backends import Backend, Lineup, choose, label
 from edgefuse.api.compilation import Compilation
 from edgefuse.api.engine import Engine
 from edgefuse.api.model import Model
-from edgefuse.api.samples import checked_shapes, sample_for, shapes_are_known
+from edgefuse.api.samples import checked_shapes, sample_for, shapes_are_known, shapes_of
 from edgefuse.api.source import Origin, Source
 from edgefuse.api.variant import Instance, sizes_for
 from edgefuse.api.workload import estimate
@@ -24,11 +24,10 @@ from edgefuse.errors import InputError
 from edgefuse.graph import NeedsDataError
 from edgefuse.importers import Request
 from edgefuse.options import Options
-from edgefuse.runtime.quotas import needing_memory, usable_cpus
+from edgefuse.runtime.quotas import MAX_THREADS, needing_memory, usable_cpus
 from edgefuse.runtime.workspace import Pool
 
 CustomOps = Mapping[str, Callable[..., Any]]
-_MOST_THREADS = 256
 
 
 def load(
@@ -114,7 +113,7 @@ class Recipe:
         engine, interface = model._engine, model._engine.interface
         if model._shapes or shapes_are_known(interface):
             sample = sample_for(interface, {**interface.stored_shapes, **model._shapes})
-            shapes = {name: shape for name, (_, shape) in sample.types.items()}
+            shapes = shapes_of(sample)
             with suppress(NeedsDataError):
                 variant = engine.instance(shapes, {}, lambda: sample).variant
                 sizes = sizes_for(variant.schedule, shapes, variant.observed)
@@ -144,9 +143,9 @@ class Recipe:
         return model
 
     def _options(self) -> Options:
-        threads = min(usable_cpus(), _MOST_THREADS) if self.threads is None else self.threads
-        if not (isinstance(threads, Integral) and 1 <= threads <= _MOST_THREADS):
-            raise InputError(f"threads must be from 1 to {_MOST_THREADS}, not {threads!r}")
+        threads = min(usable_cpus(), MAX_THREADS) if self.threads is None else self.threads
+        if not (isinstance(threads, Integral) and 1 <= threads <= MAX_THREADS):
+            raise InputError(f"threads must be from 1 to {MAX_THREADS}, not {threads!r}")
         if self.precision not in ("fp32", "fp16"):
             raise InputError(f'precision must be "fp32" or "fp16", not {self.precision!r}')
         return Options(

@@ -10,7 +10,7 @@ from edgefuse.api.compilation import Compilation
 from edgefuse.api.engine import Engine, remember
 from edgefuse.api.feeds import apart_from, checked_destinations, checked_feeds
 from edgefuse.api.plan import Plan, describe
-from edgefuse.api.samples import Shapes, with_any_shapes, with_zeros
+from edgefuse.api.samples import Shapes, shapes_of, with_any_shapes, with_zeros
 from edgefuse.api.shortcut import Shortcut, signature
 from edgefuse.api.source import Interface, Origin
 from edgefuse.api.state import State
@@ -110,7 +110,7 @@ class Model:
 
     def _preview(self, sample: Sample) -> tuple[Instance, str]:
         variant = self._engine.preview(with_zeros(sample))
-        shapes = {name: shape for name, (_, shape) in sample.types.items()}
+        shapes = shapes_of(sample)
         sizes = sizes_for(variant.schedule, shapes, variant.observed)
         assert sizes is not None
         note = f"The model has not run yet. This plan is for zeros of shapes {shapes}."

@@ -69,6 +69,10 @@ def sample_for(interface: Interface, given: Shapes, guess: tuple[int, int] = (1,
     return Sample({s.name: (dtype_of(s.dtype), given.get(s.name, shape_of(s))) for s in specs})
 
 
+def shapes_of(sample: Sample) -> dict[str, tuple[int, ...]]:
+    return {name: shape for name, (_, shape) in sample.types.items()}
+
+
 def with_zeros(sample: Sample) -> Sample:
     zeros = {
         name: np.broadcast_to(np.zeros((), dtype.numpy), shape)

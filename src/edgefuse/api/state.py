@@ -36,11 +36,8 @@ class State(Turns):
     def spare(self, name: str, like: Array, driver: Driver) -> Region:
         """Device memory for the variable's next value."""
         sharing, spare = sharing_of(driver), self._spares.get(name)
-        if not spare or (spare.sharing, spare.shape, spare.dtype) != (
-            sharing,
-            like.shape,
-            like.dtype,
-        ):
+        wanted = (sharing, like.shape, like.dtype)
+        if not spare or (spare.sharing, spare.shape, spare.dtype) != wanted:
             spare = self._spares[name] = sharing.empty(like.shape, like.dtype)
         return spare
 

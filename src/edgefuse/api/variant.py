@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from edgefuse import expr as E
 from edgefuse.api.feeds import Drivers
+from edgefuse.api.samples import Shapes
 from edgefuse.compiler.stages import Checkpoint, Compute, HostCall, Read, Schedule, extent_key
 from edgefuse.runtime.driver import Driver
 from edgefuse.runtime.executable import Executable, Sizes
@@ -34,9 +35,7 @@ def keys_of(stage: HostCall | Read) -> list[str]:
     return [key for keys in stage.keys for key in keys if key]
 
 
-def sizes_for(
-    schedule: Schedule, shapes: Mapping[str, tuple[int, ...]], seen: Mapping[str, int]
-) -> Sizes | None:
+def sizes_for(schedule: Schedule, shapes: Shapes, seen: Mapping[str, int]) -> Sizes | None:
     """The symbols' values for these inputs and these sizes from data. None if a guard fails."""
     if tuple(shapes) != schedule.feeds or tuple(map(len, shapes.values())) != schedule.ranks:
         return None

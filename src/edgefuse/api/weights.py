@@ -10,7 +10,7 @@ import numpy as np
 
 from edgefuse.dtypes import Array
 from edgefuse.runtime.driver import Driver, Memory
-from edgefuse.runtime.sharing.base import PAGE, host_bytes
+from edgefuse.runtime.host import PAGE, as_bytes, host_bytes
 
 _BETWEEN_DROPS = 1 << 20
 
@@ -18,10 +18,10 @@ _BETWEEN_DROPS = 1 << 20
 def _owned(data: Array) -> Array:
     """A dense array's bytes, copied if they are part of a file or of something much larger."""
     root = data.base if isinstance(data.base, np.ndarray) else data
-    flat = data.reshape(-1).view(np.uint8)
+    flat = as_bytes(data)
     if root.flags.owndata and root.nbytes <= data.nbytes + PAGE:
         return flat
-    copy = host_bytes(data.nbytes, 64)
+    copy = host_bytes(data.nbytes)
     copy[:] = flat
     return copy
 
@@ -57,7 +57,7 @@ class Packing:
 
     def keep(self, data: Array) -> Array:
         """An array equal to the dense one: the one copy that there is of its bytes."""
-        digest = hashlib.sha256(data.reshape(-1).view(np.uint8).data).hexdigest()[:32]
+        digest = hashlib.sha256(as_bytes(data).data).hexdigest()[:32]
         if digest not in self.kept:
             known = self._weights.on_host(self._driver, digest)
             self.kept[digest] = _owned(data) if known is None else known

@@ -22,6 +22,7 @@ from edgefuse.api.tensor import Backing
 from edgefuse.dtypes import Array
 from edgefuse.errors import InputError
 from edgefuse.runtime.driver import Address, Memory
+from edgefuse.runtime.host import as_bytes
 from edgefuse.runtime.region import Region, span
 from edgefuse.runtime.sharing import Sharing
 from edgefuse.runtime.sharing.base import is_dma_buf, require_aligned
@@ -91,7 +92,7 @@ def _reinterpreted(array: Array, shape: Shape | None, dtype: np.dtype[Any] | Non
     if not array.flags.c_contiguous:
         raise _strided(array.strides)
     shape = _fitted(array.shape, array.dtype, shape, dtype)
-    return np.ndarray(shape, dtype, array.reshape(-1).view(np.uint8))
+    return np.ndarray(shape, dtype, as_bytes(array))
 
 
 def _bytes_under(array: Array, nbytes: int) -> Array:

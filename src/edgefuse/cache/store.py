@@ -18,7 +18,7 @@ import numpy as np
 
 from edgefuse.dtypes import Array
 from edgefuse.errors import InputError
-from edgefuse.runtime.sharing.base import host_bytes
+from edgefuse.runtime.host import host_bytes
 
 Kind = Literal["programs", "code", "weights", "tuning"]
 
@@ -101,7 +101,7 @@ class Store:
             payload = np.frombuffer(mapped, np.uint8)[_HEADER.size :]
             if length > _PIECE:
                 return payload
-            copy = host_bytes(length, _HEADER.size)  # A mapping would hold a file descriptor.
+            copy = host_bytes(length)  # A mapping would hold a file descriptor.
             copy[:] = payload
             return copy
         return None

@@ -14,6 +14,7 @@ import numpy as np
 from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError
 from edgefuse.runtime.driver import Address, Argument, Call, Cycle, Driver, Memory, Port, Replay
+from edgefuse.runtime.host import as_bytes
 from edgefuse.target import Target
 
 _LONGEST_BATCH = 2048
@@ -103,11 +104,6 @@ def _parcels(driver: QueuedDriver, ports: Sequence[Port]) -> list[_Parcel]:
             places.append((port.position, slice(start, end := start + port.nbytes)))
         parcels.append(_Parcel(driver.allocate(end), driver.staging(max(end, 1)), tuple(places)))
     return parcels
-
-
-def as_bytes(array: Array) -> Array:
-    """A C-contiguous array's own memory."""
-    return array.reshape(-1).view(np.uint8)
 
 
 class QueuedReplay(Replay):

@@ -6,13 +6,16 @@ import ctypes
 import gc
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from edgefuse.errors import DeviceError
 
+MAX_THREADS = 256
 _ROOT = Path("/")
+_ALWAYS_FITS = 1 << 24
+"""Bytes for which it is not worth asking the system."""
 
 
 def _words(path: Path) -> list[str]:
@@ -58,6 +61,13 @@ def free_memory(root: Path = _ROOT) -> float:
         limits = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         bounds += [int(limit) for limit in limits if limit.isdigit()]
     return min(bounds)
+
+
+def refuse_if_over(nbytes: int, free: Callable[[], float], what: str, where: str) -> None:
+    if nbytes > _ALWAYS_FITS and nbytes > (most := free()):
+        raise DeviceError(
+            f"{what} needs {nbytes:,} bytes, and {where} has at most {int(most):,} to give"
+        )
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from edgefuse.dtypes import Array
 from edgefuse.errors import InputError
 from edgefuse.runtime.driver import Address, Argument, Driver, Memory, Replay
 from edgefuse.runtime.executable import Executable, Sizes
+from edgefuse.runtime.host import as_bytes
 from edgefuse.runtime.region import Region
 from edgefuse.runtime.sharing import sharing_of
 from edgefuse.runtime.turns import Turns
@@ -105,7 +106,7 @@ class Workspace:
         if last and last[0]() is array and last[1] == place:
             return last[2]
         with suppress(InputError):
-            address = Address(self.sharing.import_host(array.reshape(-1).view(np.uint8)))
+            address = Address(self.sharing.import_host(as_bytes(array)))
             self._imports[number] = (weakref.ref(array), place, address)
             return address
         return array

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from edgefuse.api.samples import sample_for
+from edgefuse.api.samples import sample_for, shapes_of
 from edgefuse.api.source import Interface, Origin
 from edgefuse.compat._errors import RunError, raising
 from edgefuse.compat._shapes import Shape, output_shapes
@@ -54,7 +54,7 @@ class _Parser:
         with raising(RunError):
             file = Origin(graphFile).open()
             sample = sample_for(Interface.of(file), file.stored_shapes)
-            shapes = {name: shape for name, (_, shape) in sample.types.items()}
+            shapes = shapes_of(sample)
             self._parsed = INetwork(
                 os.fspath(graphFile),
                 _bindings(file, file.inputs, shapes),

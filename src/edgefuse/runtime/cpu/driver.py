@@ -9,11 +9,11 @@ from functools import cache
 import numpy as np
 
 from edgefuse.dtypes import Array
-from edgefuse.errors import DeviceError
 from edgefuse.program import Code, link
 from edgefuse.runtime.cpu import walker as steps
 from edgefuse.runtime.cpu.jit import Library, generate, host_target
 from edgefuse.runtime.driver import Address, Argument, Call, Cycle, Driver, Memory, Port, Replay
+from edgefuse.runtime.host import as_bytes, host_bytes
 from edgefuse.target import Target
 
 _ALWAYS = np.ones(1, np.uint8)
@@ -22,14 +22,14 @@ _ALWAYS = np.ones(1, np.uint8)
 
 class HostMemory(Memory):
     def __init__(self, data: Array) -> None:
-        self.data = data.reshape(-1).view(np.uint8)
+        self.data = as_bytes(data)
         self.nbytes, self.pointer = data.nbytes, data.ctypes.data
 
     def read(self, offset: int, into: Array) -> None:
-        into.reshape(-1).view(np.uint8)[:] = self.data[offset : offset + into.nbytes]
+        as_bytes(into)[:] = self.data[offset : offset + into.nbytes]
 
     def write(self, offset: int, data: Array) -> None:
-        self.data[offset : offset + data.nbytes] = data.reshape(-1).view(np.uint8)
+        self.data[offset : offset + data.nbytes] = as_bytes(data)
 
 
 def _pointer(address: Address) -> int:
@@ -123,11 +123,7 @@ class CpuDriver(Driver):
         self.target, self.name = target, target.name
 
     def allocate(self, nbytes: int) -> HostMemory:
-        try:
-            raw = np.empty(nbytes + 64, np.uint8)
-        except (MemoryError, ValueError) as error:
-            raise DeviceError(f"cannot allocate {nbytes:,} bytes of memory") from error
-        return HostMemory(raw[-raw.ctypes.data % 64 :][:nbytes])
+        return HostMemory(host_bytes(nbytes))
 
     def upload(self, data: Array) -> HostMemory:
         return HostMemory(data)

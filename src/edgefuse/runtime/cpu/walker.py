@@ -24,10 +24,10 @@ import numpy as np
 
 from edgefuse.errors import DeviceError
 from edgefuse.runtime.cpu.jit import Library, generate, host_target
+from edgefuse.runtime.quotas import MAX_THREADS
 
 END, PATCH, CALL, TEST, BACK = range(5)
 STEP_WORDS = 5
-MAX_THREADS = 256
 _MAX_TASKS = 2048
 _MUTEX, _CONDITION, _CLAIMS = 32, 48, 64
 

@@ -10,28 +10,11 @@ from typing import Any
 import numpy as np
 
 from edgefuse.dtypes import Array
-from edgefuse.errors import DeviceError, InputError
+from edgefuse.errors import InputError
 from edgefuse.runtime.driver import Address, Driver, Memory
+from edgefuse.runtime.host import CACHE_LINE, PAGE, host_bytes
+from edgefuse.runtime.quotas import refuse_if_over
 from edgefuse.runtime.region import Region, Rows, dense_strides, span
-
-PAGE = 4096
-_ALWAYS_FITS = 1 << 24
-"""Bytes for which it is not worth asking the system."""
-
-
-def host_bytes(nbytes: int, alignment: int) -> Array:
-    try:
-        raw = np.empty(nbytes + alignment, np.uint8)
-    except (MemoryError, ValueError) as error:
-        raise DeviceError(f"cannot allocate {nbytes:,} bytes of memory") from error
-    return raw[-raw.ctypes.data % alignment :][:nbytes]
-
-
-def refuse_if_over(nbytes: int, free: Callable[[], float], what: str, where: str) -> None:
-    if nbytes > _ALWAYS_FITS and nbytes > (most := free()):
-        raise DeviceError(
-            f"{what} needs {nbytes:,} bytes, and {where} has at most {int(most):,} to give"
-        )
 
 
 def require_aligned(pointer: int, alignment: int, who: str) -> None:
@@ -123,7 +106,7 @@ class Sharing(ABC):
         nbytes = span(shape, strides, dtype.itemsize)
         self.check_room(nbytes, "the tensor")
         if self.is_unified and nbytes < self.driver.target.max_allocation:
-            host = host_bytes(-(-max(nbytes, 1) // 64) * 64, PAGE)
+            host = host_bytes(-(-max(nbytes, 1) // CACHE_LINE) * CACHE_LINE, PAGE)
             memory = self.import_host(host)
         else:
             host, memory = None, self.driver.allocate(nbytes)

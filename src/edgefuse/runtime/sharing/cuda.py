@@ -12,8 +12,9 @@ from edgefuse.runtime.cuda.driver import CudaDriver
 from edgefuse.runtime.cuda.memory import CudaMemory, pointer_of
 from edgefuse.runtime.cuda.native import api, call
 from edgefuse.runtime.driver import Address, Memory
+from edgefuse.runtime.host import PAGE
 from edgefuse.runtime.region import Region, Rows, span
-from edgefuse.runtime.sharing.base import PAGE, Sharing, require_aligned
+from edgefuse.runtime.sharing.base import Sharing, require_aligned
 
 _LEGACY_STREAM = api.CUstream(api.CU_STREAM_LEGACY)
 

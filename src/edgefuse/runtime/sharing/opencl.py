@@ -14,13 +14,13 @@ from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError, InputError
 from edgefuse.runtime import dlpack
 from edgefuse.runtime.driver import Address, Memory
+from edgefuse.runtime.host import CACHE_LINE, PAGE, as_bytes, host_bytes
 from edgefuse.runtime.opencl.driver import OpenCLDriver
 from edgefuse.runtime.opencl.memory import OpenCLMemory, handle_of
 from edgefuse.runtime.opencl.native import check, library
 from edgefuse.runtime.region import Region, Rows, span
-from edgefuse.runtime.sharing.base import PAGE, Sharing, host_bytes, is_dma_buf, require_aligned
+from edgefuse.runtime.sharing.base import Sharing, is_dma_buf, require_aligned
 
-_CACHE_LINE = 64
 _IMPORT_TYPE, _HOST, _DMA_BUF = 0x40B2, 0x40B3, 0x40B4
 """From cl_arm_import_memory."""
 _pointer = ctypes.c_void_p
@@ -42,7 +42,7 @@ class OpenCLSharing(Sharing):
     def _alignment(self) -> int | None:
         """What the address of host memory must be a multiple of, if it can be imported at all."""
         if "cl_arm_import_memory_host" in self.extensions:
-            return _CACHE_LINE
+            return CACHE_LINE
         if not self.driver.shares_host_memory:
             return None
         return next((n for n in (self.driver.alignment, PAGE) if self._works_in_place(n)), None)
@@ -91,9 +91,9 @@ class OpenCLSharing(Sharing):
         if self._alignment is None:
             raise InputError(f"{name} cannot work in host memory")
         require_aligned(data.ctypes.data, self._alignment, name)
-        if self._alignment == PAGE and data.nbytes % _CACHE_LINE:
+        if self._alignment == PAGE and data.nbytes % CACHE_LINE:
             raise InputError(
-                f"its length of {data.nbytes:,} bytes is not a multiple of {_CACHE_LINE}, "
+                f"its length of {data.nbytes:,} bytes is not a multiple of {CACHE_LINE}, "
                 f"which {name} needs"
             )
         if data.nbytes > self.driver.target.max_allocation:
@@ -204,7 +204,7 @@ class OpenCLSharing(Sharing):
             queue.finish()
 
     def start_reading(self, source: Address, into: Array) -> Callable[[], None]:
-        data, buffer = into.reshape(-1).view(np.uint8), _buffer(source.memory)
+        data, buffer = as_bytes(into), _buffer(source.memory)
         with self.driver.session():
             # This kind of event holds the array, and waits if it is dropped too soon.
             event = cl.enqueue_copy(
