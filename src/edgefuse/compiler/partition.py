@@ -94,13 +94,11 @@ def _cut(
         inside = set(nodes)
         read = dict.fromkeys(x for node in nodes for x in node.inputs)
         inputs = tuple(x for x in read if not x.is_constant and x.node not in inside)
-        outputs = tuple(
-            y
-            for node in nodes
-            for y in node.outputs
-            if y in numbers or not inside.issuperset(graph.readers[y])
-        )
-        work = detach(Graph(inputs, outputs))
+        made = [y for node in nodes for y in node.outputs]
+        needed = {y for y in made if not inside.issuperset(graph.readers[y])}
+        outputs = tuple(y for y in made if y in needed or y in numbers)
+        handed_on = tuple(y for y in outputs if y in needed or y in graph.handed_on)
+        work = detach(Graph(inputs, outputs, handed_on))
         yield Compute(work, tuple(map(slot, inputs)), tuple(map(slot, outputs)), turn % count)
 
 

@@ -124,14 +124,10 @@ def _cut(trace: Trace, feeds: Mapping[str, Value], outputs: Sequence[Value]) -> 
         if (kept.value.dtype, kept.value.shape) != (kept.entry.dtype, kept.entry.shape):
             raise ModelError(f'variable "{kept.name}" changes from {kept.entry} to {kept.value}')
     given = [*feeds.values(), *(kept.entry for kept in variables)]
-    wanted = [
-        *outputs,
-        *(kept.value for kept in variables),
-        *[trace.status] * (trace.status is not None),
-    ]
-    results = [value for value in wanted if value is not None]
+    state = [kept.value for kept in variables]
+    results = [*outputs, *state, *(() if trace.status is None else (trace.status,))]
     nodes = ancestors(results, trace.effects)
-    cutter = _Cutter(given, results, nodes)
+    cutter = _Cutter(given, results, state, nodes)
     for node in nodes:
         if isinstance(node.op, P.Host | P.Bind):
             cutter.compute(node.inputs)
@@ -154,11 +150,15 @@ def _cut(trace: Trace, feeds: Mapping[str, Value], outputs: Sequence[Value]) -> 
 
 class _Cutter:
     def __init__(
-        self, given: Sequence[Value], results: Sequence[Value], nodes: Sequence[Node]
+        self,
+        given: Sequence[Value],
+        results: Sequence[Value],
+        state: Sequence[Value],
+        nodes: Sequence[Node],
     ) -> None:
         self.slots = {value: n for n, value in enumerate(given)}
         self.stages: list[Stage] = []
-        self._results = set(results)
+        self._results, self._state = set(results), set(state)
         self._readers: dict[Value, list[Node]] = {}
         for node in nodes:
             for value in node.inputs:
@@ -173,15 +173,12 @@ class _Cutter:
         nodes = ancestors([x for x in wanted if not x.is_constant], stop=ready)
         inside = set(nodes)
         inputs = [x for x in dict.fromkeys(x for n in nodes for x in n.inputs) if x in ready]
-        outputs = [
-            y
-            for node in nodes
-            for y in node.outputs
-            if not y.is_constant
-            and (y in self._results or any(n not in inside for n in self._readers.get(y, ())))
-        ]
+        made = [y for node in nodes for y in node.outputs if not y.is_constant]
+        needed = {y for y in made if not inside.issuperset(self._readers.get(y, ()))}
+        outputs = [y for y in made if y in needed or y in self._results]
         if outputs:
-            graph = detach(Graph(tuple(inputs), tuple(outputs)))
+            handed_on = tuple(y for y in outputs if y in needed or y in self._state)
+            graph = detach(Graph(tuple(inputs), tuple(outputs), handed_on))
             self.stages.append(
                 Compute(graph, tuple(map(self.slot, inputs)), tuple(map(self.slot, outputs)))
             )

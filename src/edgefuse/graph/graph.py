@@ -27,13 +27,13 @@ def ancestors(
 class Graph:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
-    effects: tuple[Node, ...] = ()
-    """Nodes that run although no output needs them."""
+    handed_on: tuple[Value, ...] = ()
+    """The outputs that the model goes on to compute with: in a later stage, step or run."""
 
     @cached_property
     def nodes(self) -> list[Node]:
         """Every node, each after those that it reads."""
-        return ancestors(self.outputs, self.effects, set(self.inputs))
+        return ancestors(self.outputs, stop=set(self.inputs))
 
     @cached_property
     def readers(self) -> dict[Value, list[Node]]:
@@ -73,17 +73,12 @@ def rewrite(
 ) -> Graph:
     """`graph` with `rule` applied to each node in order, and with other `inputs`."""
     new: dict[Value, Value] = dict(inputs or {})
-    effects = dict.fromkeys(graph.effects)
-    kept: list[Node] = []
     for node in graph.nodes:
         operands = tuple([new.get(x, x) for x in node.inputs])
         outputs = rule(node, operands) if rule else None
         if outputs is None:
             same = all(a is b for a, b in zip(operands, node.inputs, strict=True))
-            result = node if same else clone(node, operands)
-            outputs = result.outputs
-            if node in effects:
-                kept.append(result)
+            outputs = (node if same else clone(node, operands)).outputs
         for old, value in zip(node.outputs, outputs, strict=True):
             new[old] = value
             if not value.name:
@@ -91,7 +86,7 @@ def rewrite(
     return Graph(
         tuple([new.get(x, x) for x in graph.inputs]),
         tuple([new.get(y, y) for y in graph.outputs]),
-        tuple(kept),
+        tuple([new.get(y, y) for y in graph.handed_on]),
     )
 
 

@@ -21,11 +21,12 @@ from edgefuse.passes.requantize_in_float import requantize_in_float
 from edgefuse.passes.tabulate import tabulate
 
 
-def simplify(graph: Graph, options: Options, *, in_loop: bool = False) -> Graph:
+def simplify(graph: Graph, options: Options) -> Graph:
     def inside_loops(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
         if not isinstance(node.op, P.Loop):
             return None
-        op = replace(node.op, body=simplify(node.op.body, options, in_loop=True))
+        body = replace(node.op.body, handed_on=node.op.body.outputs)
+        op = replace(node.op, body=simplify(body, options))
         return add_node(op, inputs, [(y.shape, y.dtype) for y in node.outputs], node.origin).outputs
 
     if not options.fuse:
@@ -37,7 +38,7 @@ def simplify(graph: Graph, options: Options, *, in_loop: bool = False) -> Graph:
     graph = fold_affine(graph)
     graph = merge_siblings(graph)
     graph = tabulate(graph)
-    graph = multiply_by_reciprocals(graph, strict_outputs=in_loop)
+    graph = multiply_by_reciprocals(graph)
     if options.fast_math:
         graph = requantize_in_float(graph)
     graph = flatten_concats(graph)

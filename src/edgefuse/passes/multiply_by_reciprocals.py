@@ -2,6 +2,7 @@
 
 That is allowed only where the last bit decides nothing: no integer, comparison or rounding may
 follow, unless a float contraction, whose own last bits differ between backends, comes first.
+What follows an output that is handed on is out of sight, so it counts as deciding.
 """
 
 from __future__ import annotations
@@ -16,8 +17,8 @@ from edgefuse.graph import primitives as P
 _STEPPED = frozenset({"floor", "ceil", "trunc", "rint", "round", "rem", "sin", "cos", "tan"})
 
 
-def multiply_by_reciprocals(graph: Graph, *, strict_outputs: bool) -> Graph:
-    strict: set[Value] = set(graph.outputs if strict_outputs else ())
+def multiply_by_reciprocals(graph: Graph) -> Graph:
+    strict = set(graph.handed_on)
     relaxed: dict[Node, E.Expr] = {}
     for node in reversed(graph.nodes):
         op = node.op
