@@ -5,6 +5,8 @@ import multiprocessing
 import os
 import pickle
 import signal
+import subprocess
+import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -48,6 +50,26 @@ def test_threads_give_the_serial_answers(backend, shared):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
+
+
+FIRST_CALLERS = """
+import sys, threading
+from concurrent.futures import ThreadPoolExecutor
+import edgefuse as ef
+
+def first_call(_):
+    start.wait()
+    device = ef.device(sys.argv[1])
+    return device, device._sharing
+
+start = threading.Barrier(4)
+print(len(set(ThreadPoolExecutor(4).map(first_call, range(4)))))
+"""
+
+
+def test_threads_that_open_a_backend_together_get_one_device(kernel_backend):
+    command = [sys.executable, "-c", FIRST_CALLERS, kernel_backend]
+    assert subprocess.check_output(command, text=True).strip() == "1"
 
 
 def test_stateful_runs_take_turns(backend):

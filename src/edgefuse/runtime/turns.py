@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
+Result = TypeVar("Result")
 _all: WeakValueDictionary[int, Turns] = WeakValueDictionary()
 
 
@@ -19,6 +23,18 @@ class Turns:
     def abandon(self) -> None:
         """Called in a child, for a turn that a thread of the parent was in the middle of."""
         self.lock = threading.Lock()
+
+
+def once(make: Callable[[], Result]) -> Callable[[], Result]:
+    """Like `functools.cache`, which would give each of several first callers its own result."""
+    cached, turns = cache(make), Turns()
+
+    @wraps(make)
+    def result() -> Result:
+        with turns.lock:
+            return cached()
+
+    return result
 
 
 def _after_fork() -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from edgefuse.runtime.cpu import walker as steps
 from edgefuse.runtime.cpu.jit import Library, generate, host_target
 from edgefuse.runtime.driver import Address, Argument, Call, Cycle, Driver, Memory, Port, Replay
 from edgefuse.runtime.host import as_bytes, host_bytes
+from edgefuse.runtime.turns import once
 from edgefuse.target import Target
 
 _ALWAYS = np.ones(1, np.uint8)
@@ -140,6 +140,6 @@ class CpuDriver(Driver):
         return _Table(module, calls, len(ports), threads)
 
 
-@cache
+@once
 def drivers() -> list[Driver]:
     return [CpuDriver(host_target())]

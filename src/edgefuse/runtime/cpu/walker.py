@@ -17,7 +17,6 @@ import ctypes
 import os
 import threading
 import time
-from functools import cache
 from importlib.resources import files
 
 import numpy as np
@@ -25,6 +24,7 @@ import numpy as np
 from edgefuse.errors import DeviceError
 from edgefuse.runtime.cpu.jit import Library, generate, host_target
 from edgefuse.runtime.quotas import MAX_THREADS
+from edgefuse.runtime.turns import once
 
 END, PATCH, CALL, TEST, BACK = range(5)
 STEP_WORDS = 5
@@ -73,6 +73,6 @@ class Walker:
                 self.threads += 1
 
 
-@cache
+@once
 def walker() -> Walker:
     return Walker()

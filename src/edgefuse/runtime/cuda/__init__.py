@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from functools import cache
-
 from edgefuse.errors import DeviceError
 from edgefuse.runtime.driver import Driver
+from edgefuse.runtime.turns import once
 
 
-@cache
+@once
 def drivers() -> list[Driver]:
     try:
         from edgefuse.runtime.cuda.driver import find_drivers

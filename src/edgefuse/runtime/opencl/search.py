@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import warnings
-from functools import cache
 from pathlib import Path
 
 import pyopencl as cl
@@ -12,11 +11,12 @@ import pyopencl as cl
 from edgefuse.errors import DeviceError
 from edgefuse.runtime.driver import Driver
 from edgefuse.runtime.opencl.driver import OpenCLDriver
+from edgefuse.runtime.turns import once
 
 _GPU_NODES = ("mali*", "kgsl-3d*", "kfd", "nvidia[0-9]*", "dri/renderD*")
 
 
-@cache
+@once
 def drivers() -> list[Driver]:
     """GPUs before CPU drivers, and discrete GPUs before those that share the host's memory."""
     try:
