@@ -56,10 +56,13 @@ BAD_ARGUMENTS = {
     "hf://owner/repo/file": {"source": "hf://owner/repo"},
     "no backend 'vulkan'": {"backend": "vulkan"},
     "no backend 'cpu:x'": {"backend": ["cpu:x"]},
+    "no backend 'opncl'": {"backend": ["cpu", "opncl"]},
     "empty list": {"backend": []},
     "threads must be": {"threads": 0},
     "precision must be": {"precision": "int8"},
     "cache must be": {"cache": 3},
+    "a folder, not ''": {"cache": ""},
+    "a folder, not 'a": {"cache": "a\0"},
     "ef.Arena": {"arena": "cpu"},
     "list of tensor names": {"outputs": "y"},
     'no tensor "z"': {"outputs": ["z"]},
@@ -86,6 +89,13 @@ def imager():
     return model
 
 
+class Unplaced:
+    """As a tensor on PyTorch's meta device is."""
+
+    def __dlpack_device__(self):
+        raise ValueError("unknown device type")
+
+
 IMAGE = noise(1, 3, 8, 8)
 BAD_RUNS = {
     r'"image" must be float32, not float64': ([IMAGE.astype(float)], None),
@@ -96,6 +106,7 @@ BAD_RUNS = {
     r"x\[None\].transpose": ([IMAGE[0].T], None),
     "Add the batch axis": ([IMAGE[0]], None),
     "must be an array of float32.*not list": ([IMAGE.tolist()], None),
+    '"image": the Unplaced refuses DLPack': ([Unplaced()], None),
     'no input "img"; it has "image"': ({"img": IMAGE}, None),
     'no input "mask"': ({"image": IMAGE, "mask": IMAGE}, None),
     '"image".*is missing': ({}, None),

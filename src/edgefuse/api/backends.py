@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from edgefuse.api.device import Device, device
+from edgefuse.api.device import Device, device, parse_name
 from edgefuse.errors import DeviceError, InputError
 from edgefuse.runtime import discovery
 from edgefuse.runtime.driver import Driver
@@ -44,6 +44,9 @@ def choose(backend: Backend, threads: int, workload: Callable[[], Workload]) -> 
     wanted = backend if isinstance(backend, list | tuple) else [backend]
     if not wanted:
         raise InputError("backend must not be an empty list")
+    for name in wanted:
+        if not isinstance(name, Device):
+            parse_name(name)  # Those that are never reached must be spelled right too.
     found: dict[Driver | None, None] = {}
     missing = []
     for name in wanted:

@@ -142,9 +142,10 @@ class Device:
 def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     try:
         result = dtype_of(dtype).numpy
+        given = np.dtype(dtype)  # Second: the first makes NumPy know names such as "bfloat16".
     except (Error, TypeError, ValueError):
         raise InputError(f"tensors of type {dtype} are not supported") from None
-    if not isinstance(dtype, str) and np.dtype(dtype) != result:
+    if given != result:
         raise InputError(f"type {dtype} has the wrong byte order")
     return result
 
@@ -204,14 +205,20 @@ def devices() -> list[Device]:
     return found
 
 
-def device(name: str) -> Device:
-    """The best device of a backend, or with `"opencl:1"` the next."""
+def parse_name(name: object) -> tuple[str, int]:
+    """The backend and the device's number. No driver is opened."""
     backend, colon, number = name.partition(":") if isinstance(name, str) else ("", "", "")
     if backend not in BACKENDS or (colon and not (number.isascii() and number.isdigit())):
         known = ", ".join(f'"{known}"' for known in BACKENDS)
         raise InputError(f'there is no backend {name!r}; there are {known}, and "opencl:1"')
+    return backend, int(number or 0)
+
+
+def device(name: str) -> Device:
+    """The best device of a backend, or with `"opencl:1"` the next."""
+    backend, number = parse_name(name)
     found = _devices_of(backend)
-    if int(number or 0) >= len(found):
+    if number >= len(found):
         listed = ", ".join(f"{backend}:{n} ({each.name})" for n, each in enumerate(found))
         raise DeviceError(f"there is no device {name}; there is {listed}")
-    return found[int(number or 0)]
+    return found[number]

@@ -22,10 +22,8 @@ def host_array(x: Any) -> Array | None:
         return np.asarray(x)
     if (dlpack.device_of(x) or (None,))[0] not in (dlpack.CPU, dlpack.CUDA_HOST):
         return None
-    try:
+    with dlpack.lending(x):
         array = np.from_dlpack(x)
-    except (BufferError, RuntimeError, TypeError) as error:
-        raise InputError(f"the {type(x).__name__} refuses DLPack: {error}") from error
     return array if array.flags.writeable else dlpack.writable_view(x, array)
 
 

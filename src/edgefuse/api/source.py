@@ -9,6 +9,7 @@ import os
 import stat
 import weakref
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -65,8 +66,8 @@ class Content:
             )
 
     def _open(self, path: Path) -> None:
-        self.path = path.absolute()
         try:
+            self.path = path.absolute()
             with path.open("rb") as file:
                 status = os.fstat(file.fileno())
                 if stat.S_ISREG(status.st_mode) and status.st_size > _HELD_IN_MEMORY:
@@ -160,8 +161,10 @@ class Origin:
         if self.content:
             self.content.check_unchanged()
         for path, stamp in self.external.items():
-            if not path.exists() or _stamp(path.stat()) != stamp:
-                raise ModelError(f"{path} changed after the model was loaded; load it again")
+            with suppress(OSError):
+                if _stamp(path.stat()) == stamp:
+                    continue
+            raise ModelError(f"{path} changed after the model was loaded; load it again")
 
     def open(self) -> ModelFile:
         self.check_unchanged()

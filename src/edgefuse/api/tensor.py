@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,9 @@ from edgefuse.runtime.region import Region, overlap
 if TYPE_CHECKING:
     from edgefuse.api.device import Device
 
+_UNADDRESSABLE = 1 << 60
+"""Elements that NumPy cannot describe, even beside an axis of length 0."""
+
 
 def checked_integers(what: str, numbers: Any) -> tuple[int, ...]:
     try:
@@ -28,6 +32,8 @@ def checked_integers(what: str, numbers: Any) -> tuple[int, ...]:
         raise InputError(f"{what} must be a sequence of integers, not {numbers!r}") from None
     if min(result, default=0) < 0:
         raise InputError(f"{what} must not be negative, and is {result}")
+    if max(result, default=0) >= _UNADDRESSABLE:
+        raise InputError(f"{what} must be below 2**60, and is {result}")
     return result
 
 
@@ -35,6 +41,8 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
     result = checked_integers("a shape", [shape] if isinstance(shape, int) else shape)
     if len(result) > limits.MAX_RANK:
         raise InputError(f"a shape has {len(result)} axes; the limit is {limits.MAX_RANK}")
+    if math.prod(filter(None, result)) >= _UNADDRESSABLE:
+        raise InputError(f"a shape is too large: {result}")
     return result
 
 

@@ -46,12 +46,13 @@ def open_store(choice: object) -> Store | None:
             from platformdirs import user_cache_dir
 
             choice = user_cache_dir("edgefuse")
-    if not isinstance(choice, str | os.PathLike):
+    folder = os.fsdecode(choice) if isinstance(choice, str | os.PathLike) else ""
+    if not folder or "\0" in folder:
         raise InputError(f"cache must be True, False or a folder, not {choice!r}")
     limit = os.environ.get("EDGEFUSE_CACHE_BYTES") or str(DEFAULT_LIMIT)
     if not (limit.isascii() and limit.isdigit()):
         raise InputError(f"EDGEFUSE_CACHE_BYTES must be a whole number, not {limit!r}")
-    return Store(Path(os.path.abspath(os.path.expanduser(choice))), int(limit))
+    return Store(Path(os.path.abspath(os.path.expanduser(folder))), int(limit))
 
 
 def _checksum(key: str, pieces: Iterable[bytes | memoryview]) -> int:

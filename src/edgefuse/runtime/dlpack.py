@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -42,11 +44,21 @@ def _tensor_in(capsule: object) -> _DLTensor:
     return _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
+@contextmanager
+def lending(x: object) -> Iterator[None]:
+    """Encloses calls of a producer's DLPack methods. Libraries refuse in different ways."""
+    try:
+        yield
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"the {type(x).__name__} refuses DLPack: {error}") from error
+
+
 def device_of(x: Any) -> tuple[int, int] | None:
     """The type and number of a DLPack object's device; None for any other object."""
     if not hasattr(x, "__dlpack_device__"):
         return None
-    kind, number = x.__dlpack_device__()
+    with lending(x):
+        kind, number = x.__dlpack_device__()
     return int(kind), int(number)
 
 
@@ -62,10 +74,8 @@ class Borrowed:
 
 
 def borrow(x: Any) -> Borrowed:
-    try:
+    with lending(x):
         capsule = x.__dlpack__()
-    except (BufferError, RuntimeError, TypeError) as error:
-        raise InputError(f"the {type(x).__name__} refuses DLPack: {error}") from error
     tensor = _tensor_in(capsule)
     if tensor.code not in _KINDS or tensor.lanes != 1 or tensor.bits < 8:
         raise InputError(f"DLPack type {tensor.code} of {tensor.bits} bits is not supported")
