@@ -40,6 +40,10 @@ def quantized(x):
     return np.clip(np.rint(x / np.float32(0.01)) + 3, -128, 127).astype(np.int8)
 
 
+def numbers_first(n):
+    return 7 // n + 7 % n + (6 & n) + (6 | n) + (6 ^ n) + (3 << n) + (99 >> n)
+
+
 ERF = np.vectorize(math.erf)
 CASES = {
     "conv2d": (lambda x: ops.conv2d(x, W, BIAS, padding="same"), convolved),
@@ -79,6 +83,13 @@ CASES = {
     "integers": (
         lambda x: ops.sum((ops.cast(x * 20, "int8") >> 1) // 3, axis=(1, 2)),
         lambda x: (((x * 20).astype(np.int8) >> 1) // 3).sum((1, 2), np.int32),
+    ),
+    "equality": (
+        lambda x: (ops.relu(x) == 0) ^ (x != x[:1]), lambda x: (x.clip(0) == 0) ^ (x != x[:1]),
+    ),
+    "numbers first": (
+        lambda x: numbers_first(ops.cast(abs(x), "int32") + 1),
+        lambda x: numbers_first(abs(x).astype(np.int32) + 1),
     ),
     "reductions": (
         lambda x: ops.mean(x, axis=-1, keepdims=True) + ops.max(x),
@@ -182,6 +193,7 @@ MISTAKES = {
     "0.5 is no uint8": lambda b, x: ops.cast(x, "uint8") * 0.5,
     "takes floats, not int32": lambda b, x: ops.exp(ops.cast(x, "int32")),
     "out of range": lambda b, x: x[5],
+    "made of integers": lambda b, x: x[True],
     "no truth value": lambda b, x: bool(x),
     "different Builders": lambda b, x: x + ef.Builder().input("x", (1,)),
     'an input "x" already': lambda b, x: b.input("x", (1,)),

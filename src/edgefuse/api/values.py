@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping
 from functools import wraps
+from types import EllipsisType, NoneType
 from typing import TYPE_CHECKING, Any, ParamSpec, cast
 
 import numpy as np
@@ -84,6 +85,9 @@ def _elementwise(name: str, x: Any, y: Any) -> graph.Value:
     x, y = operand(x, y), operand(y, x)
     if name == "truediv" and not (x if isinstance(x, graph.Value) else y).dtype.is_float:
         raise InputError("/ takes floats: convert integers with ef.ops.cast, or use //")
+    if name in ("eq", "ne"):
+        same = library.equal(x, y)
+        return same if name == "eq" else graph.apply(operator.invert, same)
     return graph.apply(getattr(operator, name), x, y)
 
 
@@ -94,7 +98,9 @@ def _signed(name: str, x: Any) -> graph.Value:
 
 @operation
 def _indexed(x: Any, index: tuple[Any, ...]) -> graph.Value:
-    if not all(n is None or n is ... or isinstance(n, slice | int | np.integer) for n in index):
+    if not all(
+        type(n) in (NoneType, EllipsisType, slice, int) or isinstance(n, np.integer) for n in index
+    ):
         raise InputError("an index is made of integers, slices, ... and None; see ef.ops.take")
     spare = x.ndim - sum(n is not None and n is not ... for n in index)
     if spare < 0 or index.count(...) > 1:
@@ -154,13 +160,24 @@ class Value:
     def __getitem__(self, index: Any) -> Value:
         return cast(Value, _indexed(self, index if isinstance(index, tuple) else (index,)))
 
+    def __eq__(self, other: Any) -> Any:
+        return False if other is None else _elementwise("eq", self, other)
+
+    def __ne__(self, other: Any) -> Any:
+        return True if other is None else _elementwise("ne", self, other)
+
+    __hash__ = object.__hash__
     __iter__ = None
     __add__, __radd__ = _binary("add"), _binary("add", swapped=True)
     __sub__, __rsub__ = _binary("sub"), _binary("sub", swapped=True)
     __mul__, __rmul__ = _binary("mul"), _binary("mul", swapped=True)
     __truediv__, __rtruediv__ = _binary("truediv"), _binary("truediv", swapped=True)
-    __floordiv__, __mod__ = _binary("floordiv"), _binary("mod")
-    __and__, __or__, __xor__ = _binary("and_"), _binary("or_"), _binary("xor")
-    __lshift__, __rshift__ = _binary("lshift"), _binary("rshift")
+    __floordiv__, __rfloordiv__ = _binary("floordiv"), _binary("floordiv", swapped=True)
+    __mod__, __rmod__ = _binary("mod"), _binary("mod", swapped=True)
+    __and__, __rand__ = _binary("and_"), _binary("and_", swapped=True)
+    __or__, __ror__ = _binary("or_"), _binary("or_", swapped=True)
+    __xor__, __rxor__ = _binary("xor"), _binary("xor", swapped=True)
+    __lshift__, __rlshift__ = _binary("lshift"), _binary("lshift", swapped=True)
+    __rshift__, __rrshift__ = _binary("rshift"), _binary("rshift", swapped=True)
     __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
     __neg__, __abs__, __invert__ = _unary("neg"), _unary("abs"), _unary("invert")
