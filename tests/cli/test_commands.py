@@ -107,6 +107,24 @@ def test_an_error_is_one_message(edgefuse, chain, arguments, message):
     assert message in " ".join(err.split())
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "run model.onnx x.npy --save x.npy",
+        "run model.onnx x=x.npy --save ./x.npy",
+        "bench model.onnx x.npy --trace x.npy",
+        "inspect model.onnx --html model.onnx",
+        "export model.onnx link.tosa",
+    ],
+)
+def test_no_command_writes_over_what_it_reads(edgefuse, chain, arguments):
+    np.save("x.npy", noise(4, 4))
+    Path("link.tosa").symlink_to(chain)
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    assert "would be lost" in edgefuse.error(*arguments.split())
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
 def test_a_size_that_a_node_refuses_suggests_the_cure(edgefuse, write_model):
     path = write_model("g (float[n] x) => (float[3] y) <float[3] k = {1, 2, 3}> { y = Add(x, k) }")
     assert edgefuse.error("run", path).endswith("give them with --shape")
@@ -230,7 +248,7 @@ def test_devices_accounts_for_every_backend(edgefuse):
     assert "cpu" in edgefuse("devices").out
 
 
-def test_as_a_process_with_a_closed_pipe_and_an_ascii_terminal(edgefuse, write_model):
+def test_as_a_process_with_an_ascii_terminal_a_closed_pipe_and_a_full_disk(edgefuse, write_model):
     path = write_model('g (float[2] x) => (float[2] "é") { "é" = Abs(x) }')
     command = [sys.executable, "-m", "edgefuse", "run", path, "x=-3", "-b", "reference"]
     environment = {**os.environ, "PYTHONIOENCODING": "ascii"}
@@ -240,3 +258,7 @@ def test_as_a_process_with_a_closed_pipe_and_an_ascii_terminal(edgefuse, write_m
     done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (done.returncode, done.stderr) == (141, b"Ran on reference (NumPy).\n")
+    with open("/dev/full", "wb") as full:
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 2
+    assert done.stderr.endswith("InputError: cannot write the results: No space left on device\n")

@@ -75,6 +75,8 @@ def test_a_number_fills_an_input(edgefuse, echo):
         (["bytes.npy"], 'input "b" (float32 [1, 3]) has no data'),
         (["objects.npy", "b=0"], "cannot read the arrays"),
         (["cut.npy", "b=0"], "cannot read the arrays"),
+        (["header.npy", "b=0"], "cannot read the arrays"),
+        (["long" * 100], "File name too long"),
         (["others.npz"], "none is named for"),
         (["absent.npy"], "No such file"),
         (["empty"], "has no images"),
@@ -89,6 +91,7 @@ def test_bad_inputs_are_named(edgefuse, echo, arguments, message):
     np.save("objects.npy", np.array([{}, {}, {}]))
     np.savez("others.npz", c=A)
     Path("cut.npy").write_bytes(Path("bytes.npy").read_bytes()[:-1])
+    Path("header.npy").write_bytes(Path("bytes.npy").read_bytes().replace(b"}", b"("))
     Path("empty").mkdir()
     assert message in edgefuse.error("run", "echo.onnx", *arguments, "-b", "reference")
 

@@ -66,16 +66,27 @@ def _finite(item: Any) -> Any:
     return json.dumps(item) if isinstance(item, float) and not math.isfinite(item) else item
 
 
+def _discard_output() -> None:
+    """Python flushes stdout once more as it exits, which would fail again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def _execute(args: argparse.Namespace) -> int:
     terminal.forget_notes()
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: terminal.note(f"warning: {message}")
         report = args.command.execute(args)
-    if args.json:
-        print(json.dumps(_finite(report), indent=2))
-    else:
-        args.command.show(report, args)
-    sys.stdout.flush()
+    try:
+        if args.json:
+            print(json.dumps(_finite(report), indent=2))
+        else:
+            args.command.show(report, args)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        _discard_output()
+        raise ef.InputError(f"cannot write the results: {error.strerror}") from error
     return int(report.get("status", 0))
 
 
@@ -95,6 +106,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:
-        # Python flushes stdout once more as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         return _PIPE_CLOSED

@@ -29,6 +29,7 @@ EXAMPLES = """
 
 _Result = TypeVar("_Result")
 _LEAST_RUNS, _PROFILED_RUNS = 3, 21
+_TRACE = Path("edgefuse-trace.json")
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 
@@ -53,7 +54,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--trace",
         type=Path,
         metavar="FILE",
-        help="where --profile writes its trace for Perfetto (default: edgefuse-trace.json)",
+        help=f"where --profile writes its trace for Perfetto (default: {_TRACE})",
     )
     arguments.add_compilation(parser)
 
@@ -65,8 +66,12 @@ def _timed(work: Callable[[], _Result]) -> tuple[_Result, float]:
 
 
 def execute(args: Namespace) -> dict[str, Any]:
-    feeder = Feeder(loading.open_file(args), args)
+    file = loading.open_file(args)
+    feeder = Feeder(file, args)
     feeds = feeder.only_feeds()
+    trace = args.trace or (_TRACE if args.profile else None)
+    if trace:
+        files.refuse_overwriting([trace], [*loading.files_of(file, args), *feeder.paths])
     with terminal.progress("Compiling") as update:
         with feeder.suggesting_shapes():
             model, load_ms = _timed(lambda: loading.load(args, loading.shapes_of(feeds)))
@@ -86,11 +91,11 @@ def execute(args: Namespace) -> dict[str, Any]:
             "ms": {key: float(np.percentile(times, q)) for key, q in _PERCENTILES.items()},
         }
         report["ms"]["mean"] = float(np.mean(times))
-        if args.profile or args.trace:
+        if trace:
             update("Profiling", 0, None)
             report |= _profile(model, feeds, min(len(times), _PROFILED_RUNS), report["threads"])
-            report["trace"] = str(args.trace or "edgefuse-trace.json")
-            files.write(Path(report["trace"]), trace_events(args.model, report["kernels"]))
+            report["trace"] = str(trace)
+            files.write(trace, trace_events(args.model, report["kernels"]))
     return report
 
 

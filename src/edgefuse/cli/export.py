@@ -28,6 +28,7 @@ def execute(args: Namespace) -> dict[str, Any]:
     if args.destination.suffix != ".tosa":
         raise InputError(f"export writes TOSA only, so {args.destination} should end in .tosa")
     file = loading.open_file(args)
+    files.refuse_overwriting([args.destination], loading.files_of(file, args))
     with terminal.progress("Exporting"):
         data = export(file, chosen_shapes(file, args.shape))
     files.write(args.destination, data)

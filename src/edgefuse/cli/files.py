@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,8 +15,23 @@ from edgefuse.dtypes import Array
 from edgefuse.errors import InputError
 
 
+def _identity(path: str | Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = os.stat(path)
+        return status.st_dev, status.st_ino
+    return None
+
+
+def refuse_overwriting(destinations: Iterable[Path], sources: Iterable[str | Path]) -> None:
+    """No command writes over a file that it reads, under any of that file's names."""
+    read = set(map(_identity, sources)) - {None}
+    for path in destinations:
+        if _identity(path) in read:
+            raise InputError(f"{path} is read by this command, and would be lost. Save elsewhere")
+
+
 @contextmanager
-def created(path: Path) -> Iterator[BinaryIO]:
+def _created(path: Path) -> Iterator[BinaryIO]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as stream:
@@ -25,13 +41,13 @@ def created(path: Path) -> Iterator[BinaryIO]:
 
 
 def write(path: Path, data: bytes) -> None:
-    with created(path) as stream:
+    with _created(path) as stream:
         stream.write(data)
 
 
 def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """As one .npy, or as a .npz. `np.savez` would take an array named "file" for its argument."""
-    with created(path) as stream:
+    with _created(path) as stream:
         if path.suffix == ".npy":
             np.save(stream, next(iter(arrays.values())))
             return

@@ -37,6 +37,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def execute(args: Namespace) -> dict[str, Any]:
     file = loading.open_file(args)
+    if args.html:
+        files.refuse_overwriting([args.html], loading.files_of(file, args))
     with terminal.progress("Compiling"):
         model = loading.load(args, chosen_shapes(file, args.shape))
         plan = model.plan

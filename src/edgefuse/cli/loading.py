@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import edgefuse as ef
@@ -19,6 +20,11 @@ from edgefuse.importers import ModelFile
 def open_file(args: Namespace) -> ModelFile:
     """The file, checked but not compiled: its inputs decide how the user's data is read."""
     return Origin(args.model, request_for(args.signature, args.tensor, None)).open()
+
+
+def files_of(file: ModelFile, args: Namespace) -> list[str | Path]:
+    """Those that the model is read from."""
+    return [args.model, *file.external_files]
 
 
 def metadata(file: ModelFile) -> Mapping[str, Any]:

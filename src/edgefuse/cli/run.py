@@ -51,6 +51,8 @@ def execute(args: Namespace) -> dict[str, Any]:
     labels = labels or loading.metadata(file).get("labels", [])
     feeder = Feeder(file, args)
     destinations = _destinations(args.save, file, feeder.samples)
+    sources = [*loading.files_of(file, args), *feeder.paths, *filter(None, [args.labels])]
+    files.refuse_overwriting(destinations, sources)
     model, entries = None, []
     with terminal.progress("Compiling") as update:
         for done, sample in enumerate(feeder.samples):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -25,7 +23,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
         with path.open("rb") as stream:
             found = np.load(stream, allow_pickle=False)
             arrays = {path.stem: found} if isinstance(found, np.ndarray) else dict(found)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # Damage raises whatever the tokenizer or a decompressor does.
         raise InputError(f"cannot read the arrays in {path}: {error}") from error
     if not all(isinstance(array, np.ndarray) for array in arrays.values()):
         raise InputError(f"{path} is a zip file, but not of NumPy arrays")

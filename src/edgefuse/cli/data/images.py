@@ -75,7 +75,7 @@ def _open(path: Path) -> Image.Image:
     except UnidentifiedImageError:
         cure = ". Save HEIC photos as JPEG" if path.suffix.lower() in (".heic", ".heif") else ""
         raise InputError(f"{path} is not an image, a WAV, a .npy or a .npz file{cure}") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # Each of Pillow's decoders has its own errors for damage.
         raise InputError(f"cannot read the image {path}: {error}") from error
     if image.mode == "F":
         raise InputError(f"{path} has float pixels, whose range is unknown. Give it as a .npy file")

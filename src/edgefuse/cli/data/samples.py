@@ -40,6 +40,8 @@ class Feeder:
         self._shapes = shapes.chosen_shapes(file, args.shape)
         self._image_options = _image_options(args)
         self._shared: dict[str, Array] = {}
+        self.paths: set[Path] = set()
+        """Every file that some run reads."""
         paths = []
         for argument in args.inputs:
             if "=" in argument and not os.path.exists(argument):
@@ -55,6 +57,7 @@ class Feeder:
                 self._shared.update(self._read(path, [spec]))
             paths = []
         self.samples = [sample for path in paths for sample in _samples(path)] or [Sample(None)]
+        self.paths.update(sample.path for sample in self.samples if sample.path)
         self.seeded = [] if paths else [s.name for s in self._open if s.name not in self._shared]
         """The inputs that get random data."""
 
@@ -118,6 +121,7 @@ class Feeder:
     def _read(self, path: Path, specs: list[TensorSpec]) -> dict[str, Array]:
         """Arrays go to the inputs that they are named for; anything else goes to the first."""
         start = _first_bytes(path)
+        self.paths.add(path)
         if start.startswith((_NPY, _ZIP)):
             specs = specs if start.startswith(_ZIP) else specs[:1]
             found = arrays.pick(arrays.read_arrays(path), specs, "in_", path)
@@ -148,14 +152,14 @@ def _first_bytes(path: Path) -> bytes:
 
 
 def _holds_one_tensor(path: Path) -> bool:
-    return not path.is_dir() and not _first_bytes(path).startswith(_ZIP)
+    return not os.path.isdir(path) and not _first_bytes(path).startswith(_ZIP)
 
 
 def _samples(path: Path) -> list[Sample]:
-    if not path.is_dir():
+    if not os.path.isdir(path):
         _first_bytes(path)
         return [Sample(path, Path(path.name))]
-    names = sorted(found.relative_to(path) for found in path.rglob("*") if found.is_file())
+    names = sorted(found.relative_to(path) for found in path.rglob("*") if os.path.isfile(found))
     names = [name for name in names if not any(part.startswith(".") for part in name.parts)]
     known = images.suffixes() | sounds.SUFFIXES | arrays.SUFFIXES
     others = [name for name in names if name.suffix.lower() not in known]
