@@ -93,3 +93,15 @@ def test_cast(graph):
     ):
         data = graph.random((40,), source, *(0, 100) * ("float" in source))
         graph.case("CAST", [graph.input(data)], target, label=f"{source} to {target}")
+
+
+@cases(source=["float16", "float64", "float32"])
+def test_cast_of_floats_saturates(graph, source):
+    edges = [
+        sign * (2.0**n + d) for n in (7, 8, 15) for d in (-1.5, -0.5, 0, 1) for sign in (1, -1)
+    ]
+    if source != "float16":
+        edges += [sign * 2.0**n for n in (16, 31, 32, 63, 64) for sign in (1, -1)]
+    x = graph.input(np.array([*edges, -0.9, 300, np.inf, -np.inf, np.nan], source))
+    for target in ("uint8", "int8", "uint16", "int16", "uint32", "int64", "int32"):
+        graph.case("CAST", [x], target, label=target)

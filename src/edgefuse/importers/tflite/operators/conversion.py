@@ -6,7 +6,7 @@ import numpy as np
 
 from edgefuse import expr as E
 from edgefuse import operators as ops
-from edgefuse.dtypes import F32
+from edgefuse.dtypes import F32, DType
 from edgefuse.errors import ModelError
 from edgefuse.expr import Expr
 from edgefuse.graph import Value, apply
@@ -66,9 +66,18 @@ def fake_quant(node: Node, x: Value) -> Value:
     return apply(snap, x)
 
 
+def _truncated(a: Expr, dtype: DType) -> Expr:
+    """Saturated, with NaN as the greatest. Not a clamp: floats cannot hold the greatest int32."""
+    low, high = float(dtype.lowest), float(dtype.highest + 1)
+    return E.select(a < high, E.select(a > low, a.cast(dtype), dtype.lowest), dtype.highest)
+
+
 @operator("CAST")
 def cast(node: Node, x: Value) -> Value:
-    y = ops.cast(x, node.output.dtype)
+    dtype = node.output.dtype
+    if x.dtype.is_float and dtype.is_integer:
+        return apply(lambda a: _truncated(a, dtype), x)
+    y = ops.cast(x, dtype)
     if node.output.type in COMPLEX_PARTS and node.input(0).type not in COMPLEX_PARTS:
         return ops.stack([y, ops.full(y.shape, 0, y.dtype)], -1)
     return y
