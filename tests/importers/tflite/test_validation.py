@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import edgefuse as ef
+from edgefuse.importers import circle  # noqa: F401  (it adds to the table of operators)
 from tests.importers.tflite.builder import options
 from tests.importers.tflite.layers import layer_operands
+from tests.importers.tflite.oracle import LiteRT
 from tests.importers.tflite.variations import Cases
 
 INPUT, WEIGHTS, BIAS, OUTPUT = range(4)
@@ -96,3 +98,54 @@ def test_operators_of_other_runtimes_are_named(operators, cause):
     graph.output(*(graph.add(name, [x], graph.tensor("float32")) for name in operators))
     with pytest.raises(ef.ModelError, match=cause):
         ef.load(graph.build(), "reference")
+
+
+@pytest.mark.parametrize("name", ["ABS", "RMS_NORM"])
+def test_a_custom_operator_is_not_the_builtin_of_its_name(name):
+    graph = Cases()
+    graph.case("Acme", [graph.operand((2,), "float32")], "float32")
+    graph.model.operatorCodes[0].customCode = name
+    with pytest.raises(RuntimeError, match=f"unresolved custom op: {name}"):
+        LiteRT(graph.build()).run(graph.feeds)
+    with pytest.raises(ef.ModelError, match=f"lacks: {name}"):
+        ef.load(graph.build(), "reference")
+    model = ef.load(graph.build(), "reference", custom_ops={name: lambda x: x + x})
+    np.testing.assert_array_equal(*model.run(graph.feeds).values(), 2 * graph.feeds["t0"])
+
+
+def assert_both_refuse(graph, cause):
+    with pytest.raises(RuntimeError, match="failed to prepare"):
+        LiteRT(graph.build())
+    with pytest.raises(ef.ModelError, match=cause):
+        ef.load(graph.build(), "reference")
+
+
+@pytest.mark.parametrize(
+    ("operator", "dtype", "scale", "zero_point"),
+    [
+        ("SOFTMAX", "int8", 2**-7, -128),
+        ("SOFTMAX", "int8", 2**-8, 0),
+        ("SOFTMAX", "int16", 2**-14, 0),
+        ("LOG_SOFTMAX", "uint8", 2**-3, 255),
+        ("LOG_SOFTMAX", "int8", 2**-4, 0),
+        ("L2_NORMALIZATION", "uint8", 2**-7, 0),
+        ("L2_NORMALIZATION", "int8", 2**-6, 0),
+        ("LOGISTIC", "int16", 2**-14, 0),
+        ("TANH", "int16", 2**-14, 0),
+        ("HARD_SWISH", "int8", 1e-5, 0),
+    ],
+)
+def test_an_output_scale_that_the_arithmetic_cannot_give(operator, dtype, scale, zero_point):
+    graph = Cases()
+    table = {"SOFTMAX": options("Softmax", beta=1), "L2_NORMALIZATION": options("L2Norm")}
+    x = graph.operand((2, 3), dtype)
+    graph.case(operator, [x], dtype, table.get(operator), scale=scale, zero_point=zero_point)
+    assert_both_refuse(graph, "its output.* scale")
+
+
+def test_hybrid_weights_with_a_zero_point():
+    graph = Cases()
+    *operands, output = layer_operands(graph, "hybrid", (1, 6), (4, 6))
+    graph.case("FULLY_CONNECTED", operands, table=options("FullyConnected"), **output)
+    parameters(WEIGHTS)(graph.model).zeroPoint = [4]
+    assert_both_refuse(graph, "symmetric")

@@ -13,6 +13,7 @@ from edgefuse.importers.model_file import ModelFile, Request, TensorSpec, refuse
 from edgefuse.importers.tflite.metadata import read_metadata
 from edgefuse.importers.tflite.parsing import Contents, Operation, Signature, Subgraph
 from edgefuse.importers.tflite.registry import known_operators
+from edgefuse.importers.tflite.schema import BUILTIN_NAMES
 from edgefuse.importers.tflite.tensors import COMPLEX_PARTS, OPAQUE_TYPES, Tensor
 from edgefuse.importers.tflite.tracer import Tracer
 
@@ -32,8 +33,7 @@ class TFLiteFile(ModelFile):
         self.operators = dict(Counter(operation.operator for operation in reachable))
         self.inputs = tuple(_spec(*pair) for pair in self._inputs.items())
         # Converters cannot work out the shapes of a custom operator's results, and write none.
-        builtins = set(contents.dialect.operators.values())
-        custom = {t for op in self._operations if op.operator not in builtins for t in op.outputs}
+        custom = {t for op in self._operations if op.is_custom for t in op.outputs}
         self.outputs = tuple(
             _spec(name, tensor, has_rank=bool(tensor.shape) or tensor not in custom)
             for name, tensor in self._outputs
@@ -57,8 +57,11 @@ class TFLiteFile(ModelFile):
         return [tensor.name for tensor in computed if _is_plain(tensor)]
 
     def _refuse_missing(self, operations: Sequence[Operation]) -> None:
-        supplied = {*known_operators(), *self._request.custom_ops}
-        missing = [(op.operator, op.name) for op in operations if op.operator not in supplied]
+        missing = [
+            (op.operator, op.name)
+            for op in operations
+            if not _is_known(op) and op.operator not in self._request.custom_ops
+        ]
         if any(operator == "edgetpu-custom-op" for operator, _ in missing):
             raise ModelError(
                 f"{self._request.name} was compiled for the Edge TPU, and holds code for that chip "
@@ -73,6 +76,12 @@ class TFLiteFile(ModelFile):
                 f"{error} Flex operators are TensorFlow's own: converting without SELECT_TF_OPS "
                 "avoids them."
             ) from None
+
+
+def _is_known(operation: Operation) -> bool:
+    """A custom operator may have a builtin's name, and any other meaning."""
+    namesake = operation.is_custom and operation.operator in BUILTIN_NAMES
+    return operation.operator in known_operators() and not namesake
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -24,6 +24,7 @@ class Operation:
 
     name: str
     operator: str
+    is_custom: bool
     inputs: tuple[Tensor | None, ...]
     outputs: tuple[Tensor, ...]
     intermediates: tuple[Tensor, ...]
@@ -185,8 +186,9 @@ class _Parser:
         return Blocks(blocks.scales, blocks.zero_points, blocks.block_size)
 
     def _check_data(self, tensor: Tensor) -> None:
-        dense = tensor.data is not None and tensor.sparsity is None
-        if dense and tensor.data is not None and tensor.data.size < tensor.stored_bytes:
+        if tensor.data is None or tensor.sparsity is not None:
+            return
+        if tensor.data.size < tensor.stored_bytes:
             raise self._damaged(
                 f'tensor "{tensor.name}", {tensor.type}{list(tensor.shape)}, needs '
                 f"{tensor.stored_bytes:,} bytes and has {tensor.data.size:,}"
@@ -217,6 +219,7 @@ class _Parser:
         return Operation(
             outputs[0].name if outputs else f"{operator}#{position}",
             code.custom_code if operator == "CUSTOM" else operator,
+            operator == "CUSTOM",
             tuple(
                 None if n == -1 else self._pick(tensors, n, "tensor") for n in table.inputs.tolist()
             ),

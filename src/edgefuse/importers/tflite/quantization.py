@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -87,6 +88,16 @@ def rescale(x: Value, real: npt.ArrayLike, *, double: bool = True) -> Value:
 def scale_ratio(source: Tensor, output: Tensor) -> float:
     """From the steps of one tensor to those of another, divided in float64."""
     return float(source.scale) / float(output.scale)
+
+
+def require_output(output: Tensor, scale: float, zero_point: float) -> None:
+    """For arithmetic that gives these parameters, whichever the file declares."""
+    # Quantizers differ on whether the range has 2**n steps, or one fewer.
+    if not math.isclose(output.scale, scale, rel_tol=0.01) or output.zero_point != zero_point:
+        raise ModelError(
+            f"its output must have the scale {scale:g} and the zero point {zero_point}, not "
+            f"{output.scale:g} and {output.zero_point}"
+        )
 
 
 def centered(x: Value, tensor: Tensor) -> Value:

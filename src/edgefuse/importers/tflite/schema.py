@@ -142,3 +142,5 @@ CIRCLE = Dialect(
 )
 DIALECTS = {b"TFL3": TFLITE, b"CIR0": CIRCLE}
 """By file identifier."""
+BUILTIN_NAMES = frozenset(CIRCLE.operators.values())
+"""Of both dialects."""

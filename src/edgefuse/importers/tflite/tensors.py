@@ -57,6 +57,16 @@ class Tensor:
         return self.scales.size > 0 and self.dtype.is_integer
 
     @property
+    def holds_steps(self) -> bool:
+        """Whether arithmetic on it is quantized. To LiteRT, 32 bits are always plain integers."""
+        return self.is_quantized and self.dtype.bits < 32
+
+    @property
+    def zero(self) -> int:
+        """The element that stands for 0, which is what padding holds."""
+        return self.zero_point if self.holds_steps else 0
+
+    @property
     def scale(self) -> np.float32:
         """The one scale. As in LiteRT, arithmetic on it is float32 until `float()` widens it."""
         if self.scales.size != 1 or not self.scales[0] > 0:

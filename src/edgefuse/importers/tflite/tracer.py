@@ -13,6 +13,7 @@ from edgefuse import limits
 from edgefuse import operators as ops
 from edgefuse.dtypes import I8
 from edgefuse.errors import ModelError
+from edgefuse.expr import Dim
 from edgefuse.graph import Value, Variable, model_node
 from edgefuse.importers.flatbuffer import Table
 from edgefuse.importers.model_file import refuse_missing
@@ -20,7 +21,13 @@ from edgefuse.importers.tflite.attributes import read_attributes
 from edgefuse.importers.tflite.loop_idioms import with_list_updates
 from edgefuse.importers.tflite.parsing import Contents, Operation, Subgraph
 from edgefuse.importers.tflite.registry import known_operators
-from edgefuse.importers.tflite.tensors import COMPLEX_PARTS, OPAQUE_TYPES, Tensor, stored_value
+from edgefuse.importers.tflite.tensors import (
+    COMPLEX_PARTS,
+    OPAQUE_TYPES,
+    Blocks,
+    Tensor,
+    stored_value,
+)
 
 Scope = dict[Tensor, Any]
 """A Value for each tensor. For an opaque type, whatever its operators choose to pass around."""
@@ -191,6 +198,13 @@ class Node:
         if tensor is None:
             raise ModelError(f"input {position} is missing")
         return tensor
+
+    def block_scales(self, blocks: Blocks, rows: Dim, depth: Dim) -> Value:
+        """`(rows, blocks in a row)`, for a matrix that is quantized in `blocks`."""
+        if blocks.size <= 0 or depth % blocks.size or blocks.scales < 0 or blocks.zero_points > 0:
+            raise ModelError(f"its blocks of {blocks.size} must be symmetric, and divide {depth}")
+        scales = self.tracer.read(self.graph, self.graph.tensors[blocks.scales], {})
+        return ops.reshape(scales, (rows, depth // blocks.size))
 
     def assign(self, position: int, value: Value) -> None:
         """Keeps `value` in the variable tensor at input `position`, for later nodes and runs."""

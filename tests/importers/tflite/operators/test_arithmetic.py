@@ -70,6 +70,13 @@ def test_floor_of_a_quotient_just_under_a_whole_number(graph):
     graph.case("FLOOR_DIV", inputs, "float32")
 
 
+@cases()
+def test_floor_of_a_quotient_that_rounds_to_zero(graph):
+    a = np.float32([[1], [-1], [1e-30], [-1e-30], [0]])
+    inputs = [graph.input(a), graph.input(np.float32([np.inf, -np.inf, 1e30, -1e30]))]
+    graph.case("FLOOR_DIV", inputs, "float32")
+
+
 @cases(dtype=["float32", "int8", "int32"])
 def test_squared_difference(graph, dtype):
     for shapes in SHAPES[1:3] + SHAPES[4:]:

@@ -62,9 +62,11 @@ def test_pad(graph, dtype):
     graph.case("PAD", [x, graph.constant([[0, 0], [0, 0], [0, 0], [0, 5]])], dtype, **declared)
 
 
-@cases()
-def test_pad_fills_with_the_zero_point(graph):
+@cases(dtype=["int32", "float32", "int8"])
+def test_only_quantized_tensors_are_padded_with_their_zero_point(graph, dtype):
     for zero_point in (-128, 37):
         declared = {"scale": 0.1, "zero_point": zero_point}
-        x = graph.operand((3, 4), "int8", **declared)
-        graph.case("PAD", [x, graph.constant([[1, 2], [3, 0]])], "int8", **declared)
+        x = graph.operand((3, 4, 2), dtype, **declared)
+        graph.case("PAD", [x, graph.constant([[1, 2], [3, 0], [0, 0]])], dtype, **declared)
+        blocks = [x, graph.constant([2]), graph.constant([[1, 3]])]
+        graph.case("SPACE_TO_BATCH_ND", blocks, dtype, **declared)

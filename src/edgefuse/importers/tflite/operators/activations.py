@@ -9,6 +9,7 @@ import numpy as np
 from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.dtypes import I16, Array
+from edgefuse.errors import ModelError
 from edgefuse.expr import Expr
 from edgefuse.graph import Value, apply
 from edgefuse.importers.tflite import lookup
@@ -17,6 +18,7 @@ from edgefuse.importers.tflite.quantization import (
     Multiplier,
     centered,
     quantized_range,
+    require_output,
     rescale,
     saturate,
     scale_ratio,
@@ -76,12 +78,13 @@ def logistic(node: Node, x: Value) -> Value:
     if x.dtype.is_float:
         return ops.unary("sigmoid", x)
     if x.dtype is I16:
+        require_output(node.output, 2**-15, 0)
         return lookup.sigmoid_int16(x, node.input(0))
 
-    def in_steps(reals: Array) -> Array:
+    def sigmoid(reals: Array) -> Array:
         return 1 / (1 + np.exp(-reals).astype(np.float32))
 
-    return lookup.through_reals(in_steps, x, node.input(0), node.output)
+    return lookup.through_reals(sigmoid, x, node.input(0), node.output)
 
 
 @operator("TANH", types=f"{FLOAT_OR_QUANTIZED} float16")
@@ -89,6 +92,7 @@ def tanh(node: Node, x: Value) -> Value:
     if x.dtype.is_float:
         return ops.unary("tanh", x)
     if x.dtype is I16:
+        require_output(node.output, 2**-15, 0)
         return lookup.tanh_int16(x, node.input(0))
     return lookup.through_reals(np.tanh, x, node.input(0), node.output)
 
@@ -127,6 +131,8 @@ def hard_swish(node: Node, x: Value) -> Value:
     fine_scale = source.scale / 128
     to_output = Multiplier.of(fine_scale / output.scale)
     to_gate = Multiplier.of(fine_scale / np.float32(3 / 32768))
+    if to_output.exponent.item() > 0:
+        raise ModelError("its output's scale must be over 1/128 of its input's")
 
     def times(a: Expr, multiplier: Multiplier) -> Expr:
         return (a * int(multiplier.short_mantissa) + (1 << 14)) >> 15
@@ -141,6 +147,6 @@ def hard_swish(node: Node, x: Value) -> Value:
         else:
             gate = shift_right(times(fine, to_gate), -exponent)
         product = ((gate + (1 << 15)) >> 1) * times(fine, to_output) / (1 << 15)
-        return shift_right(product, max(-to_output.exponent.item(), 0)) + output.zero_point
+        return shift_right(product, -to_output.exponent.item()) + output.zero_point
 
     return lookup.tabulated(lambda q: saturate(apply(in_16_bits, centered(q, source)), output), x)

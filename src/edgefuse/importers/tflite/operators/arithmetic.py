@@ -28,11 +28,6 @@ _ADDITION = f"{_ACTIVATION} pot_scale_int16:bool=1"
 _NUMBERS = f"{FLOAT_OR_QUANTIZED} float16 int32 int64"
 
 
-def _is_quantized(node: Node) -> bool:
-    """Tensors of 32 bits are plain integers here, whatever parameters they carry."""
-    return node.output.is_quantized and node.output.dtype.bits < 32
-
-
 def _aligned(node: Node, a: Value, b: Value, headroom: int) -> tuple[Value, Value, float]:
     """Both inputs in int32 at one scale, and that scale times `2**headroom`."""
     shared = 2 * float(max(node.input(0).scale, node.input(1).scale))
@@ -56,7 +51,7 @@ def _add_or_subtract(
     node: Node, combine: Callable[[Value, Value], Value], a: Value, b: Value
 ) -> Value:
     activation, output = node.options.fused_activation_function, node.output
-    if not _is_quantized(node):
+    if not node.output.holds_steps:
         return activate(combine(a, b), activation)
     shifts = _power_of_two_shifts(node)
     if shifts is not None:
@@ -86,7 +81,7 @@ def multiply(node: Node, a: Value, b: Value) -> Value:
     if node.output.type == "complex64":
         (p, q), (r, s) = ops.unstack(a, -1), ops.unstack(b, -1)
         return ops.stack([p * r - q * s, p * s + q * r], -1)
-    if not _is_quantized(node):
+    if not node.output.holds_steps:
         return activate(a * b, activation)
     left, right, output = node.input(0), node.input(1), node.output
     real = float(left.scale) * float(right.scale) / float(output.scale)
@@ -96,7 +91,7 @@ def multiply(node: Node, a: Value, b: Value) -> Value:
 @operator("DIV", Options("DivOptions", 29, _ACTIVATION), types=f"{FLOAT_OR_QUANTIZED} int32")
 def divide(node: Node, a: Value, b: Value) -> Value:
     activation = node.options.fused_activation_function
-    if not _is_quantized(node):
+    if not node.output.holds_steps:
         return activate(a / _nonzero(b), activation)
     left, right, output = node.input(0), node.input(1), node.output
     multiplier = Multiplier.of(float(left.scale) / (float(right.scale) * float(output.scale)))
@@ -129,7 +124,8 @@ def floor_divide(node: Node, a: Value, b: Value) -> Value:
         # LiteRT divides in float64, where a quotient just under a whole number stays under it.
         quotient, rest = x / y, E.binary("rem", x, y)
         whole = E.unary("floor", quotient)
-        under = E.select(quotient > 0, abs(rest) > abs(y) * 0.5, abs(rest) < abs(y) * 0.5)
+        negative, half = (x < 0) ^ (y < 0), abs(y) * 0.5
+        under = E.select(negative, (abs(rest) < half) & (half < math.inf), abs(rest) > half)
         return E.select(whole.eq(quotient) & rest.ne(0) & under, whole - 1, whole)
 
     return apply(floor, a, b)
@@ -142,7 +138,7 @@ def floor_modulo(node: Node, a: Value, b: Value) -> Value:
 
 @operator("SQUARED_DIFFERENCE", types="float32 int8 int32")
 def squared_difference(node: Node, a: Value, b: Value) -> Value:
-    if not _is_quantized(node):
+    if not node.output.holds_steps:
         return apply(lambda x, y: (x - y) * (x - y), a, b)
     a, b, scale = _aligned(node, a, b, 7)
     square = apply(lambda x, y: (x - y) * (x - y), a, b)

@@ -39,6 +39,8 @@ def fully_connected(node: Node, x: Value, w: Value, bias: Value | None = None) -
     if weights.blocks is not None:
         total = _blockwise(node, weights.blocks, x, w)
     elif products.is_hybrid(x, w):
+        if w.dtype.kind == "int" and weights.zero_points.any():
+            raise ModelError("its weights must be quantized symmetrically")
         scales = products.channel_scales(weights, units)
         asymmetric = options.asymmetric_quantize_inputs
         total = products.hybrid_matmul(x, ops.transpose(w), scales, asymmetric=asymmetric)
@@ -68,11 +70,8 @@ def _quantized(node: Node, x: Value, w: Value, bias: Value | None) -> Value:
 def _blockwise(node: Node, blocks: Blocks, x: Value, w: Value) -> Value:
     """Each block of the depth is a product of its own, with one scale for each output."""
     units, depth = w.shape
-    if blocks.size <= 0 or depth % blocks.size or blocks.scales < 0 or blocks.zero_points > 0:
-        raise ModelError(f"its blocks of {blocks.size} must be symmetric, and divide {depth}")
+    scales = ops.expand_dims(ops.transpose(node.block_scales(blocks, units, depth)), [1])
     count = depth // blocks.size
-    scales = node.tracer.read(node.graph, node.graph.tensors[blocks.scales], {})
-    scales = ops.expand_dims(ops.transpose(ops.reshape(scales, (units, count))), [1])
     w = ops.transpose(ops.reshape(w, (units, count, blocks.size)), (1, 2, 0))
     rows = products.Dynamic.of(ops.reshape(x, (-1, depth)), range(1, 2), asymmetric=True)
     pieces = ops.transpose(ops.reshape(rows.integers, (-1, count, blocks.size)), (1, 0, 2))

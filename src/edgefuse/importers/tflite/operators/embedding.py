@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from edgefuse import expr as E
 from edgefuse import operators as ops
-from edgefuse.dtypes import F32, I8, I32, U8
+from edgefuse.dtypes import F32, I32, U8
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value, constant
 from edgefuse.importers.tflite.operators.indexing import reduce_segments
+from edgefuse.importers.tflite.products import signed_weights
 from edgefuse.importers.tflite.registry import Options, operator
 from edgefuse.importers.tflite.tracer import Node
 
@@ -23,8 +24,7 @@ def _scales_at(node: Node, table: Value, index: Value) -> Value:
     tensor = node.input(1)
     if tensor.blocks is not None:
         height, width = table.shape
-        stored = node.tracer.read(node.graph, node.graph.tensors[tensor.blocks.scales], {})
-        scales = ops.reshape(stored, (height, width // tensor.blocks.size, 1))
+        scales = ops.expand_dims(node.block_scales(tensor.blocks, height, width), [2])
         rows = ops.cast(ops.take(scales, index, 0, negative="clamp"), F32)
         spread = ops.broadcast_to(rows, (*rows.shape[:-1], tensor.blocks.size))
         return ops.reshape(spread, (*index.shape, width))
@@ -43,9 +43,7 @@ def embedding_lookup(node: Node, index: Value, table: Value) -> Value:
         return rows
     if node.input(1).zero_points.any():
         raise ModelError("its table must be quantized symmetrically")
-    # Old converters marked signed weights as uint8.
-    signed = ops.bitcast(rows, I8) if rows.dtype is U8 else rows
-    real = ops.cast(ops.cast(signed, I32), F32) * _scales_at(node, table, index)
+    real = ops.cast(ops.cast(signed_weights(rows), I32), F32) * _scales_at(node, table, index)
     return ops.cast(real, node.output.dtype)
 
 

@@ -48,7 +48,7 @@ def square(node: Node, x: Value) -> Value:
 @operator("ABS", types=f"{_SIGNED} int32")
 def absolute(node: Node, x: Value) -> Value:
     source, output = node.input(0), node.output
-    if not source.is_quantized or x.dtype.bits == 32:
+    if not source.holds_steps:
         return abs(x)
     return requantize(abs(centered(x, source)), scale_ratio(source, output), output)
 

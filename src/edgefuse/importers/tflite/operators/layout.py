@@ -29,8 +29,7 @@ def reshape(node: Node, x: Value, shape: Value | None = None) -> Value:
 
 def _joinable(x: Value, source: Tensor, output: Tensor) -> Value:
     """A part at another scale than the whole is converted in float, as LiteRT does for uint8."""
-    quantized = x.dtype.bits <= 16 and source.is_quantized and output.is_quantized
-    if not quantized or source.is_quantized_like(output):
+    if not (source.holds_steps and output.holds_steps) or source.is_quantized_like(output):
         return x
     scale = source.scale * (np.float32(1) / output.scale)
     bias = np.float32(-source.zero_point) * scale
@@ -54,8 +53,8 @@ def pad(node: Node, x: Value, paddings: Value, fill: Value | None = None) -> Val
     if any(amount < 0 for amount in amounts):
         raise ModelError(f"the padding {amounts} is negative")
     pads = list(zip(amounts[::2], amounts[1::2], strict=True))
-    if fill is None:  # The zero point is the integer that means 0.0.
-        return ops.pad(x, pads, node.output.zero_point if node.output.is_quantized else 0)
+    if fill is None:
+        return ops.pad(x, pads, node.output.zero)
     if fill.is_constant:
         return ops.pad(x, pads, ops.data_of(fill).item())
     inside = ops.pad(ops.full(x.shape, 1, U8), pads)

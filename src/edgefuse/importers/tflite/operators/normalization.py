@@ -8,7 +8,7 @@ from edgefuse.dtypes import U8
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value, apply
 from edgefuse.importers.tflite import fixed_point
-from edgefuse.importers.tflite.quantization import centered
+from edgefuse.importers.tflite.quantization import centered, require_output
 from edgefuse.importers.tflite.registry import FLOAT, Options, operator
 from edgefuse.importers.tflite.tracer import Node
 
@@ -19,11 +19,12 @@ _LEAST_NORM = 1e-6
 def l2_normalization(node: Node, x: Value) -> Value:
     if x.dtype.is_float:
         return x / ops.maximum(ops.unary("sqrt", ops.reduce("add", x * x, [-1])), _LEAST_NORM)
+    require_output(node.output, 1 / 128, 128 if x.dtype is U8 else 0)
     steps = centered(x, node.input(0))
     squares = ops.reduce("add", steps * steps, [-1])
     inverse = apply(lambda a: fixed_point.inverse_sqrt(a)[0], squares)
     shift = apply(lambda a: 31 + fixed_point.inverse_sqrt(a)[1], squares)
-    # The output's scale is 1 / 128. The two types apply it on different sides of the rounding.
+    # The two types apply the output's scale on different sides of the rounding.
     if x.dtype is U8:
         return ops.saturate(ops.rescale(steps << 7, inverse, shift, double=True) + 128, U8)
     return ops.saturate(ops.rescale(steps, inverse, shift - 7, double=True), x.dtype)

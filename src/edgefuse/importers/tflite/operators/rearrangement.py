@@ -119,7 +119,7 @@ def _block_shape(x: Value, block: Value) -> list[int]:
 def space_to_batch(node: Node, x: Value, block: Value, amounts: Value) -> Value:
     sizes = _block_shape(x, block)
     rank, rest = len(sizes), x.shape[1 + len(sizes) :]
-    x = ops.pad(x, [(0, 0), *_pairs(amounts), *[(0, 0)] * len(rest)], node.output.zero_point)
+    x = ops.pad(x, [(0, 0), *_pairs(amounts), *[(0, 0)] * len(rest)], node.output.zero)
     coarse = [extent // size for extent, size in zip(x.shape[1:], sizes, strict=False)]
     tiled = [n for pair in zip(coarse, sizes, strict=True) for n in pair]
     tiles = ops.reshape(x, (x.shape[0], *tiled, E.volume(rest)))

@@ -37,13 +37,9 @@ def _count(x: Value, axes: Value) -> E.Dim:
     return E.volume(x.shape[axis] for axis in _axes(x, axes))
 
 
-def _is_quantized(node: Node) -> bool:
-    return node.input(0).is_quantized and node.input(0).dtype.bits < 32
-
-
 @operator("SUM", _REDUCER, types=_NUMBERS)
 def reduce_sum(node: Node, x: Value, axes: Value) -> Value:
-    if not _is_quantized(node):
+    if not node.input(0).holds_steps:
         return _reduce(node, "add", x, axes)
     total = _reduce(node, "add", centered(x, node.input(0)), axes)
     return requantize(total, scale_ratio(node.input(0), node.output), node.output)
@@ -53,13 +49,11 @@ def reduce_sum(node: Node, x: Value, axes: Value) -> Value:
 def mean(node: Node, x: Value, axes: Value) -> Value:
     if x.dtype.is_float:
         return ops.mean(x, _axes(x, axes), keepdims=node.options.keep_dims)
-    if not _is_quantized(node):
+    if not node.input(0).holds_steps:
         return ops.cast(_reduce(node, "add", ops.cast(x, I64), axes) / _count(x, axes), x.dtype)
     # LiteRT folds the division into the multiplier, and truncates that.
-    count, ratio = (
-        max(int(_count(x, axes)), 1),
-        Multiplier.of(scale_ratio(node.input(0), node.output)),
-    )
+    count = max(int(_count(x, axes)), 1)
+    ratio = Multiplier.of(scale_ratio(node.input(0), node.output))
     extra = min(count.bit_length() - 1, 31 + ratio.exponent.item())
     mantissa, shift = (ratio.mantissa.item() << extra) // count, 31 - ratio.exponent.item() + extra
     total = _reduce(node, "add", centered(x, node.input(0)), axes)
@@ -69,7 +63,7 @@ def mean(node: Node, x: Value, axes: Value) -> Value:
 
 @operator("REDUCE_PROD", _REDUCER, types="float32 int8 int16 int32 int64")
 def reduce_product(node: Node, x: Value, axes: Value) -> Value:
-    if not _is_quantized(node):
+    if not node.input(0).holds_steps:
         return _reduce(node, "mul", x, axes)
     source, output, gone = node.input(0), node.output, _axes(x, axes)
     count, kept = int(_count(x, axes)), [axis for axis in range(x.ndim) if axis not in gone]

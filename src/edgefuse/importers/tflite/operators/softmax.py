@@ -6,11 +6,11 @@ import numpy as np
 
 from edgefuse import expr as E
 from edgefuse import operators as ops
-from edgefuse.dtypes import I16, I32, Array
+from edgefuse.dtypes import I16, I32, U8, Array
 from edgefuse.expr import Expr
 from edgefuse.graph import Value, apply, constant
 from edgefuse.importers.tflite import fixed_point, lookup
-from edgefuse.importers.tflite.quantization import Multiplier, rescale
+from edgefuse.importers.tflite.quantization import Multiplier, require_output, rescale
 from edgefuse.importers.tflite.registry import FLOAT_OR_QUANTIZED, Options, operator
 from edgefuse.importers.tflite.tracer import Node
 from edgefuse.reference import fold
@@ -51,9 +51,12 @@ def softmax(node: Node, x: Value) -> Value:
         return ops.softmax(x * node.options.beta)
     step = float(node.input(0).scale) * node.options.beta
     if x.dtype is I16:
+        require_output(node.output, 2**-15, 0)
         return _softmax_int16(x, step)
-    _, powers = _tables(step)
     steps, dtype = _below_maximum(x), node.output.dtype
+    if x.dtype is not U8:  # LiteRT lets uint8 models declare anything.
+        require_output(node.output, 2**-dtype.bits, dtype.lowest)
+    _, powers = _tables(step)
     total = _sum_of_powers(powers, steps)
     inverse = apply(lambda a: fixed_point.reciprocal(a, 12)[0], total)
     shift = apply(lambda a: fixed_point.reciprocal(a, 12)[1] + 62 - dtype.bits, total)
@@ -86,6 +89,7 @@ def _softmax_int16(x: Value, step: float) -> Value:
 def log_softmax(node: Node, x: Value) -> Value:
     if x.dtype.is_float:
         return ops.log_softmax(x)
+    require_output(node.output, 1 / 16, x.dtype.highest)
     differences, powers = _tables(float(node.input(0).scale))
     steps = _below_maximum(x)
     log_total = apply(fixed_point.log_of_sum, _sum_of_powers(powers, steps))
