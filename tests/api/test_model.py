@@ -229,12 +229,13 @@ def test_a_large_file_is_let_go_and_never_read_once_changed(tmp_path):
     path, x = tmp_path / "large.onnx", noise(2, 512)
     source, function = perceptron_bytes(width=512)
     path.write_bytes(source)
-    model, reference = ef.load(path, "cpu", shapes={"x": x.shape}), ef.load(path, "reference")
+    model = ef.load(path, "cpu", shapes={"x": x.shape})
+    references = [ef.load(path, "reference"), ef.load(path, ["reference"], shapes={"x": x.shape})]
     origin = model._engine.origin
     gc.collect()
     assert origin._file is None and not origin.content._mapped
     path.write_bytes(b"")
-    for survivor in (model, reference):
+    for survivor in (model, *references):
         assert_matches(survivor.run([x])["y"], function(x))
     with pytest.raises(ef.ModelError, match="overwritten after it was loaded"):
         model.run([x[:1]])

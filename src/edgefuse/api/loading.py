@@ -125,8 +125,6 @@ class Recipe:
         """The model, with nothing compiled yet."""
         options = self._options()
         origin = Origin(self.source, request_for(self.signature, self.outputs, self.custom_ops))
-        if origin.content and self.backend == "reference":
-            origin.content.hold()
         compilation = Compilation(origin, options, open_store(self.cache), bool(self.tune))
         interface = compilation.saved.interface()
         shapes = checked_shapes(interface, self.shapes or {})
@@ -137,6 +135,8 @@ class Recipe:
             measure = partial(estimate, origin, interface, shapes)
             workload = partial(compilation.saved.remembered, "programs", shapes, measure)
             lineup = choose(self.backend, options.threads, workload)
+        if None in lineup.drivers:
+            origin.hold()
         model = Model(Engine(origin, interface, lineup, compilation, self._pool(lineup)))
         model._shapes = shapes
         model._reload = replace(self, source=b"", arena=None)._for_another_process

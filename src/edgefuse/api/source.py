@@ -101,7 +101,7 @@ class Content:
         return memoryview(mapped)
 
     def hold(self) -> None:
-        """Reads the file into memory, for a user that reads it for longer than a compile."""
+        """Reads the file into memory."""
         if self._data is None:
             self._data = bytes(self.view())
 
@@ -197,6 +197,15 @@ class Origin:
         self._file = None
         self.drop_pages()
         return True
+
+    def hold(self) -> None:
+        """For the reference backend, whose graphs read the file's weights in every run.
+
+        Reading a mapping of a file that has been cut short would kill the process.
+        """
+        if self.content:
+            self.content.hold()
+            self.let_go()
 
     def drop_pages(self) -> None:
         if self.content:
