@@ -56,6 +56,7 @@ def test_onnx_and_a_backend_that_is_missing(tmp_path):
     onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
     parser, runtime = ann.IOnnxParser(), ann.IRuntime(ann.CreationOptions())
     network = parser.CreateNetworkFromBinaryFile(tmp_path / "model.onnx")
+    (tmp_path / "model.onnx").unlink()  # The parser has read it.
     preferred = [ann.BackendId("EthosNAcc"), ann.BackendId("CpuAcc")]
     optimized, messages = ann.Optimize(network, preferred, runtime.GetDeviceSpec())
     assert messages == ("EthosNAcc is not available: edgefuse has no such backend",)

@@ -67,6 +67,16 @@ def test_details_resizing_and_views(backend):
     assert_same_story(script, backend, model_content=dense_file())
 
 
+def test_the_file_may_go_before_tensors_are_allocated(tmp_path):
+    path = tmp_path / "model.tflite"
+    path.write_bytes(dense_file())
+    interpreter = litert.Interpreter(path, backend="cpu")
+    path.unlink()
+    interpreter.allocate_tensors()
+    interpreter.invoke()
+    assert interpreter.get_tensor(interpreter.get_output_details()[0]["index"]).shape == (1, 3)
+
+
 def test_fixed_axes_resize_too():
     g = GraphBuilder()
     x = g.input(g.random((1, 4, 4, 2)))

@@ -18,7 +18,7 @@ from typing import TypeAlias
 from edgefuse.errors import InputError, ModelError
 from edgefuse.importers import ModelFile, Request, TensorSpec, open_model
 
-Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelFile
+Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | ModelFile | Content"
 
 _HELD_IN_MEMORY = 1 << 20
 """Bytes up to which a file is read once. A larger one is mapped, and only while it is compiled."""
@@ -144,7 +144,9 @@ class Origin:
 
     def __init__(self, source: Source, request: Request | None = None) -> None:
         self._file = source if isinstance(source, ModelFile) else None
-        self.content = None if self._file else Content(source)
+        self.content: Content | None = None
+        if not self._file:
+            self.content = source if isinstance(source, Content) else Content(source)
         self.request = request or Request()
         if self._file and (self.request.signature or self.request.outputs):
             raise InputError("signature and outputs are for model files, not for a sketch")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from edgefuse.api.samples import sample_for, shapes_of
-from edgefuse.api.source import Interface, Origin
+from edgefuse.api.source import Content, Interface, Origin
 from edgefuse.compat._errors import RunError, raising
 from edgefuse.compat._shapes import Shape, output_shapes
 from edgefuse.compat.armnn._tensors import Binding, tensor_info
@@ -17,7 +17,7 @@ from edgefuse.importers.tflite.model import TFLiteFile
 
 @dataclass(frozen=True)
 class INetwork:
-    path: str
+    content: Content
     inputs: dict[str, Binding]
     outputs: dict[str, Binding]
 
@@ -52,11 +52,12 @@ class _Parser:
     def CreateNetworkFromBinaryFile(self, graphFile: str | os.PathLike[str]) -> INetwork:
         """Arm NN has no dynamic axes: they take the sizes in the file, or else 1."""
         with raising(RunError):
-            file = Origin(graphFile).open()
+            content = Content(graphFile)
+            file = Origin(content).open()
             sample = sample_for(Interface.of(file), file.stored_shapes)
             shapes = shapes_of(sample)
             self._parsed = INetwork(
-                os.fspath(graphFile),
+                content,
                 _bindings(file, file.inputs, shapes),
                 _bindings(file, file.outputs, output_shapes(file, shapes)),
             )

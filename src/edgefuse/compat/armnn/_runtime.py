@@ -88,7 +88,7 @@ def Optimize(
     backends, messages = preferred_backends(backendPreferences)
     with raising(RunError):
         model = ef.load(
-            network.path,
+            network.content,
             backends,
             shapes={name: info.GetShape() for name, (_, info) in network.inputs.items()},
             precision="fp16" if options and options.m_ReduceFp32ToFp16 else "fp32",

@@ -13,6 +13,7 @@ import numpy as np
 from edgefuse.api.backends import Backend
 from edgefuse.api.inspection import model_file
 from edgefuse.api.loading import Recipe
+from edgefuse.api.source import Content
 from edgefuse.compat._errors import ArgumentError, LoadError, raising
 from edgefuse.compat.litert._delegates import Delegate
 from edgefuse.compat.litert._details import details
@@ -85,8 +86,9 @@ class Interpreter:
             if not all(isinstance(delegate, Delegate) for delegate in experimental_delegates):
                 raise ArgumentError("delegates must come from edgefuse.compat.litert.load_delegate")
             backend = [name for delegate in experimental_delegates for name in delegate.backends]
-        self._recipe = Recipe(source, backend, threads=num_threads)
         with raising(LoadError):
+            # Opened now: the path may be gone, or another file's, by the time that it is compiled.
+            self._recipe = Recipe(Content(source), backend, threads=num_threads)
             # It never runs. It holds the variables, which all signatures share.
             self._owner = replace(self._recipe, backend="reference").open()
             file = model_file(self._owner)
