@@ -3,7 +3,7 @@
 Import as `from edgefuse import operators as ops`. Each checks its shapes and raises ModelError.
 """
 
-from edgefuse.operators.control import check, cond, loop, variable
+from edgefuse.operators.control import check, cond, loop, unrolled_loop, variable
 from edgefuse.operators.convolution import (
     average_pool,
     channels_first,
@@ -93,6 +93,6 @@ __all__ = [
     "pool", "quantize", "reduce", "relu", "resample", "rescale", "reshape", "saturate", "scan",
     "scatter", "scatter_along", "scatter_nd", "sign", "sizes_of", "slice_axis", "sliding_window",
     "softmax", "softplus", "split", "squeeze", "stack", "strided_slice", "table", "take",
-    "take_along", "tile", "transpose", "unary", "unstack", "variable", "where", "window_counts",
-    "with_axis",
+    "take_along", "tile", "transpose", "unary", "unrolled_loop", "unstack", "variable", "where",
+    "window_counts", "with_axis",
 ]  # fmt: skip

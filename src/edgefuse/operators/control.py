@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from edgefuse import limits
 from edgefuse.dtypes import BOOL, I32, Array, dtype_of
@@ -109,7 +110,7 @@ def loop(
     except NotInLoopError:
         if current_trace().loop_depth:
             raise
-    return _unrolled_loop(body, carried, count, conditional)
+    return unrolled_loop(body, carried, count=count, conditional=conditional)
 
 
 def _device_loop(
@@ -182,9 +183,10 @@ def _captured(results: Sequence[Value], own: Sequence[Value], start: int) -> lis
     return [x for x in dict.fromkeys(read) if x in Outside() and x not in inside]
 
 
-def _unrolled_loop(
-    body: Body, carried: Sequence[Value], count: Dim | None, conditional: bool
+def unrolled_loop(
+    body: Body, carried: Sequence[Any], *, count: Dim | None, conditional: bool
 ) -> Results:
+    """`loop`, traced step by step. Only the body looks at what is carried beside the condition."""
     steps: list[Sequence[Value]] = []
     while (count is None or len(steps) < count) and (not conditional or sizes_of(carried[0])[0]):
         if len(steps) == limits.MAX_UNROLLED_STEPS:
@@ -197,8 +199,10 @@ def _unrolled_loop(
     if steps:
         return carried, [stack(column, 0) for column in zip(*steps, strict=True)]
     outside = _hidden_state()
-    _, rows = body(constant(0, I32), carried)  # Only for the shapes of the empty stacks.
-    _set_hidden_state([*outside, *_hidden_state()[len(outside) :]])
+    try:
+        _, rows = body(constant(0, I32), carried)  # Only for the shapes of the empty stacks.
+    finally:
+        _set_hidden_state([*outside, *_hidden_state()[len(outside) :]])
     return carried, [full((0, *row.shape), 0, row.dtype) for row in rows]
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 import edgefuse as ef
 from edgefuse.compiler.stages import Compute
@@ -98,6 +99,48 @@ def test_a_count_from_data_stays_on_the_device(backend):
     y = g.Loop(trips, None, 0, body=body)
     check(g.file(y), backend, *({trips: np.array(n)} for n in (3, 0, -2, 100)))
     assert stage_count(g, y) == 1
+
+
+def test_a_counted_loop_that_breaks(quick_backend):
+    g = Graph()
+    body = loop_body(lambda b, number, going, x: (b.Less(x, 5.0), b.Mul(x, 2.0)))
+    g.check(quick_backend, g.Loop(9, None, g.input(np.float32(1)), body=body))
+
+
+ROWS = {
+    "gather": lambda b, x, n: b.Gather(x, n),
+    "slice": lambda b, x, n: b.Squeeze(b.Slice(x, b.Add(n, [0]), b.Add(n, [1])), [0]),
+    "sequence": lambda b, x, n: b.SequenceAt(b.SplitToSequence(x, keepdims=0), n),
+}
+
+
+@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize("in_sequence", [False, True])
+def test_a_loop_over_detections_when_there_are_none(quick_backend, name, in_sequence):
+    g = Graph()
+    scores = g.input(np.zeros(4, np.float32))
+    boxes = g.Compress(normal(4, 3), g.Greater(scores, 0.0), axis=0)
+
+    def step(b, number, going, done):
+        row = ROWS[name](b, boxes, number)
+        more = b.SequenceInsert(done, row) if in_sequence else b.Concat(done, row, axis=0)
+        return going, more, b.Neg(row)
+
+    body = loop_body(step)
+    body.output[2].type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, [3]))
+    first = g.SequenceConstruct(normal(3)) if in_sequence else g.input(normal(3), [None])
+    done, rows = g.Loop(g.Gather(g.Shape(boxes), 0), True, first, body=body, outputs=2)
+    source = g.file(g.ConcatFromSequence(done, axis=0) if in_sequence else done, rows)
+    found = {**g.feeds, scores: np.array([1, 0, 1, 0], np.float32)}
+    check(source, quick_backend, g.feeds, found, g.feeds)
+
+
+def test_a_loop_that_runs_reports_a_body_that_does_not_fit():
+    g = Graph()
+    body = loop_body(lambda b, number, going, x: (going, b.Squeeze(x, [0])))
+    source = g.file(g.Loop(g.input(np.int64(1)), True, g.input(normal(2, 3)), body=body))
+    with pytest.raises(ef.ModelError, match="cannot squeeze"):
+        ef.load(source, "reference").run(g.feeds)
 
 
 def test_a_loop_whose_tensor_grows(quick_backend):

@@ -18,6 +18,8 @@ Opsets = Mapping[str, int]
 """The version of each domain. The default domain is the empty string."""
 FunctionKey = tuple[str, str]
 """A function's operator name and overload."""
+Declaration = tuple[int, tuple[int, ...]]
+"""The number of a tensor's element type, and its extents, with 0 for what the file leaves open."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Graph:
     outputs: tuple[str, ...]
     nodes: tuple[Node, ...]
     initializers: Mapping[str, Array] = field(default_factory=dict)
+    declared_outputs: tuple[Declaration, ...] = ()
 
     @cached_property
     def producers(self) -> dict[str, Node]:
@@ -136,7 +139,9 @@ class Reader:
         for sparse in proto.sparse_initializer:
             initializers[text(sparse.values.name)] = self._storage.dense(sparse)
         inputs, outputs = (_names(x.name for x in side) for side in (proto.input, proto.output))
-        return Graph(inputs, outputs, self._node_list(proto.node), initializers)
+        types = [x.type.tensor_type for x in proto.output]
+        declared = [(t.elem_type, tuple(max(d.dim_value, 0) for d in t.shape.dim)) for t in types]
+        return Graph(inputs, outputs, self._node_list(proto.node), initializers, tuple(declared))
 
     def function(self, proto: FunctionProto) -> Function:
         body = Graph(_names(proto.input), _names(proto.output), self._node_list(proto.node))

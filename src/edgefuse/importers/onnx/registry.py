@@ -12,14 +12,14 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from onnx import TypeProto
 
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value
-from edgefuse.importers.onnx.records import qualified
+from edgefuse.importers.onnx.records import Declaration, qualified
 
 NEWEST_OPSET = 29
 MICROSOFT = "com.microsoft"
@@ -31,10 +31,15 @@ Item: TypeAlias = "Value | list[Value] | None"
 """What a name holds while a graph is traced: a tensor, a sequence, or an empty optional."""
 
 
-class Body(Protocol):
+@dataclass(frozen=True)
+class Body:
     """A sub-graph, which may read the tensors around it."""
 
-    def __call__(self, *inputs: Item) -> list[Any]: ...
+    run: Callable[[Sequence[Item]], list[Any]]
+    declared_outputs: Sequence[Declaration]
+
+    def __call__(self, *inputs: Item) -> list[Any]:
+        return self.run(inputs)
 
 
 def _list_of(kind: type) -> Callable[[Any], bool]:

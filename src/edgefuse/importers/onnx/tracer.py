@@ -15,7 +15,7 @@ from edgefuse.graph import Value, constant, model_node
 from edgefuse.importers.onnx import schemas
 from edgefuse.importers.onnx.qdq import Patterns
 from edgefuse.importers.onnx.records import Function, FunctionKey, Graph, Node, Opsets, Reference
-from edgefuse.importers.onnx.registry import Item, find_operator
+from edgefuse.importers.onnx.registry import Body, Item, find_operator
 
 
 @dataclass(frozen=True)
@@ -141,14 +141,14 @@ class Tracer:
         result = {}
         for name, value in node.attributes.items():
             if isinstance(value, Graph):
-                result[name] = partial(self._run_body, value, scope)
+                result[name] = Body(partial(self._run_body, value, scope), value.declared_outputs)
             elif not isinstance(value, Reference):
                 result[name] = value
             elif value.name in scope.attributes:
                 result[name] = scope.attributes[value.name]
         return result
 
-    def _run_body(self, graph: Graph, scope: Scope, *inputs: Item) -> list[Item]:
+    def _run_body(self, graph: Graph, scope: Scope, inputs: Sequence[Item]) -> list[Item]:
         names = [name for name in graph.inputs if name not in graph.initializers]
         names = list(graph.inputs) if len(inputs) == len(graph.inputs) else names
         if len(names) != len(inputs):

@@ -9,10 +9,11 @@ from edgefuse import expr as E
 from edgefuse import limits
 from edgefuse import operators as ops
 from edgefuse.dtypes import BOOL, I32, I64
-from edgefuse.errors import ModelError
+from edgefuse.errors import InputError, ModelError
 from edgefuse.expr import Dim
 from edgefuse.graph import Value, constant
 from edgefuse.importers.onnx.registry import Body, Ints, Item, operator
+from edgefuse.importers.onnx.tensors import element_type
 from edgefuse.operators.control import Results
 
 _Step = Callable[[Value, Sequence[Item]], tuple[Value, list[Any], list[Value]]]
@@ -61,16 +62,25 @@ def loop(
         going, *results = body(ops.cast(number, I64), constant(True), *carried)
         if len(results) < len(first):
             raise ModelError(f"its body gives {len(results)} of {len(first)} carried values")
-        going = constant(True) if condition is None else _flag(going)
-        return going, results[: len(first)], results[len(first) :]
+        # The standard ignores the body's condition when the node has none. ONNX Runtime does not,
+        # and that is how ONNX Script writes a `break`.
+        return _flag(going), results[: len(first)], results[len(first) :]
 
     limit = None if trips is None else ops.reshape(ops.cast(trips, I64), ())
     going = constant(True) if condition is None else _flag(condition)
     try:
-        carried, stacks = _tensor_loop(step, limit, going, _tensors(first), outputs > len(first))
-        return (*carried, *stacks)
-    except _ContainerError:
-        return _container_loop(step, limit, going, first, outputs - len(first))
+        try:
+            last, stacks = _tensor_loop(step, limit, going, _tensors(first), outputs > len(first))
+        except _ContainerError:
+            last, stacks = _container_loop(step, limit, going, first)
+    except (ModelError, InputError):
+        # A body that never runs need not fit its inputs, as when it takes a row of no detections.
+        rows = body.declared_outputs[1 + len(first) : 1 + outputs]
+        runs = going if limit is None else going & (limit > 0)
+        if not all(code for code, _ in rows) or ops.sizes_of(runs)[0]:
+            raise
+        return (*first, *(ops.full((0, *shape), 0, element_type(code)) for code, shape in rows))
+    return (*last, *stacks)
 
 
 def _always(flag: Value) -> bool:
@@ -115,19 +125,15 @@ def _tensor_loop(
 
 
 def _container_loop(
-    step: _Step, limit: Value | None, going: Value, carried: Sequence[Item], stacks: int
-) -> tuple[Item, ...]:
+    step: _Step, limit: Value | None, going: Value, first: Sequence[Item]
+) -> Results:
+    def conditional(number: Value, carried: Sequence[Item]) -> Results:
+        again, following, rows = step(number, carried[1:])
+        return [again, *following], rows
+
     count = None if limit is None else ops.sizes_of(limit)[0]
-    steps: list[list[Value]] = []
-    while (count is None or len(steps) < count) and ops.sizes_of(going)[0]:
-        if len(steps) == limits.MAX_UNROLLED_STEPS:
-            raise ModelError(f"a loop over sequences passes the limit of {len(steps)} steps")
-        going, carried, rows = step(constant(len(steps), I32), carried)
-        steps.append(rows)
-    if steps or stacks <= 0:
-        return (*carried, *(ops.stack(column, 0) for column in zip(*steps, strict=True)))
-    rows = step(constant(0, I32), carried)[2]
-    return (*carried, *(ops.full((0, *row.shape), 0, row.dtype) for row in rows))
+    last, stacks = ops.unrolled_loop(conditional, [going, *first], count=count, conditional=True)
+    return last[1:], stacks
 
 
 def _scan(body: Body, first: Sequence[Value], sequences: Sequence[Value]) -> Results:
