@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 
 from edgefuse import expr as E
 from edgefuse.dtypes import I32, INDEX
@@ -12,7 +12,7 @@ from edgefuse.fusion.group import Fused, Home, Repetition, Step
 from edgefuse.fusion.inlining import settle
 from edgefuse.fusion.ordering import merge_elementwise, order_for_memory
 from edgefuse.fusion.overwriting import overwrite_carried, overwrite_dead_inputs
-from edgefuse.fusion.placement import copy_of, place, turned_outputs
+from edgefuse.fusion.placement import Placement, copy_of, place, turned_outputs
 from edgefuse.graph import Graph, Node, Value, add_node, rewrite
 from edgefuse.graph import primitives as P
 from edgefuse.options import Options
@@ -20,9 +20,10 @@ from edgefuse.target import Target
 
 
 def fuse(graph: Graph, target: Target, options: Options, chaining: Chaining) -> Fused:
-    fused = Fused(graph.inputs)
     turned = turned_outputs(graph) if options.fuse and not target.has_work_groups else set()
-    fused.outputs, fused.steps = _Fuser(fused, target, options, chaining).region(graph, turned)
+    placement = place(graph, turned, fuse=options.fuse)
+    fused = Fused(graph.inputs, placement.graph.outputs)
+    fused.steps = _Fuser(fused, target, options, chaining).steps(placement)
     return fused
 
 
@@ -30,12 +31,8 @@ class _Fuser:
     def __init__(self, fused: Fused, target: Target, options: Options, chaining: Chaining) -> None:
         self.fused, self.target, self.options, self.chaining = fused, target, options, chaining
 
-    def region(
-        self, graph: Graph, turned: Set[Value] = frozenset()
-    ) -> tuple[tuple[Value, ...], list[Step]]:
-        """The steps of a graph or loop body, and the tensors that hold its outputs."""
+    def steps(self, placement: Placement) -> list[Step]:
         fused, merge = self.fused, self.options.fuse
-        placement = place(graph, turned, fuse=merge)
         fused.nodes += placement.graph.nodes
         for node in placement.placed:
             self._place_pieces(node)
@@ -51,7 +48,12 @@ class _Fuser:
         steps: list[Step] = []
         for group in groups:
             steps += self._loop(group.anchors[0]) if isinstance(group.op, P.Loop) else [group]
-        return placement.graph.outputs, steps
+        return steps
+
+    def _region(self, graph: Graph) -> tuple[tuple[Value, ...], list[Step]]:
+        """For a part of a loop: the tensors that hold its outputs, and its steps."""
+        placement = place(graph, frozenset(), fuse=self.options.fuse)
+        return placement.graph.outputs, self.steps(placement)
 
     def _place_pieces(self, node: Node) -> None:
         assert isinstance(node.op, P.Concat)
@@ -74,7 +76,7 @@ class _Fuser:
 
         following, rows = inner.outputs[: op.carried], inner.outputs[op.carried :]
         moving = {x: y for x, y in zip(parameters, following, strict=False) if x is not y}
-        results, body = self.region(Graph(inner.inputs, (*moving.values(), *rows)))
+        results, body = self._region(Graph(inner.inputs, (*moving.values(), *rows)))
         for row, stack in zip(results[len(moving) :], node.outputs[op.carried :], strict=True):
             homes[row] = Home(stack, lambda at, load: (load(step, (), E.TRUE).cast(INDEX), *at))
         pairs = list(zip(moving, results, strict=False))
@@ -97,17 +99,17 @@ class _Fuser:
     def _commit(self, pairs: Sequence[tuple[Value, Value]], origin: tuple[str, ...]) -> list[Step]:
         """Copies each next value over the present one, once the body has read all of those."""
         sources = tuple(self._alias(following) for _, following in pairs)
-        copies, steps = self.region(Graph(sources, tuple(copy_of(x, origin) for x in sources)))
+        copies, steps = self._region(Graph(sources, tuple(copy_of(x, origin) for x in sources)))
         self.fused.homes.update(zip(copies, [Home(present) for present, _ in pairs], strict=True))
         return steps
 
     def _counter(self, step: Value, origin: tuple[str, ...]) -> tuple[list[Step], list[Step]]:
         """The steps that start `step` at zero, and those that add one to it."""
-        (first,), start = self.region(Graph((), (_scalar(E.const(0, I32), origin),)))
+        (first,), start = self._region(Graph((), (_scalar(E.const(0, I32), origin),)))
         self.fused.homes[step] = Home(first)
         number = self._alias(step)
         advanced = _scalar(P.operand(0, I32) + 1, origin, number)
-        (later,), advance = self.region(Graph((number,), (advanced,)))
+        (later,), advance = self._region(Graph((number,), (advanced,)))
         self.fused.homes[later] = Home(step)
         return start, advance
 

@@ -84,8 +84,9 @@ class Home:
 
 @dataclass(eq=False)
 class Fused:
-    inputs: tuple[Value, ...] = ()
-    outputs: tuple[Value, ...] = ()
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    """Like the inputs, they are the caller's memory and take none of the arena."""
     steps: list[Step] = field(default_factory=list)
     in_memory: set[Value] = field(default_factory=set)
     homes: dict[Value, Home] = field(default_factory=dict)

@@ -79,6 +79,16 @@ def test_a_chain_is_cut_where_its_rings_would_enlarge_the_arena():
     assert model.plan.arena_bytes <= 1.1 * 2 * arrays[0].nbytes
 
 
+def test_an_output_takes_no_room_from_a_chain():
+    def function(x):
+        return (cases.conv(cases.conv(x, 32, 3, groups=32, padding="same"), 128, 1),)
+
+    arrays = [cases.image(5, 20, 32)]
+    model = load_function(function, arrays, "cpu", threads=2)
+    check(model, function, arrays)
+    assert [kernel.name for kernel in model.plan.kernels] == ["depthwise_conv"]
+
+
 def test_scratch_is_for_the_threads_that_have_work():
     def function(x):
         return (cases.conv(x, 16, 5, padding="same"),)
