@@ -1,4 +1,4 @@
-"""The options of custom operators and composites, which are usually a flexbuffer map."""
+"""The options of custom operators, which are usually a flexbuffer map."""
 
 from __future__ import annotations
 

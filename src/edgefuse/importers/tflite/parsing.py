@@ -28,7 +28,6 @@ class Operation:
     inputs: tuple[Tensor | None, ...]
     outputs: tuple[Tensor, ...]
     intermediates: tuple[Tensor, ...]
-    version: int
     table: Table
     custom_options: Array
 
@@ -225,7 +224,6 @@ class _Parser:
             ),
             outputs,
             self._tensors_at(tensors, table.intermediates),
-            code.version,
             table,
             self._past_flatbuffer(
                 table.large_custom_options_offset,

@@ -32,6 +32,10 @@ class Options(Layout):
         return table
 
 
+def stablehlo_options(name: str, tag: int, fields: str) -> Options:
+    return Options(f"Stablehlo{name}Options", tag, fields, second=True)
+
+
 @dataclass(frozen=True)
 class Operator:
     name: str

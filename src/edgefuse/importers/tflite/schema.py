@@ -39,7 +39,7 @@ SPARSITY = Layout(
 TENSOR = Layout(
     "Tensor",
     "shape:[i32] type:i8 buffer:u32 name:str quantization:QuantizationParameters is_variable:bool "
-    "sparsity:SparsityParameters shape_signature:[i32] has_rank:bool _ external_buffer:u32",
+    "sparsity:SparsityParameters shape_signature:[i32] _ _ external_buffer:u32",
     QUANTIZATION,
     SPARSITY,
 )
@@ -52,12 +52,12 @@ OPERATOR = Layout(
 )
 SUBGRAPH = Layout(
     "SubGraph",
-    "tensors:[Tensor] inputs:[i32] outputs:[i32] operators:[Operator] name:str",
+    "tensors:[Tensor] inputs:[i32] outputs:[i32] operators:[Operator]",
     TENSOR,
     OPERATOR,
 )
 OPERATOR_CODE = Layout(
-    "OperatorCode", "deprecated_builtin_code:i8 custom_code:str version:i32=1 builtin_code:i32"
+    "OperatorCode", "deprecated_builtin_code:i8 custom_code:str _ builtin_code:i32"
 )
 BUFFER = Layout("Buffer", "data:[u8] offset:u64 size:u64")
 METADATA = Layout("Metadata", "name:str buffer:u32")
@@ -69,7 +69,7 @@ SIGNATURE = Layout(
 )
 MODEL = Layout(
     "Model",
-    "version:u32 operator_codes:[OperatorCode] subgraphs:[SubGraph] description:str "
+    "version:u32 operator_codes:[OperatorCode] subgraphs:[SubGraph] _ "
     "buffers:[Buffer] _ metadata:[Metadata] signature_defs:[SignatureDef]",
     *(OPERATOR_CODE, SUBGRAPH, BUFFER, METADATA, SIGNATURE),
 )

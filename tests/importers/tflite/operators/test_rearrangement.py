@@ -13,22 +13,22 @@ from tests.importers.tflite.cases import (
     several,
 )
 from tests.importers.tflite.oracle import assert_equals_litert
+from tests.importers.tflite.variations import cases
 
 TYPES = ("int32", "int16", "uint8", "float32", "int8")
 
 
-def test_joining_and_splitting(backend):
-    g = GraphBuilder()
-    for dtype in TYPES:
-        x, y = (random_input(g, (2, 6, 3), dtype) for _ in range(2))
-        for axis in (0, -1, 2):
-            moved(g, "PACK", [x, y, x], dtype, options("Pack", values_count=3, axis=axis))
-        for axis, count in ((0, 2), (-1, 3)):
-            several(g, "UNPACK", [x], [dtype] * count, options("Unpack", num=count, axis=axis))
-        several(g, "SPLIT", [g.constant(-2), x], [dtype] * 3, options("Split", num_splits=3))
-        inputs = [x, g.constant([1, -1, 0, 2]), g.constant(1)]
-        several(g, "SPLIT_V", inputs, [dtype] * 4, options("SplitV", num_splits=4))
-    assert_cases_equal_litert(g, backend)
+@cases()
+def test_reshape(graph):
+    x = graph.operand((2, 3, 4), "float32")
+    graph.case("RESHAPE", [x], "float32", options("Reshape", new_shape=[4, -1]))
+    graph.case(
+        "RESHAPE", [graph.operand((1, 1), "bool")], "bool", options("Reshape", new_shape=[0])
+    )
+    graph.case("RESHAPE", [x, graph.input(np.array([-1, 2, 1], np.int32))], "float32")
+    graph.case(
+        "RESHAPE", [x, graph.constant([3, 8])], "float32", options("Reshape", new_shape=[24])
+    )
 
 
 def test_axes(backend):

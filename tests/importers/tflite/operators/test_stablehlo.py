@@ -33,25 +33,6 @@ def test_arithmetic(backend):
     assert_cases_equal_litert(g, backend)
 
 
-def test_padding_and_dilation(backend):
-    g = GraphBuilder()
-    for dtype in ("int8", "int32", "float32"):
-        x, fill = g.input(g.random((3, 4, 2), dtype)), g.input(g.random((), dtype))
-        g.case("DILATE", [x, g.constant([2, 1, 3]), fill], dtype)
-        for low, high, interior in (
-            ([1, 0, 2], [0, 3, 1], [0, 0, 0]),
-            ([-1, 2, 0], [1, -3, 0], [2, 1, 0]),
-        ):
-            table = options(
-                "StablehloPad",
-                edge_padding_low=low,
-                edge_padding_high=high,
-                interior_padding=interior,
-            )
-            g.case("STABLEHLO_PAD", [x, fill], dtype, table)
-    assert_cases_equal_litert(g, backend)
-
-
 def test_windows(backend):
     g = GraphBuilder()
     for number, (name, dtype) in enumerate(

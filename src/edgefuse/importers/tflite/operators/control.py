@@ -17,7 +17,7 @@ from edgefuse.expr import Dim
 from edgefuse.graph import Like, Value, Variable
 from edgefuse.importers.tflite import loop_idioms
 from edgefuse.importers.tflite.parsing import Subgraph
-from edgefuse.importers.tflite.registry import Options, operator
+from edgefuse.importers.tflite.registry import Options, operator, stablehlo_options
 from edgefuse.importers.tflite.tracer import Node
 from edgefuse.reference import fold
 
@@ -28,7 +28,7 @@ _HANDLE = Options("VarHandleOptions", 111, "container:str shared_name:str")
 
 @operator(
     "STABLEHLO_WHILE",
-    Options("StablehloWhileOptions", 15, _LOOP_FIELDS, second=True),
+    stablehlo_options("While", 15, _LOOP_FIELDS),
     subgraphs=_LOOP_GRAPHS,
 )
 @operator("WHILE", Options("WhileOptions", 93, _LOOP_FIELDS), subgraphs=_LOOP_GRAPHS)
@@ -95,7 +95,7 @@ def if_(node: Node, condition: Value, *arguments: Any) -> list[Value]:
 
 @operator(
     "STABLEHLO_CASE",
-    Options("StablehloCaseOptions", 23, "branch_subgraph_indices:[i32]", second=True),
+    stablehlo_options("Case", 23, "branch_subgraph_indices:[i32]"),
     types="int32",
     subgraphs="branch_subgraph_indices",
 )

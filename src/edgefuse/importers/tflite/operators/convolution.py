@@ -76,10 +76,8 @@ def _convolve(node: Node, x: Value, w: Value, bias: Value | None, *, asymmetric:
     if not products.is_hybrid(x, w):
         return _finish(node, convolve(x, w, padding=padding), bias)
 
-    images, w = (
-        products.Dynamic.of(x, range(1, 4), asymmetric=asymmetric),
-        products.signed_weights(w),
-    )
+    images = products.Dynamic.of(x, range(1, 4), asymmetric=asymmetric)
+    w = products.signed_weights(w)
     if images.zero_point is None:
         total = convolve(images.integers, w, padding=padding)
     else:  # The zero point is not known until the run, so the padding with it is written out.

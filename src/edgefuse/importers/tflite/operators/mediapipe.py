@@ -1,4 +1,4 @@
-"""MediaPipe's custom operators. Their options are the bytes of LiteRT's C structures."""
+"""MediaPipe's custom layers. Their options are the bytes of LiteRT's C structures."""
 
 from __future__ import annotations
 

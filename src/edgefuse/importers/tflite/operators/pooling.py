@@ -23,10 +23,8 @@ _POOL = Options(
 def _pool(node: Node, kind: ReduceKind, x: Value) -> tuple[Value, Value]:
     """Each window reduced, and how many of its elements are not padding."""
     options = node.options
-    size, stride = (
-        (options.filter_height, options.filter_width),
-        (options.stride_h, options.stride_w),
-    )
+    size = options.filter_height, options.filter_width
+    stride = options.stride_h, options.stride_w
     padding = padding_named(options.padding)
     window, outputs = ops.sliding_window(x.shape[1:-1], size, stride, None, padding)
     counts = ops.window_counts(window, x.shape[1:-1], outputs, x.dtype)

@@ -7,50 +7,20 @@ from edgefuse import operators as ops
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim
 from edgefuse.graph import Value
+from edgefuse.importers.tflite.operators.padding import amounts_of
 from edgefuse.importers.tflite.registry import Options, operator
 from edgefuse.importers.tflite.tracer import Node
 
 
-def _pairs(amounts: Value) -> list[tuple[Dim, Dim]]:
-    flat = ops.sizes_of(amounts)
-    if any(amount < 0 for amount in flat):
-        raise ModelError(f"the amounts {flat} must not be negative")
-    return list(zip(flat[::2], flat[1::2], strict=True))
-
-
-def _split_axis(node: Node, x: Value, axis: Value) -> int:
-    if not 0 < node.options.num_splits == len(node.operation.outputs):
-        raise ModelError(
-            f"it makes {node.options.num_splits} parts for {len(node.operation.outputs)} outputs"
-        )
-    (number,) = ops.sizes_of(axis)
-    return ops.axis_of(number, x.ndim)
-
-
-@operator("PACK", Options("PackOptions", 59, "values_count:i32 axis:i32"))
-def pack(node: Node, *parts: Value) -> Value:
-    return ops.stack(parts, node.options.axis)
-
-
-@operator("UNPACK", Options("UnpackOptions", 64, "num:i32 axis:i32"))
-def unpack(node: Node, x: Value) -> list[Value]:
-    axis, count = ops.axis_of(node.options.axis, x.ndim), len(node.operation.outputs)
-    if x.shape[axis] != count:
-        raise ModelError(f"axis {axis} of shape {x.shape} does not make {count} outputs")
-    return ops.unstack(x, axis)
-
-
-@operator("SPLIT", Options("SplitOptions", 35, "num_splits:i32"))
-def split(node: Node, axis: Value, x: Value) -> list[Value]:
-    along, count = _split_axis(node, x, axis), node.options.num_splits
-    return ops.split(x, [x.shape[along] // count] * count, along)
-
-
-@operator("SPLIT_V", Options("SplitVOptions", 79, "num_splits:i32"))
-def split_v(node: Node, x: Value, sizes: Value, axis: Value) -> list[Value]:
-    along, given = _split_axis(node, x, axis), ops.sizes_of(sizes)
-    rest = x.shape[along] - sum(size for size in given if size != -1)
-    return ops.split(x, [rest if size == -1 else size for size in given], along)
+@operator("RESHAPE", Options("ReshapeOptions", 17, "new_shape:[i32]"))
+def reshape(node: Node, x: Value, shape: Value | None = None) -> Value:
+    sizes: list[Dim]
+    if shape is not None and shape.ndim == 1 and shape.dtype.is_integer:
+        sizes = ops.sizes_of(shape)
+    else:
+        sizes = node.options.new_shape.tolist()
+        sizes = [] if sizes == [0] else sizes  # Old converters wrote a scalar's shape so.
+    return ops.reshape(x, sizes)
 
 
 @operator("TRANSPOSE")
@@ -83,11 +53,6 @@ def reverse(node: Node, x: Value, axes: Value) -> Value:
     return ops.flip(x, ops.sizes_of(axes))
 
 
-@operator("MIRROR_PAD", Options("MirrorPadOptions", 77, "mode:i8"))
-def mirror_pad(node: Node, x: Value, amounts: Value) -> Value:
-    return ops.pad_from_border(x, _pairs(amounts), "symmetric" if node.options.mode else "reflect")
-
-
 @operator("SPACE_TO_DEPTH", Options("SpaceToDepthOptions", 19, "block_size:i32"))
 def space_to_depth(node: Node, x: Value) -> Value:
     batch, height, width, depth = x.shape
@@ -116,10 +81,10 @@ def _block_shape(x: Value, block: Value) -> list[int]:
 
 
 @operator("SPACE_TO_BATCH_ND")
-def space_to_batch(node: Node, x: Value, block: Value, amounts: Value) -> Value:
+def space_to_batch(node: Node, x: Value, block: Value, paddings: Value) -> Value:
     sizes = _block_shape(x, block)
     rank, rest = len(sizes), x.shape[1 + len(sizes) :]
-    x = ops.pad(x, [(0, 0), *_pairs(amounts), *[(0, 0)] * len(rest)], node.output.zero)
+    x = ops.pad(x, [(0, 0), *amounts_of(paddings), *[(0, 0)] * len(rest)], node.output.zero)
     coarse = [extent // size for extent, size in zip(x.shape[1:], sizes, strict=False)]
     tiled = [n for pair in zip(coarse, sizes, strict=True) for n in pair]
     tiles = ops.reshape(x, (x.shape[0], *tiled, E.volume(rest)))
@@ -136,5 +101,5 @@ def batch_to_space(node: Node, x: Value, block: Value, crops: Value) -> Value:
     order = (rank, *(n for axis in range(rank) for n in (rank + 1 + axis, axis)), -1)
     fine = [extent * size for extent, size in zip(coarse, sizes, strict=True)]
     whole = ops.reshape(ops.transpose(tiles, order), (batch, *fine, *rest))
-    cuts = [(-lead, -trail) for lead, trail in _pairs(crops)]
+    cuts = [(-lead, -trail) for lead, trail in amounts_of(crops)]
     return ops.pad(whole, [(0, 0), *cuts, *[(0, 0)] * len(rest)])

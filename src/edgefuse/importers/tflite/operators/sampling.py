@@ -15,7 +15,7 @@ from edgefuse.errors import ModelError
 from edgefuse.expr import Dim, Expr
 from edgefuse.graph import Value, apply, constant
 from edgefuse.importers.tflite.operators.selection import reinterpret
-from edgefuse.importers.tflite.registry import FLOAT, Options, operator
+from edgefuse.importers.tflite.registry import FLOAT, Options, operator, stablehlo_options
 from edgefuse.importers.tflite.tracer import Node
 
 _SEEDS = Options("RandomOptions", 114, "seed:i64 seed2:i64")
@@ -120,7 +120,7 @@ def multinomial(node: Node, logits: Value, samples: Value) -> Value:
 
 @operator(
     "STABLEHLO_RNG_BIT_GENERATOR",
-    Options("StablehloRngBitGeneratorOptions", 19, "algorithm:i8", second=True),
+    stablehlo_options("RngBitGenerator", 19, "algorithm:i8"),
     types="uint64",
 )
 def random_bits(node: Node, state: Value) -> tuple[Value, Value]:

@@ -10,7 +10,7 @@ from edgefuse.dtypes import I32
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim
 from edgefuse.graph import Value
-from edgefuse.importers.tflite.registry import Options, operator
+from edgefuse.importers.tflite.registry import Options, operator, stablehlo_options
 from edgefuse.importers.tflite.tracer import Node
 
 _STRIDED_SLICE = Options(
@@ -115,7 +115,7 @@ def dynamic_update_slice(node: Node, x: Value, update: Value, begin: Value) -> V
 
 @operator(
     "STABLEHLO_DYNAMIC_SLICE",
-    Options("StablehloDynamicSliceOptions", 9, "slice_sizes:[i64]", second=True),
+    stablehlo_options("DynamicSlice", 9, "slice_sizes:[i64]"),
 )
 def dynamic_slice(node: Node, x: Value, *starts: Value) -> Value:
     sizes = tuple(node.options.slice_sizes.tolist())
@@ -128,12 +128,7 @@ def dynamic_slice(node: Node, x: Value, *starts: Value) -> Value:
 
 @operator(
     "STABLEHLO_SLICE",
-    Options(
-        "StablehloSliceOptions",
-        3,
-        "start_indices:[i64] limit_indices:[i64] strides:[i64]",
-        second=True,
-    ),
+    stablehlo_options("Slice", 3, "start_indices:[i64] limit_indices:[i64] strides:[i64]"),
 )
 def static_slice(node: Node, x: Value) -> Value:
     bounds = node.options.start_indices, node.options.limit_indices, node.options.strides

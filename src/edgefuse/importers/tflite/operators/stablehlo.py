@@ -9,16 +9,12 @@ from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value
-from edgefuse.importers.tflite.registry import Options, operator
+from edgefuse.importers.tflite.registry import operator, stablehlo_options
 from edgefuse.importers.tflite.tracer import Node
 
 FLOATS = "float32 float16 bfloat16 float64"
 _INTEGERS = "int8 int16 int32 int64 uint8 uint16 uint32 uint64"
 NUMBERS = f"{FLOATS} {_INTEGERS}"
-
-
-def second_options(name: str, tag: int, fields: str) -> Options:
-    return Options(f"Stablehlo{name}Options", tag, fields, second=True)
 
 
 def _shift_left(x: Value, count: Value) -> Value:
@@ -61,7 +57,7 @@ for _name, (_function, _types) in _ELEMENTWISE.items():
     operator(f"STABLEHLO_{_name}", types=_types)(partial(_elementwise, _function))
 
 
-@operator("STABLEHLO_COMPARE", second_options("Compare", 8, "comparison_direction:u32"))
+@operator("STABLEHLO_COMPARE", stablehlo_options("Compare", 8, "comparison_direction:u32"))
 def compare(node: Node, a: Value, b: Value) -> Value:
     equal = ops.equal(a, b)
     return [equal, ~equal, a >= b, a > b, a <= b, a < b][int(node.options.comparison_direction)]
@@ -72,7 +68,7 @@ def convert(node: Node, x: Value) -> Value:
     return ops.cast(x, node.output.dtype)
 
 
-@operator("STABLEHLO_IOTA", second_options("Iota", 11, "iota_dimension:i64"))
+@operator("STABLEHLO_IOTA", stablehlo_options("Iota", 11, "iota_dimension:i64"))
 def iota(node: Node) -> Value:
     shape = node.output.shape
     return ops.broadcast_to(ops.iota(shape, node.options.iota_dimension, node.output.dtype), shape)
@@ -83,18 +79,19 @@ def reshape(node: Node, x: Value) -> Value:
     return ops.reshape(x, node.output.shape)
 
 
-@operator("STABLEHLO_TRANSPOSE", second_options("Transpose", 17, "permutation:[i64]"))
+@operator("STABLEHLO_TRANSPOSE", stablehlo_options("Transpose", 17, "permutation:[i64]"))
 def transpose(node: Node, x: Value) -> Value:
     return ops.transpose(x, node.options.permutation.tolist())
 
 
-@operator("STABLEHLO_CONCATENATE", second_options("Concatenate", 1, "dimension:i64"))
+@operator("STABLEHLO_CONCATENATE", stablehlo_options("Concatenate", 1, "dimension:i64"))
 def concatenate(node: Node, *parts: Value) -> Value:
     return ops.concat(parts, node.options.dimension)
 
 
 @operator(
-    "STABLEHLO_BROADCAST_IN_DIM", second_options("BroadcastInDim", 2, "broadcast_dimensions:[i64]")
+    "STABLEHLO_BROADCAST_IN_DIM",
+    stablehlo_options("BroadcastInDim", 2, "broadcast_dimensions:[i64]"),
 )
 def broadcast(node: Node, x: Value) -> Value:
     places, shape = node.options.broadcast_dimensions, node.output.shape
@@ -105,7 +102,7 @@ def broadcast(node: Node, x: Value) -> Value:
 
 @operator(
     "STABLEHLO_DOT_GENERAL",
-    second_options(
+    stablehlo_options(
         "DotGeneral",
         12,
         "lhs_batching_dimensions:[i64] rhs_batching_dimensions:[i64] "

@@ -1,4 +1,4 @@
-"""StableHLO's operators over windows and blocks, and the builtins that stand in for some."""
+"""StableHLO's operators over windows and blocks, and the builtin that stands in for one."""
 
 from __future__ import annotations
 
@@ -11,12 +11,9 @@ from edgefuse.errors import ModelError
 from edgefuse.expr import Dim, Expr
 from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
-from edgefuse.importers.tflite.operators.layout import pad
-from edgefuse.importers.tflite.operators.stablehlo import second_options
-from edgefuse.importers.tflite.registry import Options, operator
+from edgefuse.importers.tflite.operators.padding import dilated, padded
+from edgefuse.importers.tflite.registry import Options, operator, stablehlo_options
 from edgefuse.importers.tflite.tracer import Node
-
-Pads = Sequence[tuple[Dim, Dim]]
 
 _BODIES: dict[str, P.ReduceKind] = {
     "ADD": "add", "MUL": "mul", "MULTIPLY": "mul", "MINIMUM": "min", "MAXIMUM": "max",
@@ -40,43 +37,6 @@ def _kind_of(node: Node, body: int) -> P.ReduceKind:
     return _BODIES[names[0]]
 
 
-def _padded(node: Node, x: Value, pads: Pads, fill: Value) -> Value:
-    """A negative amount cuts."""
-    amounts = ops.from_sizes([E.larger(amount, 0) for pair in pads for amount in pair])
-    return ops.pad(pad(node, x, amounts, fill), [(min(a, 0), min(b, 0)) for a, b in pads])
-
-
-def _dilated(node: Node, x: Value, steps: Sequence[Dim], fill: Value) -> Value:
-    """`x` with its elements `steps` apart."""
-    if len(steps) != x.ndim or min(steps, default=1) < 1:
-        raise ModelError(f"cannot spread shape {x.shape} by {tuple(steps)}")
-    for axis, step in enumerate(steps):
-        if step > 1 and x.shape[axis]:
-            gaps = [(0, step - 1 if n == axis + 1 else 0) for n in range(x.ndim + 1)]
-            spread = _padded(node, ops.expand_dims(x, [axis + 1]), gaps, fill)
-            joined = ops.reshape(spread, ops.with_axis(x.shape, axis, x.shape[axis] * step))
-            x = ops.slice_axis(joined, axis, 0, 1 - step)
-    return x
-
-
-@operator("DILATE")
-def dilate(node: Node, x: Value, steps: Value, fill: Value) -> Value:
-    return _dilated(node, x, ops.sizes_of(steps), fill)
-
-
-@operator(
-    "STABLEHLO_PAD",
-    second_options(
-        "Pad", 10, "edge_padding_low:[i64] edge_padding_high:[i64] interior_padding:[i64]"
-    ),
-)
-def pad_everywhere(node: Node, x: Value, fill: Value) -> Value:
-    options = node.options
-    pads = zip(options.edge_padding_low.tolist(), options.edge_padding_high.tolist(), strict=True)
-    steps = [gap + 1 for gap in options.interior_padding.tolist()]
-    return _padded(node, _dilated(node, x, steps, fill), list(pads), fill)
-
-
 def _pooled(kind: P.ReduceKind, x: Value, start: Value, *window: Sequence[Dim]) -> Value:
     """`window` is the size, the stride and the dilation, each for every axis."""
     size, stride, dilation = ([int(n) for n in part] for part in window)
@@ -98,7 +58,7 @@ def reduce_window(node: Node, x: Value, start: Value, *window: Value) -> Value:
 
 @operator(
     "STABLEHLO_REDUCE_WINDOW",
-    second_options(
+    stablehlo_options(
         "ReduceWindow",
         13,
         "window_dimensions:[i64] window_strides:[i64] base_dilations:[i64] "
@@ -113,14 +73,14 @@ def padded_reduce_window(node: Node, x: Value, start: Value) -> Value:
         for part in (options.window_strides, options.base_dilations, options.window_dilations)
     )
     pads = options.padding.reshape(-1, 2).tolist() or [(0, 0)] * x.ndim
-    x = _padded(node, _dilated(node, x, base, start), pads, start)
+    x = padded(dilated(x, base, start), pads, start)
     kind = _kind_of(node, options.body_subgraph_index)
     return _pooled(kind, x, start, options.window_dimensions, stride, dilation)
 
 
 @operator(
     "STABLEHLO_REDUCE",
-    second_options("Reduce", 6, "dimensions:[i64] body_subgraph_index:i32"),
+    stablehlo_options("Reduce", 6, "dimensions:[i64] body_subgraph_index:i32"),
     note=_BODY_NOTE,
 )
 def reduce(node: Node, x: Value, start: Value) -> Value:
@@ -146,7 +106,7 @@ def _window_axes(rank: int, dropped: Sequence[int], axes: Sequence[int]) -> dict
 
 @operator(
     "STABLEHLO_GATHER",
-    second_options(
+    stablehlo_options(
         "Gather",
         16,
         "offset_dims:[i64] collapsed_slice_dims:[i64] start_index_map:[i64] index_vector_dim:i64 "
@@ -177,7 +137,7 @@ def gather(node: Node, x: Value, indices: Value) -> Value:
 
 @operator(
     "STABLEHLO_SCATTER",
-    second_options(
+    stablehlo_options(
         "Scatter",
         7,
         "indices_are_sorted:bool update_window_dims:[i64] inserted_window_dims:[i64] "
