@@ -8,7 +8,9 @@ from edgefuse.importers.tosa import (  # noqa: F401
     conversion,
     convolution,
     elementwise,
+    fourier,
     movement,
+    pooling,
     reduction,
 )
 from edgefuse.importers.tosa.model import TosaFile

@@ -9,7 +9,8 @@ from edgefuse import operators as ops
 from edgefuse.dtypes import BOOL
 from edgefuse.graph import Value, constant
 from edgefuse.importers.tosa.records import Tensor
-from edgefuse.importers.tosa.registry import NUMBERS, forms, operator, require
+from edgefuse.importers.tosa.registry import NUMBERS, forms, operator
+from edgefuse.importers.tosa.rules import require
 
 _ANY = ("BOOL", "INT4", "INT48", *NUMBERS)
 Call = Callable[[str, Sequence[Value]], list[Value]]

@@ -10,15 +10,8 @@ from edgefuse.dtypes import I8, I32, I64, DType, unsigned
 from edgefuse.expr import Expr
 from edgefuse.graph import Value, apply
 from edgefuse.importers.tosa.records import Tensor
-from edgefuse.importers.tosa.registry import (
-    FLOATS,
-    INTEGERS,
-    SMALL_FLOATS,
-    forms,
-    operator,
-    require,
-    scalar,
-)
+from edgefuse.importers.tosa.registry import FLOATS, INTEGERS, SMALL_FLOATS, forms, operator
+from edgefuse.importers.tosa.rules import require, scalar
 from edgefuse.reference import fold
 
 
@@ -38,7 +31,7 @@ def _as_unsigned(dtype: DType, wanted: bool) -> DType:
     return unsigned(dtype.itemsize) if wanted else dtype
 
 
-@operator("CAST", [*_CASTS])
+@operator("CAST", _CASTS)
 def cast(x: Value, *, input_unsigned: bool, output: Tensor) -> Value:
     dtype = output.dtype
     require(x.dtype.is_integer or not input_unsigned, f"{x.dtype} cannot be read as unsigned")

@@ -11,16 +11,8 @@ from edgefuse.dtypes import I8, I32, I64, unsigned
 from edgefuse.expr import Expr
 from edgefuse.graph import Value, apply
 from edgefuse.importers.tosa.records import Tensor, decode
-from edgefuse.importers.tosa.registry import (
-    ARITHMETIC,
-    FLOATS,
-    INTEGERS,
-    forms,
-    operator,
-    require,
-    scalar,
-    zero_point,
-)
+from edgefuse.importers.tosa.registry import ARITHMETIC, FLOATS, INTEGERS, forms, operator
+from edgefuse.importers.tosa.rules import require, scalar, zero_point
 
 
 def _each(function: Callable[..., Expr], *operands: Value) -> Value:

@@ -15,7 +15,8 @@ from edgefuse.errors import InputError, ModelError
 from edgefuse.graph import Value, Variable, model_node
 from edgefuse.importers.model_file import ModelFile, Request, TensorSpec, refuse_missing
 from edgefuse.importers.tosa.records import Block, Operation, Tensor
-from edgefuse.importers.tosa.registry import OPERATORS, require
+from edgefuse.importers.tosa.registry import OPERATORS
+from edgefuse.importers.tosa.rules import require
 from edgefuse.importers.tosa.validation import check_types, in_order, reachable
 
 

@@ -9,16 +9,8 @@ from edgefuse.dtypes import I32, DType
 from edgefuse.expr import Dim, Expr
 from edgefuse.graph import Value
 from edgefuse.importers.tosa.records import Tensor
-from edgefuse.importers.tosa.registry import (
-    FLOATS,
-    NUMBERS,
-    forms,
-    operator,
-    require,
-    require_axis,
-    require_rank,
-    scalar,
-)
+from edgefuse.importers.tosa.registry import FLOATS, NUMBERS, forms, operator
+from edgefuse.importers.tosa.rules import require, require_axis, require_rank, scalar
 
 _MOVED = ("BOOL", *NUMBERS)
 _LARGEST_IMAGE = 16383

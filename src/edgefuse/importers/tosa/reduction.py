@@ -18,8 +18,8 @@ from edgefuse.importers.tosa.registry import (
     SMALL_FLOATS,
     forms,
     operator,
-    require_axis,
 )
+from edgefuse.importers.tosa.rules import require_axis
 
 
 def with_nan_mode(

@@ -8,11 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from edgefuse import operators as ops
-from edgefuse.dtypes import I8
-from edgefuse.errors import ModelError
-from edgefuse.graph import Value
-
 INTEGERS = ("INT8", "INT16", "INT32")
 FLOATS = ("FP16", "BF16", "FP32")
 SMALL_FLOATS = ("FP8E4M3", "FP8E5M2")
@@ -28,8 +23,8 @@ class Operator:
     function: Callable[..., Any]
     """Takes the inputs as Values, or as tuples where they are shapes. By keyword it takes the
     attributes that it names, `inputs` and `output` as they are declared, `call` for other
-    blocks, `kept` (the variables among its outputs) and `supplied`,
-    the caller's function for a custom operator."""
+    blocks, `kept` (the variables among its outputs) and `supplied`, the caller's function for a
+    custom operator."""
     keywords: tuple[str, ...]
     forms: tuple[Form, ...]
     """Empty where any types will do."""
@@ -66,30 +61,3 @@ def operator(name: str, *allowed: list[Form]) -> Callable[[Function], Function]:
         return function
 
     return register
-
-
-def require(holds: object, rule: str) -> None:
-    """The specification's ERROR_IF, turned round."""
-    if not holds:
-        raise ModelError(rule)
-
-
-def require_rank(rank: int, **tensors: Value) -> None:
-    for role, x in tensors.items():
-        require(x.ndim == rank, f"{role} must have {rank} axes, not shape {x.shape}")
-
-
-def require_axis(axis: int, x: Value) -> None:
-    require(0 <= axis < x.ndim, f"axis {axis} must be at least 0 and below the rank, {x.ndim}")
-
-
-def scalar(x: Value, role: str) -> Any:
-    """The one element of an operand that the specification gives the shape `[1]`."""
-    require(x.shape == (1,), f"{role} must have shape (1,), not {x.shape}")
-    return ops.data_of(x).item()
-
-
-def zero_point(x: Value, role: str) -> int:
-    value = scalar(x, role)
-    require(x.dtype is I8 or value == 0, f"{role} must be 0 for {x.dtype}, not {value}")
-    return int(value)

@@ -10,7 +10,8 @@ from edgefuse import limits
 from edgefuse.errors import ModelError
 from edgefuse.graph import model_node
 from edgefuse.importers.tosa.records import DTYPES, Block, Operation, Tensor
-from edgefuse.importers.tosa.registry import OPERATORS, Form, require
+from edgefuse.importers.tosa.registry import OPERATORS, Form
+from edgefuse.importers.tosa.rules import require
 
 _FORMS_LISTED = 8
 
