@@ -147,7 +147,8 @@ if sys.argv[2] == "killed":
     os.replace = lambda *_: os.kill(os.getpid(), 9)
 model = ef.load(sys.argv[1], "cpu", cache=sys.argv[1] + ".cache")
 np.save(sys.argv[1] + sys.argv[2], model.run([np.ones((4, 32), "float32")])["y"])
-print(*(name for name in ("onnx", "pyopencl", "edgefuse.templates") if name in sys.modules))
+unneeded = ("onnx", "pyopencl", *(f"edgefuse.{name}" for name in ("templates", "api.plan")))
+print(*(name for name in unneeded if name in sys.modules))
 """
 
 

@@ -16,7 +16,6 @@ from edgefuse.api.source import Origin
 from edgefuse.api.variant import Variant, sizes_for
 from edgefuse.api.weights import Packing, Weights
 from edgefuse.cache import Store, key_of
-from edgefuse.compiler.partition import partition
 from edgefuse.compiler.stages import (
     Compute,
     HostCall,
@@ -34,7 +33,6 @@ from edgefuse.options import Options
 from edgefuse.program import Program, link
 from edgefuse.runtime.driver import Driver
 from edgefuse.runtime.executable import Executable
-from edgefuse.runtime.queued import GroupSizeError
 from edgefuse.runtime.quotas import needing_memory, return_freed_memory
 from edgefuse.runtime.sharing import sharing_of
 from edgefuse.target import REFERENCE
@@ -94,6 +92,8 @@ class Compilation:
         return self._compile(trace(), sample, drivers, key)
 
     def _trace(self, sample: Sample, varying: frozenset[str], drivers: Drivers) -> Traced:
+        from edgefuse.compiler.partition import partition
+
         progress.report("tracing", 0, 1)
         symbols = Symbols(varying)
         schedule = trace_model(self._origin.open(), sample, symbols)
@@ -170,6 +170,7 @@ class Compilation:
         The program's constants are added to `weights`, by digest.
         """
         from edgefuse.compiler.pipeline import compile_graph
+        from edgefuse.runtime.queued import GroupSizeError
 
         target = driver.target
         while True:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from difflib import get_close_matches
 from itertools import combinations
 from typing import Any, TypeAlias
 
@@ -29,6 +28,8 @@ def no_such(kind: str, name: object, specs: Sequence[TensorSpec]) -> InputError:
     listed = ", ".join(f'"{known}"' for known in names[:_NAMES_SHOWN]) or "none"
     message = f'the model has no {kind} "{name}"; it has {listed}'
     if len(names) > _NAMES_SHOWN:
+        from difflib import get_close_matches
+
         close = "".join(f', such as "{near}"' for near in get_close_matches(str(name), names, 1))
         message += f" and {len(names) - _NAMES_SHOWN} more{close}"
     return InputError(message)

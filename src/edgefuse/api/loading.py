@@ -11,14 +11,13 @@ from numbers import Integral
 from typing import Any, Literal
 
 from edgefuse.api.arena import Arena, checked_arena
-from edgefuse.api.backends import Backend, Lineup, choose, label
+from edgefuse.api.backends import Backend, Lineup, Workload, choose, label
 from edgefuse.api.compilation import Compilation
 from edgefuse.api.engine import Engine
 from edgefuse.api.model import Model
-from edgefuse.api.samples import checked_shapes, sample_for, shapes_are_known, shapes_of
-from edgefuse.api.source import Origin, Source
+from edgefuse.api.samples import Shapes, checked_shapes, sample_for, shapes_are_known, shapes_of
+from edgefuse.api.source import Interface, Origin, Source
 from edgefuse.api.variant import Instance, sizes_for
-from edgefuse.api.workload import estimate
 from edgefuse.cache import open_store
 from edgefuse.errors import InputError
 from edgefuse.graph import NeedsDataError
@@ -90,6 +89,12 @@ def request_for(
     return Request(signature=signature, outputs=names, custom_ops=custom_ops)
 
 
+def _estimate(origin: Origin, interface: Interface, shapes: Shapes) -> Workload:
+    from edgefuse.api.workload import estimate
+
+    return estimate(origin, interface, shapes)
+
+
 @dataclass(frozen=True)
 class Recipe:
     """The arguments of `load`."""
@@ -132,7 +137,7 @@ class Recipe:
             driver = checked_arena(self.arena).device._driver
             lineup = Lineup((driver,), (f"auto chose {label(driver)}: the arena is there.",))
         else:
-            measure = partial(estimate, origin, interface, shapes)
+            measure = partial(_estimate, origin, interface, shapes)
             workload = partial(compilation.saved.remembered, "programs", shapes, measure)
             lineup = choose(self.backend, options.threads, workload)
         if None in lineup.drivers:

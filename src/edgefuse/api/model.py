@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from edgefuse.api.backends import Lineup
 from edgefuse.api.compilation import Compilation
 from edgefuse.api.engine import Engine, remember
 from edgefuse.api.feeds import apart_from, checked_destinations, checked_feeds
-from edgefuse.api.plan import Plan, describe
 from edgefuse.api.samples import Shapes, shapes_of, with_any_shapes, with_zeros
 from edgefuse.api.shortcut import Shortcut, signature
 from edgefuse.api.source import Interface, Origin
@@ -21,6 +20,9 @@ from edgefuse.errors import InputError, ModelError
 from edgefuse.importers import ModelFile
 from edgefuse.options import Options
 from edgefuse.runtime.driver import Driver
+
+if TYPE_CHECKING:
+    from edgefuse.api.plan import Plan
 
 Feeds = Mapping[str, Any] | Sequence[Any]
 
@@ -94,6 +96,8 @@ class Model:
     @property
     def plan(self) -> Plan:
         """For the latest run's shapes. Before a run, for those given to `load` or in the file."""
+        from edgefuse.api.plan import describe
+
         engine = self._engine
         if self._latest is not None:
             return describe(self._latest, engine.notes)

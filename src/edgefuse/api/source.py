@@ -18,8 +18,6 @@ from typing import TypeAlias
 from edgefuse.errors import InputError, ModelError
 from edgefuse.importers import ModelFile, Request, TensorSpec, open_model
 
-Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | ModelFile | Content"
-
 _HELD_IN_MEMORY = 1 << 20
 """Bytes up to which a file is read once. A larger one is mapped, and only while it is compiled."""
 _PIECE = 1 << 20
@@ -113,6 +111,9 @@ class Content:
     @cached_property
     def digest(self) -> str:
         return _digest(self._fd) if self._data is None else hashlib.sha256(self._data).hexdigest()
+
+
+Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelFile | Content
 
 
 @dataclass(frozen=True)
