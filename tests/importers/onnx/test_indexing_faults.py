@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.importers.onnx.builder import Graph, normal, standard
+from tests.importers.onnx.builder import Graph, integers, normal
 
 
 def test_broadcast_on_either_side_or_both(backend):
@@ -63,8 +63,11 @@ def test_average_pooling_with_ceil_mode(backend, counted):
         g.AveragePool(x, ceil_mode=1, count_include_pad=counted, pads=[pad] * 4, **window)
         for pad in (0, 1)
     ]
-    # ONNX Runtime does not count what ceil_mode adds, and the standard's node tests do.
-    g.check(backend, *results, oracle=standard if counted else None)
+    operands = g.input(integers(np.uint8, 1, 3, 6, 6)), 0.1, np.uint8(3), 0.1137, np.uint8(3)
+    rounded = g.microsoft(
+        "QLinearAveragePool", *operands, ceil_mode=1, count_include_pad=counted, **window
+    )
+    g.check(backend, *results, rounded)
 
 
 @pytest.mark.parametrize("size", [4, 20])

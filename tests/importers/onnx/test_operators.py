@@ -5,7 +5,7 @@ import pytest
 
 import edgefuse as ef
 from tests.backends import assert_matches
-from tests.importers.onnx.builder import Graph, check, integers, normal
+from tests.importers.onnx.builder import Graph, check, integers, normal, session
 
 X, IMAGE = normal(2, 3, 4), normal(2, 4, 6, 7)
 REGIONS = np.array([[0, 0, 6, 5], [1.3, 2, 4.5, 3.1], [-3, -2, 20, 9], [2, 2, 2, 2]], np.float32)
@@ -22,6 +22,12 @@ OLD = [
     (7, "Split", [X], {"split": [1, 3], "axis": 2, "outputs": 2}),
     (7, "BatchNormalization", [X, X[0], X[1], -X[0], abs(X[1])], {"spatial": 0}),
     (9, "Scatter", [X, np.zeros((1, 3, 4), np.int64), -X[:1]], {}),
+    (
+        11,
+        "Resize",
+        [IMAGE, np.zeros(0, np.float32), [1.0, 1.0, 2.0, 1.5]],
+        {"coordinate_transformation_mode": "tf_half_pixel_for_nn", "nearest_mode": "ceil"},
+    ),
     (11, "Softmax", [X], {}),
     (11, "LogSoftmax", [X], {"axis": 0}),
     (11, "Hardmax", [X], {}),
@@ -69,6 +75,16 @@ def test_operator(quick_backend, opset, op_type, inputs, attributes):
     g = Graph(opset)
     results = g.node(op_type, g.input(inputs[0]), *inputs[1:], **attributes)
     g.check(quick_backend, *([results] if isinstance(results, str) else results))
+
+
+def test_an_attention_mask_broadcasts_along_the_keys(quick_backend):
+    def file(mask):
+        g = Graph(23)
+        return g.file(g.Attention(IMAGE, g.input(IMAGE), -IMAGE, mask)), g.feeds
+
+    (short, feeds), (whole, same) = file(normal(6, 1)), file(np.tile(normal(6, 1), 6))
+    (actual,) = ef.load(short, quick_backend).run(feeds).values()
+    assert_matches(actual, session(whole).run(None, same)[0])
 
 
 @pytest.mark.parametrize("length", [1200, 1031])

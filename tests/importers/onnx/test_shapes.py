@@ -53,6 +53,9 @@ HEADS = {
     "resize to a size": lambda g, x: g.Resize(x, None, None, [1, 2, 6, 6], mode="cubic"),
     "transposed convolution": lambda g, x: g.ConvTranspose(x, normal(2, 3, 3, 3), strides=[2, 2]),
     "pooling": lambda g, x: g.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1),
+    "average": lambda g, x: g.AveragePool(
+        x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4, ceil_mode=1, count_include_pad=1
+    ),
     "reflection": lambda g, x: g.Pad(x, [0, 0, 2, 2] * 2, mode="reflect"),
     "grid sample": lambda g, x: g.GridSample(x, g.Transpose(x, perm=[0, 2, 3, 1])),
     "top k": lambda g, x: g.TopK(g.Flatten(x), [3], outputs=2)[1],

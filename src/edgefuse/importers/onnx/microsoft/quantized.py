@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -63,7 +64,11 @@ def _average_pool(
     x: Value, *, channels_last: int = 0, count_include_pad: int = 0, **window: Any
 ) -> Value:
     image = ops.channels_first(x) if channels_last else x
-    y = pooling.average_pool(image, count_include_pad=count_include_pad, **window)
+    if count_include_pad:  # Unlike the float operator, this one counts what `ceil_mode` adds.
+        windows = pooling.windows_of(image, **window)
+        y = windows.average(image, math.prod(windows.window.size))
+    else:
+        y = pooling.average_pool(image, **window)
     return ops.channels_last(y) if channels_last else y
 
 

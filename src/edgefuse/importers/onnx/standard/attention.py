@@ -90,6 +90,7 @@ def attention(
     scale: float | None = None,
     softcap: float = 0.0,
     softmax_precision: int = 0,
+    opset: int,
 ) -> tuple[Value, ...]:
     one_of("qk_matmul_output_mode", qk_matmul_output_mode, 0, 1, 2, 3)
     merged, wide = q.ndim == 3, q.dtype.wide
@@ -100,8 +101,10 @@ def attention(
     biases = []
     if mask is not None:
         bias = penalty(mask, wide) if mask.dtype is BOOL else ops.cast(mask, wide)
-        short = [*[(0, 0)] * (bias.ndim - 1), (0, keys - bias.shape[-1])]
-        biases.append(ops.pad(bias, short, -math.inf))
+        if opset >= 24:  # Before that, a last axis of one broadcasts like any other.
+            short = [*[(0, 0)] * (bias.ndim - 1), (0, keys - bias.shape[-1])]
+            bias = ops.pad(bias, short, -math.inf)
+        biases.append(bias)
     offset: Value | Dim = 0 if past_key is None else past_key.shape[2]
     if lengths is not None:
         offset = per_entry(lengths) - queries

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from edgefuse import expr as E
 from edgefuse import operators as ops
-from edgefuse.dtypes import I64
+from edgefuse.dtypes import I64, DType
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim, Expr, Shape
 from edgefuse.graph import Like, Value, apply
@@ -26,11 +26,27 @@ class _Windows:
     outputs: Shape
     reach: Padding
     """The padding, with what `ceil_mode` adds."""
+    padded: Shape | None = None
+    """The input's extents with the stated padding alone, if `reach` goes past them."""
 
     def pool(self, kind: P.ReduceKind, x: Value) -> Value:
         size, stride, dilation = self.window.size, self.window.stride, self.window.dilation
         image = ops.channels_last(x)
         return ops.pool(kind, image, size, stride=stride, dilation=dilation, padding=self.reach)
+
+    def average(self, x: Value, counts: Like) -> Value:
+        total = self.pool("add", ops.cast(x, x.dtype.wide))
+        return ops.channels_first(ops.cast(total / counts, x.dtype))
+
+    def counts_with_padding(self, dtype: DType) -> Like:
+        """What `ceil_mode` adds is not padding to PyTorch and ONNX Runtime, so it does not count.
+
+        The standard's node tests count it in dilated windows, which PyTorch does not have.
+        """
+        if self.padded is None or set(self.window.dilation) != {1}:
+            return E.volume(self.window.size)
+        window = replace(self.window, before=(0,) * len(self.padded))
+        return ops.window_counts(window, self.padded, self.outputs, dtype)
 
 
 def windows_of(
@@ -58,16 +74,16 @@ def windows_of(
             trail = min(trail + window.stride[axis], window.span(axis)) - 1
         reach.append((lead, trail))
     _, outputs = ops.sliding_window(extents, kernel_shape, window.stride, window.dilation, reach)
-    return _Windows(window, outputs, reach)
+    padded = tuple(extent + sum(pair) for extent, pair in zip(extents, stated, strict=True))
+    return _Windows(window, outputs, reach, None if reach == stated else padded)
 
 
 @operator("AveragePool", attributes_of=windows_of)
 def average_pool(x: Value, *, count_include_pad: int = 0, **attributes: Any) -> Value:
     windows, wide = windows_of(x, **attributes), x.dtype.wide
-    counts: Like = E.volume(windows.window.size)
-    if not count_include_pad:
-        counts = ops.window_counts(windows.window, x.shape[2:], windows.outputs, wide)
-    return ops.channels_first(ops.cast(windows.pool("add", ops.cast(x, wide)) / counts, x.dtype))
+    if count_include_pad:
+        return windows.average(x, windows.counts_with_padding(wide))
+    return windows.average(x, ops.window_counts(windows.window, x.shape[2:], windows.outputs, wide))
 
 
 @operator("MaxPool", attributes_of=windows_of)
@@ -96,22 +112,16 @@ def _places(x: Value, peaks: Value, window: P.Window, column_major: int) -> Valu
             for position, extent in zip(spatial, x.shape[2:], strict=True):
                 inside &= (position >= 0) & (position < extent)
             extents = E.exprs((*x.shape[:2], *x.shape[2:][order]))
-            return E.select(inside, E.flatten([batch, channel, *spatial[order]], extents), -1).cast(
-                I64
-            )
+            place = E.flatten([batch, channel, *spatial[order]], extents)
+            return E.select(inside, place, -1).cast(I64)
 
-        result = apply(
-            lambda a, peak, place, later: E.select(
-                (a.eq(peak) | E.is_nan(a)) & (place >= 0), place, later
-            ),
-            *(
-                ops.gather(x, peaks.shape, [], source),
-                peaks,
-                ops.generate(peaks.shape, flat),
-                result,
-            ),
-        )
+        met, places = ops.gather(x, peaks.shape, [], source), ops.generate(peaks.shape, flat)
+        result = apply(_earlier_hit, met, peaks, places, result)
     return result
+
+
+def _earlier_hit(element: Expr, peak: Expr, place: Expr, later: Expr) -> Expr:
+    return E.select((element.eq(peak) | E.is_nan(element)) & (place >= 0), place, later)
 
 
 @operator("MaxUnpool")

@@ -43,12 +43,15 @@ def quantize_linear(
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
+    opset: int,
 ) -> Value:
     dtype = element_type(output_dtype) if output_dtype else U8 if zero is None else zero.dtype
     zero = ops.full((), 0, dtype) if zero is None else spread(zero, x, axis, block_size)
     if zero.dtype is not dtype or dtype.bits > 16:
         raise ModelError(f"cannot quantize to {dtype} with a zero point of {zero.dtype}")
-    real = element_type(precision) if precision else scale.dtype if scale.dtype.bits > 8 else F32
+    # The scale's type sets the precision of the division only from opset 23 on.
+    by_scale = opset >= 23 and scale.dtype.bits > 8
+    real = element_type(precision) if precision else scale.dtype if by_scale else F32
     real = real if real.is_float else F32
     steps = ops.cast(x, real) / ops.cast(spread(scale, x, axis, block_size), real)
     if dtype.is_float:

@@ -15,7 +15,7 @@ import numpy as np
 
 from edgefuse import expr as E
 from edgefuse import operators as ops
-from edgefuse.dtypes import BOOL, F32, I32, I64, DType
+from edgefuse.dtypes import F32, I32, I64
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim, Expr
 from edgefuse.graph import Value, apply, as_value
@@ -68,7 +68,7 @@ _TRANSFORMS: dict[str, Callable[[_Axis], _Line]] = {
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": lambda a: _half_pixel(a, a.before * a.up - a.after * a.down),
     "pytorch_half_pixel": lambda a: _half_pixel(a) if a.after > 1 else _Line(0, 0, 1),
-    "tf_half_pixel_for_nn": lambda a: _half_pixel(a, a.up),
+    "tf_half_pixel_for_nn": lambda a: _half_pixel(a, 0 if a.up == a.down else a.up),
     "asymmetric": lambda a: _Line(a.down, 0, a.up),
     "align_corners": _align_corners,
 }
@@ -137,7 +137,7 @@ def _nearest(x: Value, lines: dict[int, _Line], shape: Sequence[Dim], rounding: 
     return ops.gather(x, shape, [], source)
 
 
-def linear_weight(distance: Expr) -> Expr:
+def _linear_weight(distance: Expr) -> Expr:
     return E.maximum(1 - abs(distance), 0)
 
 
@@ -184,8 +184,7 @@ class _Filter:
 
 
 def _interpolate(x: Value, axes: dict[int, _Axis], lines: dict[int, _Line], by: _Filter) -> Value:
-    real: DType = x.dtype.wide if x.dtype.is_float else F32
-    y = ops.cast(x, real)
+    y = ops.cast(x, x.dtype.wide if x.dtype.is_float else F32)
     for position in sorted(lines, reverse=True):
         y = by.resample(y, position, axes[position], lines[position])
     if x.dtype.is_float:
@@ -195,7 +194,7 @@ def _interpolate(x: Value, axes: dict[int, _Axis], lines: dict[int, _Line], by: 
 
 def _inside(shape: Sequence[Dim], axes: dict[int, _Axis], lines: dict[int, _Line]) -> Value:
     def test(*at: Expr) -> Expr:
-        result = E.const(True, BOOL)
+        result = E.TRUE
         for position, line in lines.items():
             n, last = line.numerator(at[position]), axes[position].before - 1
             result &= (n >= 0) & (n <= last * line.denominator)
@@ -249,7 +248,7 @@ def resize(
     if mode == "nearest":
         y = _nearest(x, lines, shape, nearest_mode)
     else:
-        weight = linear_weight if mode == "linear" else lambda t: cubic_weight(t, cubic_coeff_a)
+        weight = _linear_weight if mode == "linear" else lambda t: cubic_weight(t, cubic_coeff_a)
         by = _Filter(weight, 1 if mode == "linear" else 2, bool(antialias), bool(exclude_outside))
         y = _interpolate(x, by_axis, lines, by)
     if transform == crops:
