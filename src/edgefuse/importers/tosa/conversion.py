@@ -10,12 +10,12 @@ from edgefuse.dtypes import I8, I32, I64, DType, unsigned
 from edgefuse.expr import Expr
 from edgefuse.graph import Value, apply
 from edgefuse.importers.tosa.records import Tensor
-from edgefuse.importers.tosa.registry import FLOATS, INTEGERS, SMALL_FLOATS, forms, operator
+from edgefuse.importers.tosa.registry import FLOATS, INTEGERS, SMALL_FLOATS, Form, forms, operator
 from edgefuse.importers.tosa.rules import require, scalar
 from edgefuse.reference import fold
 
 
-def _among(first: Sequence[str], second: Sequence[str]) -> list[tuple[tuple[str], tuple[str]]]:
+def _among(first: Sequence[str], second: Sequence[str]) -> list[Form]:
     pairs = [(a, b) for a in first for b in second if a != b]
     return [((a,), (b,)) for a, b in dict.fromkeys([*pairs, *(pair[::-1] for pair in pairs)])]
 
