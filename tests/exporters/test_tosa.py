@@ -155,6 +155,14 @@ CASES = {
         ],
         np.float32(np.outer([0.1, 1 / 127.5, 0.3], np.arange(-300, 300) + 0.5)),
     ),
+    "whole quotients": (
+        lambda a, b: [
+            *(ops.cast(ops.unary(name, a / b), I32) for name in ("floor", "ceil", "trunc")),
+            *(ops.cast(x, I32) for x in (a / b, ops.clip(a / b, -4, 9), a / b + 1)),
+        ],
+        np.float32(np.outer(np.arange(-7, 8), np.arange(1, 200))),
+        np.arange(1, 200, dtype=np.float32),
+    ),
     "narrow integers wrap": (
         lambda a, b: [
             y
@@ -340,6 +348,15 @@ def test_every_node_that_tosa_cannot_express_is_named():
         'integers that may not fit int32, in node "unsigned"',
         'the host function Warp, in node "warp"',
     }
+
+
+def test_sizes_from_an_input_are_refused_although_zeros_do_not_fit():
+    def function(x, sizes):
+        with model_node("sized", "Test"):
+            return ops.reshape(x, ops.sizes_of(sizes))
+
+    with pytest.raises(ef.ModelError, match='depend on data, in node "sized"'):
+        export_function(function, [noise(6), np.int32([2, 3])])
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from edgefuse.dtypes import DType, dtype_of
-from edgefuse.errors import InputError
+from edgefuse.errors import Error, InputError
 from edgefuse.exporters.tosa import steps as S
 from edgefuse.exporters.tosa.blocks import State, lay_out, refuse_faults
 from edgefuse.exporters.tosa.elements import operation
@@ -31,7 +31,11 @@ def export(file: ModelFile, shapes: Mapping[str, Sequence[int]] | None = None) -
     # With data to go on, the trace gets past sizes that depend on data, and all can be named.
     zeros = {x: np.broadcast_to(np.zeros((), x.dtype.numpy), shape_of(x)) for x in feeds.values()}
     with tracing(Trace(examples=zeros)) as trace:
-        results = list(file.trace(feeds))
+        try:
+            results = list(file.trace(feeds))
+        except Error:
+            refuse_faults({}, _readings(trace))  # The zeros may be what the model cannot take.
+            raise
     variables = list(trace.variables.values())
 
     scope = Scope()
@@ -57,17 +61,22 @@ def export(file: ModelFile, shapes: Mapping[str, Sequence[int]] | None = None) -
         )
         for kept in variables
     ]
-    readings = []
-    for node in trace.effects:
-        with tracing(Trace(origin=node.origin)):
-            readings.append(S.refused("shapes or options that depend on data", [], "INT32", ()))
     interface = {
         **{f'input "{name}"': ref for name, ref in inputs.items()},
         **{f'output "{name}"': ref for name, ref in outputs.items()},
         **{f'variable "{state.name}"': state.final for state in states},
     }
-    refuse_faults(interface, readings)
+    refuse_faults(interface, _readings(trace))
     return serialize(lay_out(inputs, outputs, states))
+
+
+def _readings(trace: Trace) -> list[Ref]:
+    """A refusal for each node that read sizes from data."""
+    readings = []
+    for node in trace.effects:
+        with tracing(Trace(origin=node.origin)):
+            readings.append(S.refused("shapes or options that depend on data", [], "INT32", ()))
+    return readings
 
 
 def _flipped(x: Ref, dtype: DType) -> Ref:

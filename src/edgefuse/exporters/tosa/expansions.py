@@ -38,7 +38,10 @@ def _halves(x: Expr) -> tuple[Expr, Expr]:
 
 
 def _before_rounding(x: Expr) -> Expr:
-    """A quotient is corrected by its exact remainder: a reciprocal alone would move ties."""
+    """A quotient is corrected by its exact remainder: by a reciprocal, 41 / 41 is under 1."""
+    if x.op in ("add", "sub", "min", "max") and x.args[1].is_const:
+        inner = _before_rounding(x.args[0])
+        return x if inner is x.args[0] else E.binary(x.op, inner, x.args[1])
     if x.op != "div":
         return x
     a, b = x.args
@@ -46,6 +49,11 @@ def _before_rounding(x: Expr) -> Expr:
     remainder = (a - product) - (((p * r - product) + p * s + q * r) + q * s)
     corrected = x + remainder / b
     return E.select(E.is_nan(corrected), x, corrected)
+
+
+def _trunc(x: Expr) -> Expr:
+    x = _before_rounding(x)
+    return _odd(x, E.unary("floor", abs(x)))
 
 
 def _round(x: Expr) -> Expr:
@@ -62,7 +70,7 @@ def _rint(x: Expr) -> Expr:
 
 _FLOAT: dict[str, Callable[..., Expr]] = {
     "sqrt": lambda x: 1 / rsqrt(x),
-    "trunc": lambda x: _odd(x, E.unary("floor", abs(x))),
+    "trunc": _trunc,
     "round": _round,
     "rint": _rint,
     "fma": lambda a, b, c: a * b + c,
@@ -97,6 +105,9 @@ def _float(node: Expr) -> Expr | None:
         if not (a.is_const and a.value == 1):
             return a * (1 / b)
         return rsqrt(b.args[0]) if b.op == "sqrt" else None
+    if node.op in ("floor", "ceil"):
+        x = _before_rounding(node.args[0])
+        return None if x is node.args[0] else E.unary(node.op, x)
     if node.op == "pow":
         return _power(*node.args)
     return _FLOAT[node.op](*node.args) if node.op in _FLOAT else None

@@ -18,6 +18,7 @@ from edgefuse.graph import primitives as P
 
 
 def _shared_type(scope: Scope, values: Sequence[Value]) -> str:
+    """Values of one dtype differ only as INT32 and INT64, whose names sort by width."""
     return max(stored_type(scope[value]) for value in values)
 
 
