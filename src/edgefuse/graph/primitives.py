@@ -195,6 +195,11 @@ class Window:
     dilation: tuple[int, ...] = ()
     before: Shape = ()
 
+    @property
+    def is_identity(self) -> bool:
+        """Whether each output reads just the input that has its own coordinates."""
+        return set(self.size + self.stride) <= {1} and set(E.exprs(self.before)) <= {E.ZERO}
+
     def position(self, axis: int, output: Expr, tap: E.Operand) -> Expr:
         """The input coordinate under `tap` of the window at `output`. It may be in the padding."""
         return output * self.stride[axis] + E.as_expr(tap) * self.dilation[axis] - self.before[axis]

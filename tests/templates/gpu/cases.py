@@ -39,6 +39,12 @@ def quantized_separable(x):
     return conv(y, 12, 1, dtype=np.uint8, x_zero=100, w_zero=120)
 
 
+def shifted_separable(x):
+    """The second filter has one tap that ever meets the image, and it starts in the padding."""
+    y = layer(x, 8, 3, groups=8) + x
+    return ops.conv(y, weights(12, 2, 1, 8), dilation=[6, 1], padding=[(1, 5), (0, 0)])
+
+
 def scores(q, k):
     return ops.matmul(q, ops.transpose(k, (0, 1, 3, 2))) * 0.25
 
@@ -119,6 +125,7 @@ OTHERS = {
         lambda x: ops.pool("max", x, [3, 3], stride=[2, 2], padding="same"),
         [noise(1, 7, 9, 12) - 3],
     ),
+    "shifted separable": (shifted_separable, [noise(1, 4, 5, 8)]),
     "softmax": (ops.softmax, [noise(3, 1001)]),
     "norm": (lambda x: ops.normalize(x + 300, [-1], 1e-5), [noise(5, 72)]),
     "long softmax": (ops.softmax, [noise(1, 17_001)]),

@@ -21,7 +21,7 @@ SHARES = {
     "RUSTICL": {"best": ["int8", "batched", "arg-max", "softmax"]},
     "DESKTOP": {
         "best": ["separable", "quantized separable", "attention", "scores", "scores read twice"],
-        "direct": ["instance norm"],
+        "direct": ["instance norm", "shifted separable"],
         "staged": ["batched", "int16", "stem", "int8 by int8"],
         "sliced": ["small weights by row", "uint8"],
     },

@@ -134,6 +134,7 @@ def test_phones_use_their_dot_product(name, word):
     [
         ("separable", ["conv", "depthwise_conv"]),
         ("quantized separable", ["depthwise_conv"]),
+        ("shifted separable", ["depthwise", "conv"]),
         ("attention", ["attention"]),
         ("self-attention", ["matmul", "attention"]),
         ("scores", ["matmul_rows"]),

@@ -75,7 +75,7 @@ def accepts_depthwise(
         and w.is_constant
         and isinstance(channels, int)
         and channels % 4 == 0
-        and all(n == 1 for n in (*window.size, *window.stride))
+        and window.is_identity
         and E.exprs(x.shape) == E.exprs((*y.shape[:-2], 1, channels))
         and E.exprs(first.domain) == E.exprs((*y.shape[:-2], channels, 1))
         and feeds_input(first, second, tensor, _depthwise_point(P.axes_of(x.shape)))

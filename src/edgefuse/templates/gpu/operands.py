@@ -71,9 +71,8 @@ class Operands:
         self.rows = E.volume(node.output.shape[:-2])
         self.channels = self.x.shape[-1]
         window = self.op.window
-        self.is_pointwise = E.exprs(self.x.shape[:-2]) == E.exprs(node.output.shape[:-2]) and all(
-            n == 1 for n in (*window.size, *window.stride)
-        )
+        same_pixels = E.exprs(self.x.shape[:-2]) == E.exprs(node.output.shape[:-2])
+        self.is_pointwise = same_pixels and window.is_identity
         self.data = self._known_weights()
         """The weights, if they are to be packed."""
         x_sample = None if upstream else self._sample(self.x, -1)
