@@ -48,6 +48,11 @@ class Target:
     """The compute capability, 86 for 8.6, where kernels may hold inline PTX."""
 
     @property
+    def lanes(self) -> int:
+        """The 32-bit elements in a vector."""
+        return self.vector_bytes // 4
+
+    @property
     def has_work_groups(self) -> bool:
         """Whether kernels run as a grid of work-items, and not as tasks on a few threads."""
         return self.dialect in ("opencl", "cuda")

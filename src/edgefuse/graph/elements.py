@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from edgefuse import expr as E
+from edgefuse.dtypes import Array
 from edgefuse.expr import Expr
 from edgefuse.graph import primitives as P
 from edgefuse.graph.value import Node, Value
@@ -19,11 +22,7 @@ def bindings(
     node: Node, first: int, index: P.Index, shape: E.Shape, valid: Expr, load: Load
 ) -> dict[Expr, Expr]:
     """What the axes, and the operands from `first` on, stand for at `index` of `shape`."""
-    result = {
-        axis: position
-        for axis, position in zip(P.axes_of(shape), index, strict=True)
-        if axis.op == "var"
-    }
+    result = P.bind_axes(shape, index)
     for n, x in enumerate(node.inputs[first:], first):
         result[P.operand(n, x.dtype)] = load(x, P.broadcast_index(index, x.shape), valid)
     return result
@@ -58,3 +57,15 @@ def element(node: Node, index: P.Index, valid: Expr, load: Load) -> Expr:
     for below, piece in reversed(pieces):
         result = E.select(below, piece, result)
     return result
+
+
+def by_channel(index: P.Index, shape: E.Shape) -> tuple[Array, ...] | None:
+    """An index in terms of `axes_of` a contraction's output, as arrays over its `(G, M)` channels.
+
+    None if it depends on anything else, or the channels are symbols.
+    """
+    axes, sizes = P.axes_of(shape)[-2:], E.exprs(shape[-2:])
+    if not set(E.variables(*index)) <= set(axes) or not all(n.is_const for n in sizes):
+        return None
+    grid = dict(zip(axes, np.indices([n.value for n in sizes]), strict=True))
+    return tuple(E.evaluate(position, grid) for position in index)

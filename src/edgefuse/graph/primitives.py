@@ -35,6 +35,11 @@ def _axes(extents: Index) -> Index:
     return tuple(E.coordinate(f"axis{n}", extent) for n, extent in enumerate(extents))
 
 
+def bind_axes(shape: Shape, index: Index) -> dict[Expr, Expr]:
+    """What each of `axes_of(shape)` stands for at `index`. An axis of extent one is a constant."""
+    return {axis: at for axis, at in zip(axes_of(shape), index, strict=True) if axis.op == "var"}
+
+
 class Primitive:
     """What a node does, apart from the tensors that it does it to."""
 

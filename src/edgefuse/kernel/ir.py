@@ -43,6 +43,16 @@ def load(
     return E.make("load", dtype, (E.as_expr(index), valid), buffer, bounds=bounds)
 
 
+def loads(x: Expr) -> list[Expr]:
+    return [part for part in E.postorder([x]) if part.op == "load"]
+
+
+def is_contiguous(load: Expr) -> bool:
+    """Whether the lanes of a load come from one stretch of memory."""
+    line = E.lane_stride(load.args[0])
+    return line is not None and line[1] in (0, 1)
+
+
 def splat(x: Expr, lanes: int) -> Expr:
     """`x` in every lane. Operations do this themselves to a scalar that meets a vector."""
     return (

@@ -15,7 +15,7 @@ def in_registers(load: Expr, target: Target) -> Expr | None:
     """What replaces a vector load from such a table, which would otherwise go lane by lane."""
     (index, valid), table = load.args, load.attr
     if not (
-        target.vector_bytes == 4 * _LANES
+        target.lanes == _LANES
         and target.triple
         and (table.size, load.dtype.bits, table.dtype) == (256, 8, load.dtype)
         and load.dtype.is_integer

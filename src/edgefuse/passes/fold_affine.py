@@ -12,6 +12,7 @@ from edgefuse import expr as E
 from edgefuse.dtypes import F32, Array
 from edgefuse.graph import Graph, Node, Value, add_node, clone, constant, rewrite
 from edgefuse.graph import primitives as P
+from edgefuse.graph.elements import by_channel
 from edgefuse.reference import fold
 
 _SAFE_SCALE = 1e12
@@ -66,11 +67,9 @@ def _per_channel(x: E.Expr, node: Node, form: _Affine) -> Array | None:
         return np.full(channels, x.value, np.float64)
     for n, value in enumerate(node.inputs):
         if x is P.operand(n, F32) and value.is_constant:
-            index, axes = P.broadcast_index(form.index, value.shape), P.axes_of(shape)[-2:]
-            if set(E.variables(*index)) <= set(axes):
-                grid = dict(zip(axes, np.indices(channels), strict=True))
-                data = fold(value)[tuple(E.evaluate(position, grid) for position in index)]
-                return np.broadcast_to(data, channels).astype(np.float64)
+            places = by_channel(P.broadcast_index(form.index, value.shape), shape)
+            if places is not None:
+                return np.broadcast_to(fold(value)[places], channels).astype(np.float64)
     return None
 
 

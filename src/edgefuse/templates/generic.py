@@ -36,7 +36,7 @@ def _elementwise(site: Site) -> None:
     group = site.group
     cost = sum(map(operations, group.nodes))
     order = site.storage.order(group.stored[-1])
-    lanes = site.target.vector_bytes // 4
+    lanes = site.target.lanes
     sweep(
         site,
         "map" if cost else "copy",
@@ -111,7 +111,7 @@ def _scatter(site: Site, node: Node) -> None:
         y.shape,
         lambda point: site.store(point, site.load(data, point)),
         order=site.storage.order(y),
-        lanes=site.target.vector_bytes // 4,
+        lanes=site.target.lanes,
     )
     # Updates that differ on an axis which the index merely copies cannot collide.
     free = [op.unique or axis in op.index for axis in P.axes_of(updates.shape)]

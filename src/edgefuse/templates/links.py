@@ -17,8 +17,7 @@ from edgefuse.templates.rows import spans_row
 
 def member_index(group: Group, member: Value, point: P.Index) -> P.Index:
     """Which element of a member is computed at a point of the group's domain."""
-    axes = zip(P.axes_of(group.domain), point, strict=True)
-    known = {axis: at for axis, at in axes if axis.op == "var"}
+    known = P.bind_axes(group.domain, point)
     return tuple(E.substitute(x, known) for x in group.members[member])
 
 
@@ -73,6 +72,11 @@ def _has_scores_shape(reductions: Group, shape: E.Shape) -> bool:
     return len(domain) >= 2 and E.exprs(shape) == E.exprs(
         (domain[-2], E.volume(domain[:-2]), domain[-1])
     )
+
+
+def ends_attention(group: Group) -> bool:
+    """Whether the group is the last of a chain that `is_attention` linked."""
+    return bool(group.upstream) and any(isinstance(part.op, P.Reduce) for part in group.chain())
 
 
 def is_attention(first: Group, second: Group, tensor: Value) -> bool:

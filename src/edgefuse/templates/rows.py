@@ -19,7 +19,7 @@ from edgefuse.kernel.builder import Builder
 from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import contiguous_axes, spread, sweep, vector_loop
 
-_RUN = 256
+SUM_RUN = 256
 """Terms of a long float sum that are added up apart, so that rounding errors do not pile up."""
 _LONGEST_KEPT = 4096
 _DEAR = 12
@@ -43,7 +43,7 @@ class _Rows:
         order = site.storage.order(self.group.anchors[0].inputs[0])
         self.order = [n for n in order if self.domain[n] != 1]
         self.axes = [n for n in self.order if n in self.group.op.axes]
-        native = site.target.vector_bytes // 4
+        native = site.target.lanes
         # Two vectors at a time hide the latency of the additions.
         self.along = self.across = 1
         self.inner: list[int] = []
@@ -128,7 +128,7 @@ class _Rows:
         visit: Callable[[P.Index], None],
         flush: Callable[[], None] | None = None,
     ) -> None:
-        """Visits the row's points, and calls `flush` after every `_RUN` visits or fewer."""
+        """Visits the row's points, and calls `flush` after every `SUM_RUN` visits or fewer."""
         builder, domain = self.site.builder, self.domain
         inner = self.inner or self.axes[-1:]
         outer = self.axes[: -len(inner)]
@@ -137,7 +137,7 @@ class _Rows:
             index = list(row)
             for axis, line in zip(outer, lines, strict=True):
                 index[axis] = line
-            run = _RUN * self.along
+            run = SUM_RUN * self.along
             runs = length // run if flush else E.ZERO
             if flush and runs is not E.ZERO:
                 with builder.loop("run", runs) as n:
@@ -167,7 +167,7 @@ class _Rows:
         builder = self.site.builder
         lanes = max([self.along, *(position.lanes for position in row)])
         terms = E.hint(E.volume(self.domain[n] for n in self.axes)) // self.along
-        sums = [_Sum(builder, anchor, lanes, is_long=terms > 2 * _RUN) for anchor in anchors]
+        sums = [_Sum(builder, anchor, lanes, is_long=terms > 2 * SUM_RUN) for anchor in anchors]
 
         def visit(point: P.Index) -> None:
             used = max(position.lanes for position in point)

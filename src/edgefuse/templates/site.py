@@ -235,11 +235,7 @@ class _Reader:
         self._site, self._group = site, group
         self._members = group.members if len(point) == len(group.domain) else {}
         self._known: dict[object, Expr] = dict(results.items())
-        self._point = {
-            axis: position
-            for axis, position in zip(P.axes_of(group.domain), point, strict=False)
-            if axis.op == "var"
-        } if point else {}  # fmt: skip
+        self._point = P.bind_axes(group.domain, point) if point else {}
 
     def index_of(self, member: Value) -> P.Index:
         return tuple([E.transform(x, self._point) for x in self._members[member]])

@@ -14,6 +14,7 @@ from edgefuse.templates.cpu.layer import Layer
 from edgefuse.templates.cpu.products import Products
 from edgefuse.templates.cpu.rings import least_ring_bytes
 from edgefuse.templates.cpu.winograd import Winograd, choose_scheme, has_room
+from edgefuse.templates.links import ends_attention
 from edgefuse.templates.site import Site, is_expanded
 
 _NARROW_IMAGE = 7
@@ -27,13 +28,9 @@ def accepts(first: Group, second: Group, tensor: Value, target: Target, options:
     )
 
 
-def _is_attention(group: Group) -> bool:
-    return bool(group.upstream) and any(isinstance(part.op, P.Reduce) for part in group.chain())
-
-
 def chain_scratch(group: Group, target: Target, options: Options) -> int:
     """Attention fits its blocks to the room that there is. Rings cannot shrink."""
-    if _is_attention(group):
+    if ends_attention(group):
         return 0
     return options.threads * sum(least_ring_bytes(Layer(part), target) for part in group.chain())
 
@@ -41,7 +38,7 @@ def chain_scratch(group: Group, target: Target, options: Options) -> int:
 def emit(site: Site) -> bool:
     if site.group.op is None:
         return transposes.emit(site)
-    if _is_attention(site.group):
+    if ends_attention(site.group):
         attention.Attention(site).emit()
         return True
     if not isinstance(site.group.op, P.Contract | P.Pool):

@@ -56,7 +56,7 @@ def accepts(first: Group, second: Group, tensor: Value) -> bool:
 
 class Attention:
     def __init__(self, site: Site) -> None:
-        self.site, self.builder, self.lanes = site, site.builder, site.target.vector_bytes // 4
+        self.site, self.builder, self.lanes = site, site.builder, site.target.lanes
         scoring, self.reductions, *mixing = site.group.chain()
         self.layers = [Layer(group) for group in (scoring, *mixing)]
         self.queries, self.heads, self.keys = scoring.domain

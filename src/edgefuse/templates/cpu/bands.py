@@ -81,7 +81,7 @@ class Bands:
     def __init__(self, site: Site, layers: list[Layer]) -> None:
         self.site, self.layers, last = site, layers, layers[-1]
         batch, height = E.hints(last.y.shape[:2])
-        lanes = site.target.vector_bytes // 4
+        lanes = site.target.lanes
         work = sum(E.hint(layer.y.size * (layer.depth + 4)) for layer in layers) / lanes
         shared = _shared_rows(layers) * site.options.threads
         each = 3 if site.target.uneven_cores else 1 if shared > 0.02 else 2

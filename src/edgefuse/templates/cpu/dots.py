@@ -18,7 +18,7 @@ _COLUMNS = 4
 
 
 def suits(site: Site, layer: Layer) -> bool:
-    rows, lanes = E.as_expr(layer.y.shape[0]), site.target.vector_bytes // 4
+    rows, lanes = E.as_expr(layer.y.shape[0]), site.target.lanes
     if layer.rank or not rows.is_const or rows.value > _MOST_ROWS or E.hint(layer.depth) < lanes:
         return False
     group, column, step = P.axes_of((*layer.w.shape[:2], layer.depth // 2))
@@ -26,7 +26,7 @@ def suits(site: Site, layer: Layer) -> bool:
 
 
 def emit(site: Site, layer: Layer) -> None:
-    op, dtype, lanes = layer.op, layer.dtype, site.target.vector_bytes // 4
+    op, dtype, lanes = layer.op, layer.dtype, site.target.lanes
     assert isinstance(op, P.Contract)
     rows, groups, columns = layer.y.shape
     height = int(rows)

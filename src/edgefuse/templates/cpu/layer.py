@@ -13,6 +13,7 @@ from edgefuse.expr import Dim, Expr
 from edgefuse.fusion import Group
 from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
+from edgefuse.graph.elements import by_channel
 from edgefuse.kernel import ir
 from edgefuse.reference import fold
 from edgefuse.templates.site import Site
@@ -97,12 +98,10 @@ class Layer:
         if not (isinstance(node.op, P.Map) and node.op.expr in (a + b, b + a) and others):
             return None
         index = P.broadcast_index(self.group.members[node.output], others[0].shape)
-        axes, sizes = P.axes_of(self.y.shape)[-2:], E.exprs(self.y.shape[-2:])
-        if not set(E.variables(*index)) <= set(axes) or not all(n.is_const for n in sizes):
+        places = by_channel(index, self.y.shape)
+        if places is None:
             return None
-        shape = tuple(n.value for n in sizes)
-        grid = dict(zip(axes, np.indices(shape), strict=True))
-        return np.broadcast_to(fold(others[0])[tuple(E.evaluate(n, grid) for n in index)], shape)
+        return np.broadcast_to(fold(others[0])[places], E.hints(self.y.shape[-2:]))
 
     def result(self, site: Site, point: P.Index, total: Expr) -> Expr:
         """For a layer inside another's kernel: the element that it hands on."""
@@ -132,9 +131,7 @@ def pad_axis(data: Array, axis: int, multiple: int) -> Array:
 
 def is_dense(x: Expr) -> bool:
     """Whether each vector that `x` loads is one stretch of memory."""
-    loads = [part for part in E.postorder([x]) if part.op == "load"]
-    lines = [E.lane_stride(load.args[0]) for load in loads]
-    return all(line is not None and line[1] in (0, 1) for line in lines)
+    return all(map(ir.is_contiguous, ir.loads(x)))
 
 
 def thread_room(site: Site, wanted: int) -> int:

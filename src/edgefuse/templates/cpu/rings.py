@@ -63,7 +63,7 @@ class Ring:
         """For `rows` of the output and `channels` of the input at a time. The `first` ring of a
         chain is filled from memory."""
         self.site, self.layer, self.form, window = site, layer, form, layer.window
-        self.lanes, self.channels = site.target.vector_bytes // 4, channels
+        self.lanes, self.channels = site.target.lanes, channels
         self.first_channel = E.ZERO
         self.width = padded_width(layer)
         self.stacked = _is_stacked(layer, form)

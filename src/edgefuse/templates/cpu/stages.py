@@ -28,7 +28,7 @@ class Stage(ABC):
     def __init__(self, site: Site, layer: Layer, division: Division, first: bool) -> None:
         self.site, self.layer, self.rows, self.parts = site, layer, division.rows, division.parts
         self.form, self.part = choose_form(layer, site.target, packed=True), E.ZERO
-        self.lanes = site.target.vector_bytes // 4
+        self.lanes = site.target.lanes
         self.ring = None
         if not (first and self._reads_in_place()):
             self.ring = Ring(

@@ -50,16 +50,15 @@ def _scattered_loads(site: Site, axis: int) -> int:
     point = list(P.axes_of(group.domain))
     vectors = E.as_expr(E.larger(group.domain[axis] // _SHORTEST_AXIS, 1))
     point[axis] = E.coordinate("probe", vectors) * _SHORTEST_AXIS + E.lane(_SHORTEST_AXIS)
-    parts = E.postorder([site.evaluate(group, group.stored[0], point, {})])
-    lines = [E.lane_stride(part.args[0]) for part in parts if part.op == "load"]
-    return sum(line is None or line[1] not in (0, 1) for line in lines)
+    loads = ir.loads(site.evaluate(group, group.stored[0], point, {}))
+    return sum(not ir.is_contiguous(load) for load in loads)
 
 
 class _Tiles:
     def __init__(self, site: Site, read: int, written: int) -> None:
         self.site, self.read, self.written = site, read, written
         (self.y,), self.shape = site.group.stored, site.group.domain
-        self.side = site.target.vector_bytes // 4
+        self.side = site.target.lanes
         self.tile = site.builder.array("tile", self.y.dtype, self.side * self.side)
 
     def emit(self, outer: list[int]) -> None:

@@ -84,7 +84,7 @@ def choose_scheme(layer: Layer, target: Target) -> Scheme | None:
     if (window.size, window.stride, window.dilation) != ((3, 3), (1, 1), (1, 1)):
         return None
     groups, outputs, _, _, inputs = E.hints(layer.w.shape)
-    lanes = target.vector_bytes // 4
+    lanes = target.lanes
     if groups > 1 or min(inputs, outputs) < max(lanes, 16):
         return None
 

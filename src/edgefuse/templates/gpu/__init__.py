@@ -15,6 +15,7 @@ from edgefuse.templates.gpu.attention import accepts_attention, emit_attention
 from edgefuse.templates.gpu.contraction import accepts_depthwise, emit_contraction
 from edgefuse.templates.gpu.rows import emit_rows
 from edgefuse.templates.gpu.windows import emit_windows, is_depthwise
+from edgefuse.templates.links import ends_attention
 from edgefuse.templates.site import Site
 
 
@@ -27,7 +28,7 @@ def accepts(first: Group, second: Group, tensor: Value, target: Target, options:
 
 def emit(site: Site) -> bool:
     group = site.group
-    if group.upstream and any(isinstance(part.op, P.Reduce) for part in group.chain()):
+    if ends_attention(group):
         emit_attention(site)
     elif isinstance(group.op, P.Reduce):
         return emit_rows(site)

@@ -49,14 +49,6 @@ def join(parts: Sequence[Expr]) -> Expr:
     return result
 
 
-def _loads(x: Expr) -> list[Expr]:
-    return [part for part in E.postorder([x]) if part.op == "load"]
-
-
-def _is_unit(load: Expr) -> bool:
-    return (E.lane_stride(load.args[0]) or (None, 2))[1] in (0, 1)
-
-
 def _narrowed(x: Expr, dtype: DType) -> Expr:
     """`x` as `dtype`, undoing a cast from it."""
     return x.args[0] if x.op == "cast" and x.args[0].dtype is dtype else x.cast(dtype)
@@ -100,8 +92,8 @@ class Operands:
             self.w_zero = signed_zero(self.w_zero, self.w.dtype)
         self.by_columns = (
             self.data is None
-            and not all(map(_is_unit, _loads(self._sample(self.w, -1))[:1]))
-            and all(map(_is_unit, _loads(self._sample(self.w, 1))[:1]))
+            and not all(map(ir.is_contiguous, ir.loads(self._sample(self.w, -1))[:1]))
+            and all(map(ir.is_contiguous, ir.loads(self._sample(self.w, 1))[:1]))
         )
         """Whether unpacked weights have neighbouring columns next to each other."""
         self._loads = self._count_loads(x_sample)
@@ -129,7 +121,7 @@ class Operands:
     def _is_half(self, x: Expr) -> bool:
         if x.op == "cast" and x.args[0].dtype is F16:
             return True
-        kinds = {load.dtype for load in _loads(x)}
+        kinds = {load.dtype for load in ir.loads(x)}
         return self.site.options.precision == "fp16" and F32 not in kinds and bool(kinds)
 
     def _count_loads(self, sample: Expr | None) -> int:
@@ -137,7 +129,9 @@ class Operands:
         if sample is None:
             return pieces * (self.upstream.loads if self.upstream else 1)
         whole = E.as_expr(self.pitch) is E.as_expr(self.channels)
-        each = sum(1 if whole and _is_unit(load) else self.piece for load in _loads(sample))
+        each = sum(
+            1 if whole and ir.is_contiguous(load) else self.piece for load in ir.loads(sample)
+        )
         return pieces * max(each, 1)
 
     def problem(self) -> Problem:

@@ -16,14 +16,12 @@ from edgefuse.templates.gpu import instructions
 from edgefuse.templates.gpu.grid import chosen, place_group, unrolled
 from edgefuse.templates.gpu.instructions import WARP
 from edgefuse.templates.gpu.operands import common_width
-from edgefuse.templates.rows import spans_row
+from edgefuse.templates.rows import SUM_RUN, spans_row
 from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import shape_text, spread
 
 _HELD = 16
 """Elements of a row that a work-item keeps in registers from one pass to the next."""
-_RUN = 256
-"""Terms of a long sum that are added up apart, so that rounding errors do not pile up."""
 _FAN_IN = 16
 _FEWEST_TURNS, _FEWEST_PARTS = 8, 4
 """Below these, splitting a row among work-groups does not pay for its launches."""
@@ -91,10 +89,12 @@ class Rows:
             flush()
             return
         builder = self.site.builder
-        runs = E.ceil_div(self.turns, _RUN)
+        runs = E.ceil_div(self.turns, SUM_RUN)
         with builder.loop("run", runs) as run:
-            with builder.loop("turn", E.minimum(self.turns - run * _RUN, _RUN), unroll=4) as turn:
-                at(*self._unit(run * _RUN + turn))
+            with builder.loop(
+                "turn", E.minimum(self.turns - run * SUM_RUN, SUM_RUN), unroll=4
+            ) as turn:
+                at(*self._unit(run * SUM_RUN + turn))
             flush()
 
     def reduce(self, row: P.Index) -> dict[Value, Expr]:
