@@ -10,7 +10,8 @@ from edgefuse.fusion.chains import Chaining, link_chains
 from edgefuse.fusion.epilogues import grow
 from edgefuse.fusion.group import Fused, Home, Repetition, Step
 from edgefuse.fusion.inlining import settle
-from edgefuse.fusion.ordering import merge_elementwise, order_for_memory
+from edgefuse.fusion.merging import merge_elementwise
+from edgefuse.fusion.ordering import order_for_memory
 from edgefuse.fusion.overwriting import overwrite_carried, overwrite_dead_inputs
 from edgefuse.fusion.placement import Placement, copy_of, place, turned_outputs
 from edgefuse.graph import Graph, Node, Value, add_node, rewrite

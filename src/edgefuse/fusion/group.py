@@ -101,6 +101,17 @@ class Fused:
             value = self.homes[value].parent
         return value
 
+    def pieces(self, value: Value) -> Iterator[Value]:
+        """The tensors whose stores make up `value`: itself, unless it is joined in place."""
+        pending = [value]
+        while pending:
+            part = pending.pop()
+            home = self.homes.get(part.inputs[0]) if isinstance(part.op, P.Concat) else None
+            if home is not None and home.parent is part:
+                pending.extend(part.inputs)
+            else:
+                yield part
+
     def room(self, tensors: Iterable[Value]) -> int:
         """The scratch that a kernel over `tensors` can have, within a tenth over `heaviest`."""
         held = set(map(self.root, tensors)) - {*self.inputs, *self.outputs}

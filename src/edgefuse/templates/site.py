@@ -6,13 +6,9 @@ an anchor's input, at any index, and hands each finished element to `store`.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 from edgefuse import expr as E
 from edgefuse.dtypes import Array, DType, dtype_of
@@ -20,15 +16,13 @@ from edgefuse.expr import Dim, Expr
 from edgefuse.fusion import Group, Storage
 from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
-from edgefuse.graph.elements import INLINABLE, Load, element
+from edgefuse.graph.elements import Load, element
 from edgefuse.kernel import ir
 from edgefuse.kernel.builder import Builder
 from edgefuse.options import Options
 from edgefuse.reference import fold
 from edgefuse.target import Target
-
-_SMALL_CONSTANT = 1 << 14
-"""Elements up to which a constant is always folded and stored as it is."""
+from edgefuse.templates.constants import SMALL_CONSTANT, aligned, is_expanded
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,17 +43,6 @@ class Scratch:
 
 
 Backing = Value | Packed | Scratch
-
-
-def is_expanded(value: Value, depth: int = 6) -> bool:
-    """Whether a constant is much larger than what it is computed from, as a broadcast or
-    dequantized one is. Kernels then compute it as they read it."""
-    if E.hint(value.size) <= _SMALL_CONSTANT or not isinstance(value.op, INLINABLE) or not depth:
-        return False
-    sources = sum(E.hint(x.nbytes) for x in value.inputs)
-    return 1.5 * sources < E.hint(value.nbytes) or any(
-        is_expanded(x, depth - (not isinstance(value.op, P.View))) for x in value.inputs
-    )
 
 
 class Site:
@@ -147,7 +130,7 @@ class Site:
         """A buffer that holds `data` in row-major order: packed weights, computed from `source`."""
         data = aligned(data)
         bounds = None
-        if data.dtype.kind in "iu" and 0 < data.size <= _SMALL_CONSTANT:
+        if data.dtype.kind in "iu" and 0 < data.size <= SMALL_CONSTANT:
             bounds = (int(data.min()), int(data.max()))
         return self._buffer(stem, dtype_of(data.dtype), False, Packed(data, source), bounds)
 
@@ -209,21 +192,6 @@ class Site:
             return backing.data.nbytes >= 1 << 30
         count = backing.count if isinstance(backing, Scratch) else backing.size
         return count * buffer.dtype.itemsize >= 1 << 30 or E.volume(self.group.domain) >= 1 << 30
-
-
-def empty_aligned(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
-    nbytes = math.prod(shape) * dtype.itemsize
-    raw = np.empty(nbytes + 64, np.uint8)
-    return raw[-raw.ctypes.data % 64 :][:nbytes].view(dtype).reshape(shape)
-
-
-def aligned(data: Array) -> Array:
-    """`data` as a dense array that starts on a cache line."""
-    if data.flags.c_contiguous and data.ctypes.data % 64 == 0:
-        return data
-    result = empty_aligned(data.shape, data.dtype)
-    result[...] = data
-    return result
 
 
 class _Reader:

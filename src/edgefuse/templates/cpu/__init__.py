@@ -8,6 +8,7 @@ from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.options import Options
 from edgefuse.target import Target
+from edgefuse.templates.constants import is_expanded
 from edgefuse.templates.cpu import attention, bands, dots, transposes
 from edgefuse.templates.cpu.bands import Bands
 from edgefuse.templates.cpu.layer import Layer
@@ -15,7 +16,7 @@ from edgefuse.templates.cpu.products import Products
 from edgefuse.templates.cpu.rings import least_ring_bytes
 from edgefuse.templates.cpu.winograd import Winograd, choose_scheme, has_room
 from edgefuse.templates.links import ends_attention
-from edgefuse.templates.site import Site, is_expanded
+from edgefuse.templates.site import Site
 
 _NARROW_IMAGE = 7
 _SMALL_WEIGHTS = 1 << 19

@@ -17,15 +17,9 @@ from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.templates.cpu import tiles
 from edgefuse.templates.cpu.forms import Form
-from edgefuse.templates.cpu.layer import (
-    Layer,
-    Sink,
-    expected,
-    round_up,
-    thread_room,
-    thread_scratch,
-)
-from edgefuse.templates.cpu.operands import Staged
+from edgefuse.templates.cpu.layer import Layer, Sink, expected, round_up
+from edgefuse.templates.cpu.operands import StagedWeights
+from edgefuse.templates.cpu.scratch import thread_room, thread_scratch
 from edgefuse.templates.cpu.sums import Product
 from edgefuse.templates.links import is_attention, row_point
 from edgefuse.templates.rows import spans_row
@@ -113,7 +107,7 @@ class Attention:
     def _product(
         self, layer: Layer, tile: tiles.Tile, load: Callable[..., Expr], sink: Sink
     ) -> None:
-        weights, head = Staged(self.site, layer, _FORM, tile, self.tasks), self._head
+        weights, head = StagedWeights(self.site, layer, _FORM, tile, self.tasks), self._head
         product = Product(self.site, _FORM, tile, weights, layer.y.shape[-1], (), layer.depth)
 
         def panel(column: Expr, width: Dim | Expr) -> None:

@@ -16,9 +16,10 @@ from edgefuse.options import Options
 from edgefuse.target import Target
 from edgefuse.templates.cpu.dense import Dense, Narrow
 from edgefuse.templates.cpu.depthwise import Depthwise
-from edgefuse.templates.cpu.layer import Layer, Sink, thread_room
+from edgefuse.templates.cpu.layer import Layer, Sink
 from edgefuse.templates.cpu.products import split_work
 from edgefuse.templates.cpu.rings import padded_width
+from edgefuse.templates.cpu.scratch import thread_room
 from edgefuse.templates.cpu.stages import Division, Stage
 from edgefuse.templates.cpu.winograd import choose_scheme
 from edgefuse.templates.site import Site

@@ -11,8 +11,9 @@ from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.reference import fold
 from edgefuse.templates.cpu import tiles
-from edgefuse.templates.cpu.layer import Layer, Sink, thread_scratch
+from edgefuse.templates.cpu.layer import Layer, Sink
 from edgefuse.templates.cpu.operands import pack
+from edgefuse.templates.cpu.scratch import thread_scratch
 from edgefuse.templates.cpu.stages import Division, Stage
 from edgefuse.templates.cpu.sums import Product
 from edgefuse.templates.site import Site

@@ -9,8 +9,9 @@ from edgefuse.expr import Expr
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.reference import fold
+from edgefuse.templates.constants import pad_axis
 from edgefuse.templates.cpu import tiles
-from edgefuse.templates.cpu.layer import Layer, Sink, pad_axis, round_up
+from edgefuse.templates.cpu.layer import Layer, Sink, round_up
 from edgefuse.templates.cpu.stages import Division, Stage
 from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import vector_loop

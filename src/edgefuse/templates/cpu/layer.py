@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from edgefuse import expr as E
-from edgefuse.dtypes import Array, DType
+from edgefuse.dtypes import Array
 from edgefuse.expr import Dim, Expr
 from edgefuse.fusion import Group
 from edgefuse.graph import Node, Value
@@ -121,29 +121,6 @@ def round_up(size: Dim, multiple: int) -> Dim:
     return E.ceil_div(size, multiple) * multiple
 
 
-def pad_axis(data: Array, axis: int, multiple: int) -> Array:
-    """`data` with zeros after it, up to a multiple along `axis`."""
-    missing = -data.shape[axis] % multiple
-    if not missing:
-        return data
-    return np.pad(data, [(0, missing if n == axis % data.ndim else 0) for n in range(data.ndim)])
-
-
 def is_dense(x: Expr) -> bool:
     """Whether each vector that `x` loads is one stretch of memory."""
     return all(map(ir.is_contiguous, ir.loads(x)))
-
-
-def thread_room(site: Site, wanted: int) -> int:
-    """The `wanted` bytes of scratch for each thread, or as many as the arena has to spare."""
-    return min(wanted, site.room // site.options.threads)
-
-
-def thread_scratch(
-    site: Site, stem: str, dtype: DType, count: Dim, tasks: int
-) -> tuple[ir.Buffer, Expr]:
-    """Scratch, and where this thread's `count` elements start. A vector may be read past them."""
-    threads, line = site.options.threads, 64 // dtype.itemsize
-    share = round_up(count, line) + line
-    owner = ir.group_id(0, E.const(tasks)) if tasks < threads else ir.thread_id(threads)
-    return site.scratch(stem, dtype, share * min(tasks, threads)), owner * share

@@ -13,10 +13,12 @@ from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.reference import fold
+from edgefuse.templates.constants import empty_aligned, is_expanded, pad_axis
 from edgefuse.templates.cpu.forms import Form
-from edgefuse.templates.cpu.layer import Layer, is_dense, pad_axis, thread_scratch
+from edgefuse.templates.cpu.layer import Layer, is_dense
+from edgefuse.templates.cpu.scratch import thread_scratch
 from edgefuse.templates.cpu.tiles import Tile
-from edgefuse.templates.site import Site, empty_aligned, is_expanded
+from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import vector_loop
 
 
@@ -39,7 +41,7 @@ class Weights(ABC):
         return
 
 
-class Packed(Weights):
+class PackedWeights(Weights):
     """Constants as `[group][panel][step][column]`, with a word of the form at each place."""
 
     def __init__(
@@ -84,7 +86,7 @@ def _in_panels(data: Array, width: int) -> Array:
     return packed
 
 
-def pack(site: Site, layer: Layer, form: Form, tile: Tile, run: int) -> Packed:
+def pack(site: Site, layer: Layer, form: Form, tile: Tile, run: int) -> PackedWeights:
     """The layer's weights for sums that go `run` terms at a time."""
     data = form.weights(fold(layer.w)).reshape(*E.hints(layer.w.shape[:2]), -1, run)
     start = form.start(data, layer.biased[1])
@@ -95,7 +97,7 @@ def pack(site: Site, layer: Layer, form: Form, tile: Tile, run: int) -> Packed:
     words = data.reshape(groups, columns, -1)
     packed, steps = _in_panels(words, tile.width), words.shape[2]
     start = None if start is None else pad_axis(start, 1, tile.lanes)
-    return Packed(site, form, packed, steps, start, layer.w)
+    return PackedWeights(site, form, packed, steps, start, layer.w)
 
 
 def transposed(vectors: list[Expr]) -> list[Expr]:
@@ -127,7 +129,7 @@ def _integers_of(w: Value) -> tuple[Value, Array] | None:
     return source, data.reshape(*E.hints(w.shape[:2]), -1)
 
 
-class Staged(Weights):
+class StagedWeights(Weights):
     """For activations, and weights that stay quantized: copies each panel to the thread's scratch,
     unless it can be read where it is."""
 

@@ -8,8 +8,9 @@ from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.templates.cpu import tiles
 from edgefuse.templates.cpu.forms import choose_form
-from edgefuse.templates.cpu.layer import Layer, expected, round_up, thread_room, thread_scratch
-from edgefuse.templates.cpu.operands import Staged, Weights, pack
+from edgefuse.templates.cpu.layer import Layer, expected, round_up
+from edgefuse.templates.cpu.operands import StagedWeights, Weights, pack
+from edgefuse.templates.cpu.scratch import thread_room, thread_scratch
 from edgefuse.templates.cpu.sums import Product
 from edgefuse.templates.generic import window_taps
 from edgefuse.templates.site import Site
@@ -58,7 +59,7 @@ class Products:
         if packed:
             weights = pack(site, layer, form, self.tile, int(layer.depth))
         else:
-            weights = Staged(site, layer, form, self.tile, self.tasks)
+            weights = StagedWeights(site, layer, form, self.tile, self.tasks)
         self.product = Product(site, form, self.tile, weights, self.columns, (), layer.depth)
         rows_held = self.block * self.tile.rows
         if self.stride is None:

@@ -14,7 +14,8 @@ from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.target import Target
 from edgefuse.templates.cpu.forms import Form, choose_form
-from edgefuse.templates.cpu.layer import Layer, is_dense, round_up, thread_scratch
+from edgefuse.templates.cpu.layer import Layer, is_dense, round_up
+from edgefuse.templates.cpu.scratch import thread_scratch
 from edgefuse.templates.cpu.tiles import MOST_POINTERS
 from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import vector_loop

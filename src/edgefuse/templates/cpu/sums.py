@@ -11,8 +11,9 @@ from edgefuse import expr as E
 from edgefuse.dtypes import I8, I32
 from edgefuse.expr import Dim, Expr
 from edgefuse.kernel import ir
+from edgefuse.templates.constants import pad_axis
 from edgefuse.templates.cpu.forms import Form
-from edgefuse.templates.cpu.layer import pad_axis, round_up
+from edgefuse.templates.cpu.layer import round_up
 from edgefuse.templates.cpu.operands import Weights
 from edgefuse.templates.cpu.tiles import Tile, by_lane
 from edgefuse.templates.site import Site

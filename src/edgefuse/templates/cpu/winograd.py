@@ -17,13 +17,15 @@ from edgefuse.expr import Expr
 from edgefuse.kernel import ir
 from edgefuse.reference import fold
 from edgefuse.target import Target
+from edgefuse.templates.constants import empty_aligned, pad_axis
 from edgefuse.templates.cpu import tiles
 from edgefuse.templates.cpu.forms import Form
-from edgefuse.templates.cpu.layer import Layer, pad_axis, thread_room, thread_scratch
-from edgefuse.templates.cpu.operands import Packed
+from edgefuse.templates.cpu.layer import Layer
+from edgefuse.templates.cpu.operands import PackedWeights
 from edgefuse.templates.cpu.products import split_work
+from edgefuse.templates.cpu.scratch import thread_room, thread_scratch
 from edgefuse.templates.cpu.sums import Product
-from edgefuse.templates.site import Site, empty_aligned
+from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import count_tasks, shape_text, share, task_loop, vector_loop
 
 Transform = Callable[[Sequence[Expr]], list[Expr]]
@@ -139,7 +141,7 @@ class Winograd:
         else:
             self.blocks = E.ceil_div(self.count, self.block)
 
-        weights = Packed(site, form, self._transformed_weights(), self.inputs, None, layer.w)
+        weights = PackedWeights(site, form, self._transformed_weights(), self.inputs, None, layer.w)
         self.product = Product(site, form, tile, weights, 0, (), self.inputs)
         bias = layer.biased[1]
         self.bias = None if bias is None else site.constant("bias", bias)

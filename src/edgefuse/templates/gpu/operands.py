@@ -19,10 +19,11 @@ from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.reference import fold
+from edgefuse.templates.constants import is_expanded
 from edgefuse.templates.generic import window_taps
 from edgefuse.templates.gpu.arithmetic import MMA_TF32, as_half, choose_arithmetic, signed_zero
 from edgefuse.templates.gpu.tiles import Problem
-from edgefuse.templates.site import Site, is_expanded
+from edgefuse.templates.site import Site
 
 _TF32_NUDGE = 1 + 0.72 * 2.0**-11
 """Tensor cores cut a float short. Growing it first by half a step, on average, rounds it."""

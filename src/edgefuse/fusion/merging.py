@@ -1,0 +1,53 @@
+"""Joins groups that have no anchor, so that one kernel does the elementwise work of several."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from edgefuse import expr as E
+from edgefuse.fusion.epilogues import MOST_BUFFERS
+from edgefuse.fusion.group import Fused, Group
+from edgefuse.graph import Value
+
+_MOST_NODES = 64
+
+
+def merge_elementwise(groups: Sequence[Group], fused: Fused, forced: set[Value]) -> list[Group]:
+    """Joins anchorless groups of one shape that feed each other or read the same tensor."""
+    kept: list[Group] = []
+    position: dict[Value, int] = {}
+    latest: dict[tuple[E.Expr, ...], int] = {}
+    for group in groups:
+        at = len(kept)
+        if not group.anchors:
+            needs = [position.get(p, -1) for x in group.reads for p in fused.pieces(x)]
+            candidate = latest.get(E.exprs(group.domain), -1)
+            in_time = candidate >= max([0, *needs])
+            if in_time and _mergeable(kept[candidate], group, needs.count(candidate)):
+                at = candidate
+            latest[E.exprs(group.domain)] = at
+        position.update(dict.fromkeys(group.stored, at))
+        if at == len(kept):
+            kept.append(group)
+        else:
+            kept[at].members.update(group.members)
+            kept[at].stored += group.stored
+            kept[at].nodes += group.nodes
+            kept[at].add_reads(group)
+    read = {value for group in kept for value in group.reads}
+    for group in kept:
+        if not group.anchors:
+            fused.in_memory -= {y for y in group.stored if y not in read and y not in forced}
+            group.stored = [y for y in group.stored if y in fused.in_memory]
+    return kept
+
+
+def _mergeable(first: Group, second: Group, parts_needed: int) -> bool:
+    fed = [x for x in second.reads if x in first.members]
+    return (
+        len(fed) == parts_needed
+        and all(second.reads[x] == {()} for x in fed)
+        and bool(fed or first.reads.keys() & second.reads.keys())
+        and len(first.nodes) + len(second.nodes) <= _MOST_NODES
+        and sum(len(g.reads) + len(g.stored) for g in (first, second)) <= MOST_BUFFERS
+    )
