@@ -50,13 +50,8 @@ def _name(value: Value | None) -> str:
 
 class _Assembler:
     def __init__(self, storage: Storage, target: Target, options: Options, keep: Keep) -> None:
-        self.keep = keep
-        self.storage, self.fused, self.target, self.options = (
-            storage,
-            storage.fused,
-            target,
-            options,
-        )
+        self.storage, self.fused = storage, storage.fused
+        self.target, self.options, self.keep = target, options, keep
         self.codes: dict[Code, int] = {}
         self.tensors: list[TensorRecord] = []
         self.ids: dict[Backing, int] = {}
@@ -176,7 +171,8 @@ class _Assembler:
             for kernel in site.kernels
         ]
         nodes = [node for part in group.chain() for node in part.nodes]
-        nodes += [self.fused.homes[y].parent.node for y in group.stored if self._is_piece(y)]  # type: ignore[misc]
+        wholes = [self.fused.homes[y].parent.node for y in group.stored if y in self.fused.homes]
+        nodes += [node for node in wholes if node and isinstance(node.op, P.Concat)]
         origins = tuple(dict.fromkeys(name for node in nodes for name in node.origin))
         traffic = sum(
             x.size * self.storage.dtype(x).itemsize for x in (*group.reads, *group.stored)
@@ -190,13 +186,11 @@ class _Assembler:
         self.groups.append(
             GroupRecord(name, origins, *work, tuple(sorted(used - writes)), tuple(sorted(writes)))
         )
+        # Keys would keep every packed array alive, even those that `keep` has replaced.
         for backing in site.backing.values():
             if isinstance(backing, Packed):
                 self.ids.pop(backing, None)
         return launches
-
-    def _is_piece(self, y: Value) -> bool:
-        return y in self.fused.homes and isinstance(self.fused.homes[y].parent.op, P.Concat)
 
     def _code(self, kernel: ir.Kernel) -> int:
         """Equal kernels are printed alike, and so share one name and one compilation."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from edgefuse.fusion.epilogues import MOST_BUFFERS
-from edgefuse.fusion.group import Fused, Group, Path
+from edgefuse.fusion.group import Fused, Group, Reads
 from edgefuse.graph import Value
 
 
@@ -18,15 +18,30 @@ class Chaining:
     accepts: Callable[[Group, Group, Value], bool]
     """Whether the first group can run inside the second, passing it this tensor."""
     scratch: Callable[[Group], int]
-    """The least bytes that the chain which ends in this group needs, beside its tensors."""
+    """About how many bytes the chain that ends in this group needs, beside its tensors."""
 
 
 def link_chains(
     groups: Sequence[Group], fused: Fused, forced: set[Value], chaining: Chaining
 ) -> list[Group]:
+    """The groups that still have a kernel of their own."""
+    for group, reads in reversed(_link(groups, forced, chaining).items()):
+        first = group.upstream
+        assert first is not None and first.result is not None
+        # Only a whole chain shows what it needs: a last layer that shrinks its input may save it.
+        if group.result is None and _outgrows_arena(group, first, reads, fused, chaining):
+            group.upstream, group.reads = None, reads
+            first.stored, first.result = [first.result], None
+        else:
+            fused.in_memory.remove(first.result)
+    return [group for group in groups if group.result is None]
+
+
+def _link(groups: Sequence[Group], forced: set[Value], chaining: Chaining) -> dict[Group, Reads]:
+    """Makes every link that a template accepts. Gives what each linked reader read before."""
     readers = Counter(value for group in groups for value in group.reads)
     writer = {group.stored[0]: group for group in groups if len(group.stored) == 1}
-    own_reads: dict[Group, dict[Value, set[Path]]] = {}
+    own_reads: dict[Group, Reads] = {}
     for group in groups:
         for value in group.reads:
             first = writer.get(value)
@@ -42,17 +57,14 @@ def link_chains(
                 group.reads = {x: paths for x, paths in group.reads.items() if x is not value}
                 group.add_reads(first)
                 break
+    return own_reads
 
-    # Only a whole chain shows what it needs: a last layer that shrinks its input may save it.
-    for group, reads in reversed(own_reads.items()):
-        first = group.upstream
-        assert first is not None and first.result is not None
-        apart = fused.room((*first.reads, first.result)), fused.room((*reads, *group.stored))
-        if group.result is None and (
-            fused.room((*group.reads, *group.stored)) - chaining.scratch(group) < min(0, *apart)
-        ):
-            group.upstream, group.reads = None, reads
-            first.stored, first.result = [first.result], None
-        else:
-            fused.in_memory.remove(first.result)
-    return [group for group in groups if group.result is None]
+
+def _outgrows_arena(
+    last: Group, before: Group, own_reads: Reads, fused: Fused, chaining: Chaining
+) -> bool:
+    """Whether the chain is short of room, and shorter than either part is without its last link."""
+    assert before.result is not None
+    together = fused.room((*last.reads, *last.stored)) - chaining.scratch(last)
+    apart = fused.room((*before.reads, before.result)), fused.room((*own_reads, *last.stored))
+    return together < min(0, *apart)

@@ -14,6 +14,7 @@ from edgefuse.graph.elements import Load
 
 Path: TypeAlias = tuple[object, ...]
 """How a group gets from its own coordinates to a tensor's. The empty path is the identity."""
+Reads: TypeAlias = dict[Value, set[Path]]
 
 
 def _bytes(tensors: Iterable[Value]) -> int:
@@ -34,7 +35,7 @@ class Group:
     members: dict[Value, P.Index] = field(default_factory=dict)
     """Each member's index, in terms of `axes_of(domain)`."""
     stored: list[Value] = field(default_factory=list)
-    reads: dict[Value, set[Path]] = field(default_factory=dict)
+    reads: Reads = field(default_factory=dict)
     """The tensors that it loads from memory, constants apart."""
     nodes: list[Node] = field(default_factory=list)
     upstream: Group | None = None

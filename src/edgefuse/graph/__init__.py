@@ -1,4 +1,4 @@
-"""The graph: tensors, a dozen primitives, and the trace that builds them."""
+"""The graph: tensors, the primitives, and the trace that builds them."""
 
 from edgefuse.graph.graph import Graph, ancestors, clone, detach, rewrite
 from edgefuse.graph.trace import (

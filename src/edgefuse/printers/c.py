@@ -205,8 +205,6 @@ class _Printer:
                 self._block(branch.otherwise)
 
     def _instruction(self, instruction: ir.Instruction) -> None:
-        if instruction.name == "prefetch":  # A GPU hides latency with its other work-items.
-            return
         texts = self._texts([lane for arg in instruction.args for lane in self.split(arg)])
         results = [name for register in instruction.results for name in self._names(register)]
         args = [text.within(PREFIX) for text in texts]

@@ -20,7 +20,7 @@ _ARITHMETIC = {"add": ("+", SUM), "sub": ("-", SUM), "mul": ("*", PRODUCT)}
 _ARITHMETIC |= {"div": ("/", PRODUCT), "rem": ("%", PRODUCT)}
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "=="}
 _BITWISE = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
-_LOGICAL = {"and": "&&", "or": "||", "xor": "!="}
+_LOGICAL = {"and": "&&", "or": "||"}
 _FLOAT_FUNCTIONS = {"abs": "fabs", "rem": "fmod"}
 
 

@@ -52,8 +52,8 @@ class Site:
         storage: Storage,
         target: Target,
         options: Options,
-        choice: int = 0,
-        room: int = 1 << 62,
+        choice: int,
+        room: int,
     ) -> None:
         self.group, self.storage, self.target, self.options = group, storage, target, options
         self.room = room
@@ -100,7 +100,8 @@ class Site:
     ) -> None:
         """Runs the epilogue at a point of the domain, given the anchor's output or outputs there.
 
-        Every lane of the point must be in range, and no point is stored twice.
+        Every lane of the point must be in range. An anchor's tiles may overlap, but a group without
+        one stores each point once: it may be overwriting its input.
         """
         if isinstance(results, Expr):
             results = {self.group.anchors[0].output: results}

@@ -1,4 +1,4 @@
-"""Measures each template's candidates on the device, and keeps the fastest that are right."""
+"""Measures each GPU template's candidates on the device, and keeps the fastest that are right."""
 
 from edgefuse.tuner.search import tune
 

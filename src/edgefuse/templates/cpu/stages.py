@@ -25,6 +25,8 @@ class Division:
 
 
 class Stage(ABC):
+    """One layer of a band."""
+
     def __init__(self, site: Site, layer: Layer, division: Division, first: bool) -> None:
         self.site, self.layer, self.rows, self.parts = site, layer, division.rows, division.parts
         self.form, self.part = choose_form(layer, site.target, packed=True), E.ZERO

@@ -1,4 +1,4 @@
-"""3x3 convolutions with a quarter of the multiplications, by Winograd's minimal filtering.
+"""3x3 convolutions with up to four times fewer multiplications, by Winograd's minimal filtering.
 
 Squares of the input are transformed, multiplied by the transformed weights as one matrix product
 for each position in the square, and transformed back. The error is about 1e-5 of the output.

@@ -66,9 +66,8 @@ class Weights:
         if operands.arithmetic.is_packed:
             padded = padded.view(np.int32)
         outer = (groups * self._tiles, tile.column_items)
-        if (
-            tile.is_matrix
-        ):  # Two columns share two slots, word about, as the instruction takes them.
+        if tile.is_matrix:
+            # Two columns share two slots, word about, as the instruction takes them.
             split = padded.reshape(*outer, tile.item_columns // 2, 2, chunks // 4, 4, 2, 2)
             return split.transpose(0, 4, 2, 6, 1, 5, 7, 3).copy()
         near = self.seat.neighbours

@@ -22,7 +22,7 @@ MOST_CANDIDATES = 24
 
 @dataclass(frozen=True)
 class Problem:
-    """`groups` products of `rows` by `columns`, summed over `chunks`, at today's sizes."""
+    """`groups` products of `rows` by `columns`, summed over `chunks`, at the current sizes."""
 
     arithmetic: Arithmetic
     groups: int
