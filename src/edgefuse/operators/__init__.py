@@ -4,17 +4,7 @@ Import as `from edgefuse import operators as ops`. Each checks its shapes and ra
 """
 
 from edgefuse.operators.control import check, cond, loop, unrolled_loop, variable
-from edgefuse.operators.convolution import (
-    average_pool,
-    channels_first,
-    channels_last,
-    conv,
-    conv_transpose,
-    matmul,
-    pool,
-    sliding_window,
-    window_counts,
-)
+from edgefuse.operators.convolution import conv, conv_transpose, matmul
 from edgefuse.operators.elementwise import (
     binary,
     bitcast,
@@ -36,6 +26,7 @@ from edgefuse.operators.elementwise import (
     softplus,
     unary,
     where,
+    widened,
 )
 from edgefuse.operators.indexing import (
     checked_index,
@@ -70,11 +61,14 @@ from edgefuse.operators.movement import (
     unstack,
     with_axis,
 )
+from edgefuse.operators.pooling import average_pool, pool, window_counts
 from edgefuse.operators.quantization import dequantize, quantize, rescale, saturate
 from edgefuse.operators.reduction import (
     arg_extreme,
     argsort,
+    log_of_sum,
     log_softmax,
+    log_sum_exp,
     mean,
     normalize,
     reduce,
@@ -82,17 +76,18 @@ from edgefuse.operators.reduction import (
     softmax,
 )
 from edgefuse.operators.sizes import data_of, example, from_sizes, host, is_known, sizes_of
+from edgefuse.operators.windows import channels_first, channels_last, sliding_window
 
 __all__ = [
     "arg_extreme", "argsort", "average_pool", "axes_in", "axis_of", "binary", "bitcast",
     "broadcast_to", "cast", "channels_first", "channels_last", "check", "checked_index", "clip",
     "concat", "cond", "conv", "conv_transpose", "data_of", "dequantize", "elu", "equal", "example",
     "expand_dims", "flip", "from_sizes", "full", "gather", "gather_nd", "gelu", "generate",
-    "hard_sigmoid", "hard_swish", "host", "iota", "is_known", "leaky_relu", "log_softmax", "loop",
-    "matmul", "maximum", "mean", "minimum", "move_axis", "normalize", "pad", "pad_from_border",
-    "pool", "quantize", "reduce", "relu", "resample", "rescale", "reshape", "saturate", "scan",
-    "scatter", "scatter_along", "scatter_nd", "sign", "sizes_of", "slice_axis", "sliding_window",
-    "softmax", "softplus", "split", "squeeze", "stack", "strided_slice", "table", "take",
-    "take_along", "tile", "transpose", "unary", "unrolled_loop", "unstack", "variable", "where",
-    "window_counts", "with_axis",
+    "hard_sigmoid", "hard_swish", "host", "iota", "is_known", "leaky_relu", "log_of_sum",
+    "log_softmax", "log_sum_exp", "loop", "matmul", "maximum", "mean", "minimum", "move_axis",
+    "normalize", "pad", "pad_from_border", "pool", "quantize", "reduce", "relu", "resample",
+    "rescale", "reshape", "saturate", "scan", "scatter", "scatter_along", "scatter_nd", "sign",
+    "sizes_of", "slice_axis", "sliding_window", "softmax", "softplus", "split", "squeeze", "stack",
+    "strided_slice", "table", "take", "take_along", "tile", "transpose", "unary", "unrolled_loop",
+    "unstack", "variable", "where", "widened", "window_counts", "with_axis",
 ]  # fmt: skip

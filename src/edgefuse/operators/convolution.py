@@ -1,25 +1,20 @@
-"""Matrix products, convolutions and pooling. Images are channels-last, of any rank."""
+"""Matrix products and convolutions. Images are channels-last, of any rank."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Literal
 
 from edgefuse import expr as E
-from edgefuse import limits
 from edgefuse.dtypes import I32, DType
 from edgefuse.errors import ModelError
-from edgefuse.expr import Dim, Expr
+from edgefuse.expr import Dim
 from edgefuse.graph import Value, broadcast_shapes, emit
 from edgefuse.graph import primitives as P
-from edgefuse.operators.elementwise import cast, full, generate
+from edgefuse.operators.elementwise import cast, full, widened
 from edgefuse.operators.movement import (
     broadcast_to,
     expand_dims,
     flip,
-    move_axis,
     pad,
     reshape,
     squeeze,
@@ -27,46 +22,7 @@ from edgefuse.operators.movement import (
     transpose,
     with_axis,
 )
-from edgefuse.operators.reduction import reduce
-
-Pads = Sequence[tuple[Dim, Dim]]
-Padding = Pads | Literal["valid", "same", "same_lower"]
-"""Amounts before and after each spatial axis. `same` puts an odd one after; `same_lower` before."""
-
-
-def sliding_window(
-    extents: E.Shape,
-    size: Sequence[Dim],
-    stride: Sequence[int] | None,
-    dilation: Sequence[int] | None,
-    padding: Padding,
-) -> tuple[P.Window, E.Shape]:
-    """A checked window over spatial `extents`, and the extents of the output."""
-    rank = len(extents)
-    parts = [tuple(map(int, [1] * rank if p is None else p)) for p in (size, stride, dilation)]
-    if any(len(part) != rank or min(part, default=1) < 1 for part in parts):
-        raise ModelError(
-            f"window {parts[0]}, stride {parts[1]} and dilation {parts[2]} must each be "
-            f"{rank} positive numbers"
-        )
-    window = P.Window(parts[0], parts[1], parts[2], (0,) * rank)
-    if isinstance(padding, str):
-        pads: list[tuple[Dim, Dim]] = []
-        for axis, extent in enumerate(extents):
-            needed = window.after(axis, extent, E.ceil_div(extent, window.stride[axis]))
-            total = 0 if padding == "valid" else int(E.larger(needed, 0))
-            lead = (total + (padding == "same_lower")) // 2
-            pads.append((lead, total - lead))
-        padding = pads
-    if len(padding) != rank or any(amount < 0 for pair in padding for amount in pair):
-        raise ModelError(f"padding {padding} does not fit {rank} spatial axes")
-    shape = []
-    for axis, (extent, amounts) in enumerate(zip(extents, padding, strict=True)):
-        room = extent + sum(amounts) - window.span(axis)
-        if room < -window.stride[axis]:
-            raise ModelError(f"a window of {window.size} does not fit an input of {extents}")
-        shape.append(room // window.stride[axis] + 1)
-    return replace(window, before=tuple(pair[0] for pair in padding)), tuple(shape)
+from edgefuse.operators.windows import Padding, sliding_window
 
 
 def _contract(x: Value, w: Value, op: P.Contract, spatial: E.Shape, dtype: DType | None) -> Value:
@@ -84,7 +40,7 @@ def _contract(x: Value, w: Value, op: P.Contract, spatial: E.Shape, dtype: DType
     shape = (x.shape[0], *spatial, *w.shape[:2])
     if x.size == 0 or w.size == 0 or E.volume(shape) == 0:
         return full(shape, 0, dtype)
-    operands = [cast(value, value.dtype.wide) for value in (x, w)]
+    operands = [widened(value) for value in (x, w)]
     return cast(emit(op, operands, shape, x.dtype.wide if dtype.is_float else dtype), dtype)
 
 
@@ -215,79 +171,3 @@ def _split_phases(w: Value, axis: int, stride: int, dilation: int, zero: int) ->
         w = grown(reshape(spread, with_axis(w.shape, axis, -1)), axis, 1 - dilation)
     w = grown(w, axis, -w.shape[axis] % stride)
     return reshape(w, (*w.shape[:axis], w.shape[axis] // stride, stride, *w.shape[axis + 1 :]))
-
-
-def pool(
-    kind: P.ReduceKind,
-    x: Value,
-    size: Sequence[int],
-    *,
-    stride: Sequence[int] | None = None,
-    dilation: Sequence[int] | None = None,
-    padding: Padding = "valid",
-) -> Value:
-    """The `max`, `min` or `add` of each window. Padding takes no part."""
-    if x.ndim < 3:
-        raise ModelError(f"cannot pool a tensor of shape {x.shape}")
-    window, spatial = sliding_window(x.shape[1:-1], size, stride, dilation, padding)
-    shape = (x.shape[0], *spatial, x.shape[-1])
-    if E.volume(shape) == 0 or x.size == 0:
-        return full(shape, 0, x.dtype)
-    window = _bounded(window, x.shape[1:-1], spatial)
-    whole = E.exprs(x.shape[1:-1]) == E.exprs(window.size) and set(window.dilation) == {1}
-    if whole and E.volume(spatial) == 1 and not any(window.before):
-        return reduce(kind, x, range(1, x.ndim - 1))
-    wide = x.dtype.wide
-    return cast(emit(P.Pool(kind, window), [cast(x, wide)], shape, wide), x.dtype)
-
-
-def _bounded(window: P.Window, extents: E.Shape, outputs: E.Shape) -> P.Window:
-    """A pool's window costs nothing in the file, so only this ties it to the input's size."""
-    if math.prod(window.size) > limits.MAX_WINDOW_TAPS:
-        extents, outputs = tuple(map(int, extents)), tuple(map(int, outputs))
-    window, _ = window.cropped(extents, outputs)
-    taps = math.prod(window.size)
-    if taps > limits.MAX_WINDOW_TAPS and taps > E.volume(2 * n for n in extents):
-        raise ModelError(
-            f"a window of {window.size} is mostly padding on an input of {extents}; the limit for "
-            f"those is {limits.MAX_WINDOW_TAPS:,} taps"
-        )
-    return window
-
-
-def window_counts(window: P.Window, extents: E.Shape, outputs: E.Shape, dtype: DType) -> Value:
-    """How many taps of each window fall inside spatial `extents`, as `(*outputs, 1)`."""
-
-    def count(*at: Expr) -> Expr:
-        total = E.ONE
-        for axis, extent in enumerate(extents):
-            start, step = window.position(axis, at[axis], 0), window.dilation[axis]
-            first = E.maximum((step - 1 - start) // step, 0)
-            last = E.minimum((extent - 1 - start) // step + 1, window.size[axis])
-            total *= E.maximum(last - first, 0)
-        return total.cast(dtype)
-
-    return generate((*outputs, 1), count)
-
-
-def average_pool(
-    x: Value,
-    size: Sequence[int],
-    *,
-    stride: Sequence[int] | None = None,
-    dilation: Sequence[int] | None = None,
-    padding: Padding = "valid",
-) -> Value:
-    """The mean of each window's elements that are not padding."""
-    wide = cast(x, x.dtype.wide)
-    total = pool("add", wide, size, stride=stride, dilation=dilation, padding=padding)
-    window, spatial = sliding_window(x.shape[1:-1], size, stride, dilation, padding)
-    return cast(total / window_counts(window, x.shape[1:-1], spatial, wide.dtype), x.dtype)
-
-
-def channels_last(x: Value) -> Value:
-    return move_axis(x, 1, -1)
-
-
-def channels_first(x: Value) -> Value:
-    return move_axis(x, -1, 1)

@@ -27,6 +27,11 @@ def cast(x: Value, dtype: DType) -> Value:
     return apply(lambda a: a.cast(dtype), x, widen=False)
 
 
+def widened(x: Value) -> Value:
+    """`x` in the type that it is computed in: float32 for float16, for one."""
+    return cast(x, x.dtype.wide)
+
+
 def bitcast(x: Value, dtype: DType) -> Value:
     if x.dtype.itemsize != dtype.itemsize:
         raise ModelError(f"cannot reinterpret {x.dtype} as {dtype}: their sizes differ")

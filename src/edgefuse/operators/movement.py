@@ -143,7 +143,8 @@ def split(x: Value, sizes: Sequence[Dim], axis: int) -> list[Value]:
     axis = axis_of(axis, x.ndim)
     if any(size < 0 for size in sizes) or sum(sizes) != x.shape[axis]:
         raise ModelError(f"cannot split an axis of {x.shape[axis]} into {tuple(sizes)}")
-    parts, start = [], sum(sizes[:0])
+    parts = []
+    start: Dim = 0
     for size in sizes:
         parts.append(slice_axis(x, axis, start, start + size))
         start += size

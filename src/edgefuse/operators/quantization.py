@@ -7,7 +7,7 @@ from typing import Literal
 from edgefuse import expr as E
 from edgefuse.dtypes import F32, I32, DType
 from edgefuse.graph import Like, Value, apply, as_value
-from edgefuse.operators.elementwise import cast, clip, unary
+from edgefuse.operators.elementwise import cast, clip, unary, widened
 
 
 def rescale(x: Value, multiplier: Like, shift: Like, *, double: bool) -> Value:
@@ -25,7 +25,7 @@ def quantize(
     scaled: Value, zero_point: Like, dtype: DType, *, ties: Literal["even", "away"]
 ) -> Value:
     """Rounds floats that are already divided by the scale, adds the zero point and saturates."""
-    whole = unary("rint" if ties == "even" else "round", cast(scaled, scaled.dtype.wide))
+    whole = unary("rint" if ties == "even" else "round", widened(scaled))
     return saturate(whole + cast(as_value(zero_point), whole.dtype), dtype)
 
 

@@ -6,7 +6,8 @@ the same rows, so they fuse alike however a file spells them.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 
 from edgefuse import expr as E
 from edgefuse.dtypes import I32, I64, DType
@@ -14,7 +15,7 @@ from edgefuse.errors import ModelError
 from edgefuse.expr import Dim
 from edgefuse.graph import Value, apply, emit
 from edgefuse.graph import primitives as P
-from edgefuse.operators.elementwise import cast, full, iota, unary
+from edgefuse.operators.elementwise import cast, equal, full, iota, unary, where, widened
 from edgefuse.operators.movement import axes_in, axis_of, flip, move_axis, pad, slice_axis, squeeze
 
 Axes = Iterable[Dim] | None
@@ -38,7 +39,7 @@ def reduce(kind: P.ReduceKind, x: Value, axes: Axes = None, *, keepdims: bool = 
 
 def mean(x: Value, axes: Axes = None, *, keepdims: bool = True) -> Value:
     gone = _reduced(x, axes)
-    total = reduce("add", cast(x, x.dtype.wide), gone)
+    total = reduce("add", widened(x), gone)
     result = cast(total / E.volume(x.shape[axis] for axis in gone), x.dtype)
     return result if keepdims else squeeze(result, gone)
 
@@ -66,20 +67,33 @@ def arg_extreme(
 
 
 def softmax(x: Value, axis: int = -1) -> Value:
-    wide = cast(x, x.dtype.wide)
+    wide = widened(x)
     powers = unary("exp", wide - reduce("max", wide, [axis]))
     return cast(powers * (1 / reduce("add", powers, [axis])), x.dtype)
 
 
+def log_of_sum(terms: Value, axes: Sequence[int]) -> Value:
+    """The largest term of a softmax is 1. Kept apart, it cannot swallow the small ones."""
+    is_one = equal(terms, 1)
+    ones = reduce("add", cast(is_one, terms.dtype), axes)
+    rest = reduce("add", where(is_one, 0, terms), axes)
+    return where(ones > 0, unary("log1p", ones - 1 + rest), unary("log", rest))
+
+
+def log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    peak = apply(lambda a: E.select(abs(a) < math.inf, a, 0), reduce("max", x, axes))
+    return log_of_sum(unary("exp", x - peak), axes) + peak
+
+
 def log_softmax(x: Value, axis: int = -1) -> Value:
-    wide = cast(x, x.dtype.wide)
+    wide = widened(x)
     shifted = wide - reduce("max", wide, [axis])
-    return cast(shifted - unary("log", reduce("add", unary("exp", shifted), [axis])), x.dtype)
+    return cast(shifted - log_of_sum(unary("exp", shifted), [axis]), x.dtype)
 
 
 def normalize(x: Value, axes: Axes, epsilon: float, *, center: bool = True) -> Value:
     """Layer, instance and group norm without their scale and bias; RMS norm if not `center`."""
-    gone, wide = _reduced(x, axes), cast(x, x.dtype.wide)
+    gone, wide = _reduced(x, axes), widened(x)
     if center:
         wide = wide - mean(wide, gone)
     return cast(wide * (1 / unary("sqrt", mean(wide * wide, gone) + epsilon)), x.dtype)
@@ -102,7 +116,7 @@ def scan(
 
 def argsort(x: Value, axis: int, *, descending: bool, count: Dim | None = None) -> Value:
     """The int32 positions of the first `count` elements in a stable sort."""
-    rows = move_axis(cast(x, x.dtype.wide), axis, -1)
+    rows = move_axis(widened(x), axis, -1)
     count = rows.shape[-1] if count is None else count
     if not 0 <= count <= rows.shape[-1]:
         raise ModelError(f"cannot take {count} of {rows.shape[-1]} elements")

@@ -26,8 +26,6 @@ from edgefuse.importers.onnx.standard.attention import (
 )
 from edgefuse.importers.onnx.standard.convolution import with_bias
 from edgefuse.importers.onnx.standard.integers import quantized
-from edgefuse.importers.onnx.standard.normalization import widened
-from edgefuse.importers.onnx.standard.reductions import log_sum_exp
 
 
 def _allowed(mask: Value, batch: Dim, keys: Dim) -> Value:
@@ -212,11 +210,11 @@ def group_query_attention(
     biases = [penalty(allowed, wide)]
     if attention_bias is not None:
         unused = (0, keys - attention_bias.shape[3])
-        biases.append(ops.pad(widened(attention_bias), [(0, 0), (0, 0), (0, 0), unused]))
+        biases.append(ops.pad(ops.widened(attention_bias), [(0, 0), (0, 0), (0, 0), unused]))
     y, scores = attend(q, k, v, biases, scale, softcap)
     if sinks is not None or smooth_softmax == 1:  # One more term in the softmax's denominator.
-        sink = 0 if sinks is None else ops.reshape(widened(sinks), (num_heads, 1, 1))
-        y *= ops.unary("sigmoid", log_sum_exp(scores[2], [3]) - sink)
+        sink = 0 if sinks is None else ops.reshape(ops.widened(sinks), (num_heads, 1, 1))
+        y *= ops.unary("sigmoid", ops.log_sum_exp(scores[2], [3]) - sink)
     return ops.cast(merge_heads(y), q.dtype), k, v
 
 

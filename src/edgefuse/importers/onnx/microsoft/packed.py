@@ -10,7 +10,6 @@ from edgefuse.expr import Dim, Expr
 from edgefuse.graph import Value, apply
 from edgefuse.importers.onnx.registry import MICROSOFT, one_of, operator
 from edgefuse.importers.onnx.standard.convolution import with_bias
-from edgefuse.importers.onnx.standard.normalization import widened
 from edgefuse.importers.onnx.standard.quantization import spread
 
 _MOST_ROWS_IN_PLACE = 8
@@ -51,7 +50,7 @@ def matmul_n_bits(
         raise ModelError("the input g_idx is not supported")
     if b.dtype is not U8 or not a.ndim or a.shape[-1] != K or block_size <= 0 or block_size % 8:
         raise ModelError(f"cannot multiply {a} by {b}, with K = {K} in blocks of {block_size}")
-    x, shape = widened(a), (*a.shape[:-1], N)
+    x, shape = ops.widened(a), (*a.shape[:-1], N)
     if a.size == 0 or b.size == 0:
         return ops.cast(with_bias(ops.full(shape, 0, x.dtype), bias), a.dtype)
     rows, blocks, fields = a.size // K, E.ceil_div(K, block_size), 8 // bits
@@ -65,9 +64,8 @@ def matmul_n_bits(
         return ops.move_axis(ops.reshape(y, (N, blocks, inner, 1)), 0, -1)
 
     def weight(byte: Expr, position: Expr, zero: Expr, scale: Expr) -> Expr:
-        return (_field(byte, position, bits).cast(x.dtype) - zero.cast(x.dtype)) * scale.cast(
-            x.dtype
-        )
+        steps = _field(byte, position, bits).cast(x.dtype) - zero.cast(x.dtype)
+        return steps * scale.cast(x.dtype)
 
     positions = ops.iota((fields, 1), 0, I32)
     parts = by_block(b, block_size // fields), positions, by_block(zeros, 1), by_block(scales, 1)

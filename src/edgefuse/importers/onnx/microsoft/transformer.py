@@ -10,16 +10,12 @@ from edgefuse.errors import ModelError
 from edgefuse.graph import Value
 from edgefuse.importers.onnx.registry import MICROSOFT, operator
 from edgefuse.importers.onnx.standard.integers import quantized
-from edgefuse.importers.onnx.standard.normalization import (
-    layer_normalization,
-    rms_normalization,
-    widened,
-)
+from edgefuse.importers.onnx.standard.normalization import layer_normalization, rms_normalization
 
 
 def _total(x: Value, skip: Value, bias: Value | None) -> Value:
-    total = widened(x) + widened(skip)
-    return total if bias is None else total + widened(bias)
+    total = ops.widened(x) + ops.widened(skip)
+    return total if bias is None else total + ops.widened(bias)
 
 
 @operator("SkipLayerNormalization", domain=MICROSOFT)
@@ -86,7 +82,7 @@ def embed_layer_norm(
     mask_index_type: int = 1,
 ) -> tuple[Value, Value, Value]:
     tables, dtype = (word_table, position_table, segment_table), word_table.dtype
-    total = _embedded(tables, (words, positions, segments), lambda _, rows: widened(rows))
+    total = _embedded(tables, (words, positions, segments), lambda _, rows: ops.widened(rows))
     y = layer_normalization(total, scale, shift, epsilon=epsilon)[0]
     return ops.cast(y, dtype), _lengths(words, mask), ops.cast(total, dtype)
 

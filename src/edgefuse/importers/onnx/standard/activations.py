@@ -1,4 +1,4 @@
-"""Activations. They are written so that no input, however large, gives a NaN."""
+"""Activations. They are written so that no finite input, however large, gives a NaN."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from edgefuse.dtypes import BOOL, F32, I32
 from edgefuse.graph import Value, apply
 from edgefuse.importers.onnx.registry import choose, operator
 from edgefuse.importers.onnx.standard.movement import flatten
-from edgefuse.importers.onnx.standard.reductions import log_softmax
 
 operator("Relu")(ops.relu)
 operator("Softplus")(ops.softplus)
@@ -136,7 +135,7 @@ def _register_over_axis(name: str, function: Callable[[Value, int], Value]) -> N
 
 
 _register_over_axis("Softmax", ops.softmax)
-_register_over_axis("LogSoftmax", log_softmax)
+_register_over_axis("LogSoftmax", ops.log_softmax)
 _register_over_axis("Hardmax", _hardmax)
 
 

@@ -12,7 +12,6 @@ from edgefuse.errors import ModelError
 from edgefuse.expr import Dim
 from edgefuse.graph import Value
 from edgefuse.importers.onnx.registry import one_of, operator
-from edgefuse.importers.onnx.standard.normalization import widened
 
 
 def split_heads(x: Value, heads: Dim) -> Value:
@@ -61,7 +60,8 @@ def attend(
     q: Value, k: Value, v: Value, biases: Sequence[Value], scale: float | None, softcap: float = 0.0
 ) -> tuple[Value, list[Value]]:
     """The result, and the scores at each stage: scaled, capped, biased, and as probabilities."""
-    q, k, v = widened(q), _shared(widened(k), q.shape[1]), _shared(widened(v), q.shape[1])
+    q, k, v = map(ops.widened, (q, k, v))
+    k, v = _shared(k, q.shape[1]), _shared(v, q.shape[1])
     scaled = ops.matmul(q, ops.transpose(k, (0, 1, 3, 2))) * (scale or float(q.shape[3]) ** -0.5)
     capped = ops.unary("tanh", scaled / softcap) * softcap if softcap > 0 else scaled
     biased = capped + functools.reduce(Value.__add__, biases) if biases else capped
@@ -128,8 +128,8 @@ def attention(
 def rotated(x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
     """Rotates the first pairs of features of each head, by angles `(batch, tokens, pairs)`."""
     pairs, leading = cos.shape[-1], x.shape[:-1]
-    cos, sin = (ops.expand_dims(widened(y), [1]) for y in (cos, sin))
-    turned, rest = ops.split(widened(x), [2 * pairs, x.shape[-1] - 2 * pairs], -1)
+    cos, sin = (ops.expand_dims(ops.widened(y), [1]) for y in (cos, sin))
+    turned, rest = ops.split(ops.widened(x), [2 * pairs, x.shape[-1] - 2 * pairs], -1)
     axis, halves = (-1, (pairs, 2)) if interleaved else (-2, (2, pairs))
     a, b = ops.unstack(ops.reshape(turned, (*leading, *halves)), axis)
     turned = ops.reshape(ops.stack([a * cos - b * sin, a * sin + b * cos], axis), turned.shape)

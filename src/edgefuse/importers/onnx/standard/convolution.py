@@ -11,7 +11,7 @@ from edgefuse.errors import ModelError
 from edgefuse.expr import Dim, Expr
 from edgefuse.graph import Value
 from edgefuse.importers.onnx.registry import Ints, choose, one_of, operator
-from edgefuse.operators.convolution import Padding
+from edgefuse.operators.windows import Padding
 
 _AUTO_PADS: dict[str, Padding | None] = {
     "NOTSET": None,

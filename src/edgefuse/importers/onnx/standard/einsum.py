@@ -85,7 +85,7 @@ def einsum(*inputs: Value, equation: str) -> Value:
             raise ModelError(f'"{text}" does not fit shape {x.shape}')
         for label, size in zip(labels, x.shape, strict=True):
             (sizes[label],) = broadcast_shapes((sizes.get(label, 1),), (size,))
-        labelled.append((ops.cast(x, x.dtype.wide), labels))
+        labelled.append((ops.widened(x), labels))
     if not arrow:
         once = [n for n, count in Counter(left).items() if count == 1 and n.isalpha()]
         right = "..." + "".join(sorted(once))

@@ -20,9 +20,8 @@ def matmul(a: Value, b: Value) -> Value:
 def gemm_operands(a: Value, b: Value, flip_a: int, flip_b: int) -> tuple[Value, Value]:
     if b.ndim != 2:
         raise ModelError(f"its second input must be a matrix, not of shape {b.shape}")
-    return ops.move_axis(a, -1, -2) if flip_a and a.ndim > 1 else a, ops.transpose(
-        b
-    ) if flip_b else b
+    a = ops.move_axis(a, -1, -2) if flip_a and a.ndim > 1 else a
+    return a, ops.transpose(b) if flip_b else b
 
 
 @operator("Gemm")
@@ -73,6 +72,6 @@ def determinant(x: Value) -> Value:
         product *= ops.where(ops.equal(best, step), pivot, -pivot)
         return [matrix - factors * line(matrix, -2), product], []
 
-    first = [ops.cast(x, x.dtype.wide), ops.full((*batch, 1, 1), 1, x.dtype.wide)]
+    first = [ops.widened(x), ops.full((*batch, 1, 1), 1, x.dtype.wide)]
     (_, product), _ = ops.loop(eliminate, first, count=order)
     return ops.cast(ops.reshape(product, batch), x.dtype)

@@ -10,10 +10,6 @@ from edgefuse.importers.onnx.registry import Ints, one_of, operator
 from edgefuse.importers.onnx.tensors import element_type
 
 
-def widened(x: Value) -> Value:
-    return ops.cast(x, x.dtype.wide)
-
-
 def scaled(y: Value, scale: Value, bias: Value | None) -> Value:
     """`y * scale + bias` in the type and shape of `y`."""
     result = y * ops.cast(scale, y.dtype)
@@ -45,12 +41,12 @@ def batch_normalization(
         raise ModelError("training mode is not supported")
     scale, bias, mean, variance = (_per_channel(x, p) for p in (scale, bias, mean, variance))
     factor = scale / ops.unary("sqrt", variance + epsilon)
-    return ops.cast(scaled(widened(x), factor, bias - mean * factor), x.dtype)
+    return ops.cast(scaled(ops.widened(x), factor, bias - mean * factor), x.dtype)
 
 
 @operator("InstanceNormalization")
 def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    y = ops.normalize(widened(x), range(2, x.ndim), epsilon)
+    y = ops.normalize(ops.widened(x), range(2, x.ndim), epsilon)
     return ops.cast(scaled(y, _per_channel(x, scale), _per_channel(x, bias)), x.dtype)
 
 
@@ -66,7 +62,7 @@ def group_normalization(
     opset: int,
 ) -> Value:
     groups = (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:])
-    y = ops.normalize(ops.reshape(widened(x), groups), range(2, x.ndim + 1), epsilon)
+    y = ops.normalize(ops.reshape(ops.widened(x), groups), range(2, x.ndim + 1), epsilon)
     y = ops.reshape(y, x.shape) if opset >= 21 else y  # Before that, a scale is for a whole group.
     y = scaled(y, _per_channel(y, scale), _per_channel(y, bias))
     return ops.cast(ops.reshape(y, x.shape), x.dtype)
@@ -87,7 +83,7 @@ def layer_normalization(
     stash_type: int = 1,
 ) -> tuple[Value, Value, Value]:
     axes, stash = range(ops.axis_of(axis, x.ndim), x.ndim), element_type(stash_type)
-    wide = widened(x)
+    wide = ops.widened(x)
     mean = ops.mean(wide, axes)
     centered = wide - mean
     inverse = _inverse_deviation(centered, axes, epsilon)
@@ -99,7 +95,7 @@ def layer_normalization(
 def rms_normalization(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Value, Value]:
-    wide = widened(x)
+    wide = ops.widened(x)
     inverse = _inverse_deviation(wide, range(ops.axis_of(axis, x.ndim), x.ndim), epsilon)
     y = ops.cast(scaled(wide * inverse, scale, None), scale.dtype)
     return y, ops.cast(inverse, element_type(stash_type))
@@ -109,7 +105,7 @@ def rms_normalization(
 def mean_variance_normalization(
     x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9
 ) -> Value:
-    centered = widened(x) - ops.mean(widened(x), axes or None)
+    centered = ops.widened(x) - ops.mean(ops.widened(x), axes or None)
     deviation = ops.unary("sqrt", ops.mean(centered * centered, axes or None))
     return ops.cast(centered / (deviation + epsilon), x.dtype)
 
@@ -117,7 +113,7 @@ def mean_variance_normalization(
 @operator("LpNormalization")
 def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
     one_of("p", p, 1, 2)
-    wide = widened(x)
+    wide = ops.widened(x)
     norm = ops.reduce("add", abs(wide) if p == 1 else wide * wide, [axis])
     norm = norm if p == 1 else ops.unary("sqrt", norm)
     return ops.cast(apply(lambda a, n: E.select(n.eq(0), 0, a / n), wide, norm), x.dtype)
@@ -127,7 +123,7 @@ def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
 def local_response_normalization(
     x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
-    image = ops.channels_last(widened(x))
+    image = ops.channels_last(ops.widened(x))
     squares = ops.reshape(image * image, (E.volume(image.shape[:-1]), image.shape[-1], 1))
     sums = ops.pool("add", squares, [size], padding=[((size - 1) // 2, size // 2)])
     factor = ops.binary("pow", ops.reshape(sums, image.shape) * (alpha / size) + bias, -beta)

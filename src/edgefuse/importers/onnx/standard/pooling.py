@@ -15,7 +15,7 @@ from edgefuse.graph import Like, Value, apply
 from edgefuse.graph import primitives as P
 from edgefuse.importers.onnx.registry import Ints, operator
 from edgefuse.importers.onnx.standard.convolution import padding_of
-from edgefuse.operators.convolution import Padding
+from edgefuse.operators.windows import Padding
 
 _MOST_TAPS_WITH_INDICES = 1024
 
@@ -35,7 +35,7 @@ class _Windows:
         return ops.pool(kind, image, size, stride=stride, dilation=dilation, padding=self.reach)
 
     def average(self, x: Value, counts: Like) -> Value:
-        total = self.pool("add", ops.cast(x, x.dtype.wide))
+        total = self.pool("add", ops.widened(x))
         return ops.channels_first(ops.cast(total / counts, x.dtype))
 
     def counts_with_padding(self, dtype: DType) -> Like:
@@ -147,7 +147,7 @@ def max_unpool(
 
 
 def _powers(x: Value, p: int) -> Value:
-    return ops.binary("pow", abs(ops.cast(x, x.dtype.wide)), p)
+    return ops.binary("pow", abs(ops.widened(x)), p)
 
 
 @operator("LpPool", attributes_of=windows_of)

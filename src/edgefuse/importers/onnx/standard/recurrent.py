@@ -15,7 +15,6 @@ from edgefuse.graph import Value, constant
 from edgefuse.importers.onnx.registry import Floats, Strings, choose, one_of, operator
 from edgefuse.importers.onnx.standard.activations import BY_NAME, parameters_of
 from edgefuse.importers.onnx.standard.indexing import reversed_prefixes
-from edgefuse.importers.onnx.standard.normalization import widened
 from edgefuse.operators.control import Results
 
 Activation = Callable[[Value], Value]
@@ -64,7 +63,7 @@ class Weights:
 
 def float_weights(w: Value) -> Weights:
     def multiply(x: Value, direction: int, rows: slice) -> Value:
-        matrix = ops.strided_slice(ops.unstack(widened(w), 0)[direction], [rows])
+        matrix = ops.strided_slice(ops.unstack(ops.widened(w), 0)[direction], [rows])
         return ops.matmul(x, ops.transpose(matrix))
 
     return Weights(w.shape, multiply)
@@ -113,9 +112,9 @@ def layer(
         y = ops.full(shape, 0, dtype) if y is None else y
         if y.shape != shape:
             raise ModelError(f"a bias or first state has shape {y.shape}, and needs {shape}")
-        return ops.unstack(widened(y), 0)
+        return ops.unstack(ops.widened(y), 0)
 
-    x = time_first(widened(x))
+    x = time_first(ops.widened(x))
     if lengths is not None:
         ops.check((lengths < 0) | (lengths > x.shape[0]), "a sequence length is out of range")
     functions = _activations(
@@ -229,7 +228,8 @@ def lstm_kind(peepholes: Value | None, input_forget: int) -> _Kind:
 
         def gate(total: Value, memory: Value, position: int) -> Value:
             if peepholes is not None:
-                total += memory * _gates(ops.unstack(widened(peepholes), 0)[p.number], 3)[position]
+                own = ops.unstack(ops.widened(peepholes), 0)[p.number]
+                total += memory * _gates(own, 3)[position]
             return f(p.clip(total))
 
         def cell(row: Value, state: Sequence[Value]) -> list[Value]:

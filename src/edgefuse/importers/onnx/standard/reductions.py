@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.dtypes import F32, F64, I64
 from edgefuse.expr import Dim
-from edgefuse.graph import Value, apply
+from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
-from edgefuse.graph.primitives import ReduceKind
 from edgefuse.importers.onnx.registry import Ints, operator
 from edgefuse.importers.onnx.standard.movement import sizes_or_none
 
@@ -28,33 +25,14 @@ def _sum_of_squares(x: Value, axes: Sequence[int]) -> Value:
     return ops.reduce("add", x * x, axes)
 
 
-def _log_of_sum(terms: Value, axes: Sequence[int]) -> Value:
-    """The largest term of a softmax is 1. Kept apart, it cannot swallow the small ones."""
-    is_one = ops.equal(terms, 1)
-    ones = ops.reduce("add", ops.cast(is_one, terms.dtype), axes)
-    rest = ops.reduce("add", ops.where(is_one, 0, terms), axes)
-    return ops.where(ones > 0, ops.unary("log1p", ones - 1 + rest), ops.unary("log", rest))
-
-
-def log_softmax(x: Value, axis: int) -> Value:
-    wide = ops.cast(x, x.dtype.wide)
-    shifted = wide - ops.reduce("max", wide, [axis])
-    return ops.cast(shifted - _log_of_sum(ops.unary("exp", shifted), [axis]), x.dtype)
-
-
 @operator("Log")
 def log(x: Value) -> Value:
+    """The logarithm of a sum is as exact as in `LogSoftmax`, which files often spell out."""
     is_rounding = isinstance(x.op, P.Map) and x.op.expr is P.operand(0, F32).cast(x.dtype)
     total = x.inputs[0] if is_rounding else x
     if isinstance(total.op, P.Reduce) and total.op.kind == "add" and x.dtype.is_float:
-        return ops.cast(_log_of_sum(total.inputs[0], total.op.axes), x.dtype)
+        return ops.cast(ops.log_of_sum(total.inputs[0], total.op.axes), x.dtype)
     return ops.unary("log", x)
-
-
-def log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
-    x = _real(x)
-    peak = apply(lambda a: E.select(abs(a) < math.inf, a, 0), ops.reduce("max", x, axes))
-    return _log_of_sum(ops.unary("exp", x - peak), axes) + peak
 
 
 _REDUCTIONS: dict[str, Reduction] = {
@@ -67,14 +45,14 @@ _REDUCTIONS: dict[str, Reduction] = {
     "ReduceL1": lambda x, axes: ops.reduce("add", abs(x), axes),
     "ReduceL2": lambda x, axes: ops.unary("sqrt", _sum_of_squares(_real(x), axes)),
     "ReduceLogSum": lambda x, axes: ops.unary("log", ops.reduce("add", _real(x), axes)),
-    "ReduceLogSumExp": log_sum_exp,
+    "ReduceLogSumExp": lambda x, axes: ops.log_sum_exp(_real(x), axes),
 }
 
 
 def _register_reduction(name: str, reduction: Reduction) -> None:
     def over(x: Value, axes: Sequence[Dim], keepdims: int) -> Value:
         gone = ops.axes_in(axes, x.ndim)
-        result = ops.cast(reduction(ops.cast(x, x.dtype.wide), gone), x.dtype)
+        result = ops.cast(reduction(ops.widened(x), gone), x.dtype)
         return result if keepdims else ops.squeeze(result, gone)
 
     @operator(name)
@@ -90,7 +68,7 @@ def _register_reduction(name: str, reduction: Reduction) -> None:
         )
 
 
-def _register_position(name: str, kind: ReduceKind) -> None:
+def _register_position(name: str, kind: P.ReduceKind) -> None:
     @operator(name)
     def position(
         x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
@@ -98,7 +76,7 @@ def _register_position(name: str, kind: ReduceKind) -> None:
         return ops.arg_extreme(kind, x, axis, last=bool(select_last_index), keepdims=bool(keepdims))
 
 
-def _register_running(name: str, kind: ReduceKind) -> None:
+def _register_running(name: str, kind: P.ReduceKind) -> None:
     @operator(name)
     def running(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
         (along,) = ops.sizes_of(axis)

@@ -14,7 +14,6 @@ from edgefuse.expr import Dim, Expr
 from edgefuse.graph import Value, apply, broadcast_shapes
 from edgefuse.importers.onnx.registry import Ints, choose, one_of, operator
 from edgefuse.importers.onnx.standard.convolution import check_kernel, padding_of, with_bias
-from edgefuse.importers.onnx.standard.normalization import widened
 from edgefuse.importers.onnx.standard.resize import cubic_weight
 
 _Tap = tuple[Value, Value]
@@ -110,7 +109,7 @@ def grid_sample(
             position = _reflected(position, extent, align_corners)
         return position if padding_mode == "zeros" else ops.clip(position, 0, extent - 1)
 
-    image = ops.channels_last(widened(x) if x.dtype.is_float else ops.cast(x, F32))
+    image = ops.channels_last(ops.widened(x) if x.dtype.is_float else ops.cast(x, F32))
     coordinates = ops.split(ops.cast(grid, image.dtype), [1] * (x.ndim - 2), -1)
     taps = []
     for unit, extent in zip(reversed(coordinates), x.shape[2:], strict=True):
@@ -147,7 +146,7 @@ def deformable_convolution(
     points = (batch, *spatial, count, offset_group, 1)
 
     def per_point(y: Value, numbers: int) -> list[Value]:
-        y = ops.reshape(widened(y), (batch, offset_group, count, numbers, *spatial))
+        y = ops.reshape(ops.widened(y), (batch, offset_group, count, numbers, *spatial))
         return ops.split(ops.transpose(y, (0, *range(4, y.ndim), 2, 1, 3)), [1] * numbers, -1)
 
     def regular(axis: int, *at: Expr) -> Expr:
@@ -158,14 +157,14 @@ def deformable_convolution(
         _linear(ops.generate(points, functools.partial(regular, axis)) + offset)
         for axis, offset in enumerate(per_point(offsets, rank))
     ]
-    image = ops.reshape(widened(x), (batch, offset_group, channels // offset_group, *extents))
+    image = ops.reshape(ops.widened(x), (batch, offset_group, channels // offset_group, *extents))
     leading = [ops.iota(points, axis, I32) for axis in (0, -2)]
     columns = _sample(ops.move_axis(image, 2, -1), leading, taps)
     if mask is not None:
         columns *= per_point(mask, 1)[0]
     # Each output's samples are a short signal, which one window of the filter covers.
     signals = ops.reshape(columns, (batch * E.volume(spatial), count, channels))
-    filters = ops.channels_last(ops.reshape(widened(w), (*w.shape[:2], count)))
+    filters = ops.channels_last(ops.reshape(ops.widened(w), (*w.shape[:2], count)))
     sums = ops.reshape(ops.conv(signals, filters, groups=group), (batch, *spatial, w.shape[0]))
     return ops.channels_first(ops.cast(with_bias(sums, bias), x.dtype))
 
@@ -174,7 +173,7 @@ def _regions(x: Value, rois: Value, numbers: int) -> list[Value]:
     """Each number of a region, shaped for `(regions, rows, columns, two axes of samples, 1)`."""
     if x.ndim != 4 or rois.ndim != 2 or rois.shape[1] != numbers:
         raise ModelError(f"regions of shape {rois.shape} do not fit an input of {x.shape}")
-    return [ops.expand_dims(part, range(1, 6)) for part in ops.unstack(widened(rois), 1)]
+    return [ops.expand_dims(part, range(1, 6)) for part in ops.unstack(ops.widened(rois), 1)]
 
 
 def _along(axis: int, size: Dim, like: Value) -> Value:
@@ -202,7 +201,8 @@ def roi_align(
     opset: int,
 ) -> Value:
     one_of("mode", mode, "avg", "max")
-    transform = coordinate_transformation_mode or ("output_" * (opset < 16) + "half_pixel")
+    default = "output_half_pixel" if opset < 16 else "half_pixel"
+    transform = coordinate_transformation_mode or default
     shift = choose(
         "coordinate_transformation_mode", transform, {"half_pixel": 0.5, "output_half_pixel": 0.0}
     )
@@ -210,10 +210,8 @@ def roi_align(
     sides = (top, bottom, output_height), (left, right, output_width)
     taps, used, counted, counts = [], [], [], []
     for axis, (start, end, bins) in enumerate(sides):
-        pitch, extent = (
-            (end - start if shift else ops.maximum(end - start, 1)) / bins,
-            x.shape[2 + axis],
-        )
+        pitch = (end - start if shift else ops.maximum(end - start, 1)) / bins
+        extent = x.shape[2 + axis]
         fixed = sampling_ratio > 0
         count = ops.full((), sampling_ratio, start.dtype) if fixed else ops.unary("ceil", pitch)
         sample = _along(3 + axis, sampling_ratio if fixed else _most(count), start)
@@ -223,7 +221,7 @@ def roi_align(
         used.append(counted[-1] & (position >= -1) & (position <= extent))
         counts.append(count)
     which = ops.reshape(ops.checked_index(images, x.shape[0], "error"), left.shape)
-    terms = _terms(ops.channels_last(widened(x)), [which], taps)
+    terms = _terms(ops.channels_last(ops.widened(x)), [which], taps)
     combined = functools.reduce(Value.__add__ if mode == "avg" else ops.maximum, terms)
     samples = ops.where(used[0] & used[1], combined, 0)
     if mode == "avg":
@@ -253,5 +251,5 @@ def max_roi_pool(x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: fl
         taps.append(_nearest(position))
         counted.append(position < last)
     which = ops.checked_index(_integer(images), x.shape[0], "error")
-    y = _peak(_sample(ops.channels_last(widened(x)), [which], taps), counted[0] & counted[1])
+    y = _peak(_sample(ops.channels_last(ops.widened(x)), [which], taps), counted[0] & counted[1])
     return ops.channels_first(ops.cast(ops.squeeze(y, [3, 4]), x.dtype))

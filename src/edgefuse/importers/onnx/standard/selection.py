@@ -48,7 +48,7 @@ def _occurrences(rows: Array, *, in_order: bool) -> list[Array]:
 def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value, ...]:
     if axis is None:
         x, axis = ops.reshape(x, [x.size]), 0
-    rows = ops.move_axis(ops.cast(x, x.dtype.wide), axis, 0)
+    rows = ops.move_axis(ops.widened(x), axis, 0)
     outputs = [((None,), I64), (rows.shape[:1], I64), ((None,), I64)]
     found = ops.host("Unique", partial(_occurrences, in_order=bool(sorted)), [rows], outputs)
     return ops.take(x, found[0], axis, negative="clamp"), *found

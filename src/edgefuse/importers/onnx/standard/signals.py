@@ -9,7 +9,6 @@ from edgefuse import operators as ops
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value, constant
 from edgefuse.importers.onnx.registry import operator
-from edgefuse.importers.onnx.standard.normalization import widened
 from edgefuse.importers.onnx.tensors import element_type
 from edgefuse.operators import fourier
 
@@ -23,7 +22,7 @@ def _transform(x: Value, axis: int, length: int | None, inverse: int, onesided: 
     axis = ops.axis_of(axis, x.ndim)
     if axis == x.ndim - 1 or x.shape[-1] not in (1, 2):
         raise ModelError(f"the last axis of {x.shape} must hold a real number or a complex one")
-    parts = [ops.move_axis(part, axis, -1) for part in ops.unstack(widened(x), -1)]
+    parts = [ops.move_axis(part, axis, -1) for part in ops.unstack(ops.widened(x), -1)]
     given, to_real = int(x.shape[axis]), inverse and onesided
     length = (2 * (given - 1) if to_real else given) if length is None else length
     half = length // 2 + 1
@@ -68,13 +67,13 @@ def stft(
     step = _number(hop)
     _, (count,) = ops.sliding_window((samples,), [size], [step], None, "valid")
     frames = ops.gather(
-        widened(signal),
+        ops.widened(signal),
         (batch, count, size, parts),
         [],
         lambda at, _: (at[0], at[1] * step + at[2], at[3]),
     )
     if window is not None:
-        frames *= ops.reshape(widened(window), (size, 1))
+        frames *= ops.reshape(ops.widened(window), (size, 1))
     return ops.cast(_transform(frames, 2, None, 0, onesided), signal.dtype)
 
 
