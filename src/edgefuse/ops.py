@@ -241,8 +241,11 @@ def quantize(x: Any, *, scale: Any, zero_point: Any = 0, dtype: DTypeLike = "int
 @operation
 def dequantize(x: Any, *, scale: Any, zero_point: Any = 0) -> Any:
     """`(x - zero_point) * scale`, in float32."""
+    x = _tensor(x)
+    if not x.dtype.is_integer:
+        raise InputError(f"it takes integers, not {x.dtype}")
     factor = scale if isinstance(scale, Value) else np.asarray(scale, np.float32)
-    return library.dequantize(_tensor(x), factor, operand(zero_point))
+    return library.dequantize(x, factor, operand(zero_point))
 
 
 @operation
@@ -298,7 +301,8 @@ def split(x: Any, sizes: int | Sequence[int], *, axis: int = -1) -> Any:
 @operation
 def pad(x: Any, pads: Sequence[_Pair], *, value: float = 0) -> Any:
     """`pads` has the amounts before and after each axis."""
-    return library.pad(_tensor(x), [_pair(amount) for amount in pads], operand(value, x))
+    fill = operand(value.item() if isinstance(value, np.generic) else value, x)
+    return library.pad(_tensor(x), [_pair(amount) for amount in pads], fill)
 
 
 @operation
