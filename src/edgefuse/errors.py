@@ -15,3 +15,10 @@ class InputError(Error):
 
 class DeviceError(Error):
     """A driver or device failed, is missing, or has too little memory."""
+
+
+class NeedsDataError(Exception):
+    """The graph's shapes depend on input data, and the trace was given none.
+
+    It never reaches a caller.
+    """

@@ -247,12 +247,12 @@ def test_a_large_file_is_let_go_and_never_read_once_changed(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "step", ["source.open_model", "compilation.trace_model", "execution.run_graph"]
+    "step", ["api.source.open_model", "compiler.stages.trace_model", "reference.run_graph"]
 )
 def test_running_out_of_host_memory_is_a_device_error(monkeypatch, step):
     def exhausted(*_):
         raise MemoryError("unable to allocate")
 
-    monkeypatch.setattr(f"edgefuse.api.{step}", exhausted)
+    monkeypatch.setattr(f"edgefuse.{step}", exhausted)
     with pytest.raises(ef.DeviceError, match="too little memory"):
         ef.load(FILE, "reference", cache=False).run([X])

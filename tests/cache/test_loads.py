@@ -147,7 +147,7 @@ if sys.argv[2] == "killed":
     os.replace = lambda *_: os.kill(os.getpid(), 9)
 model = ef.load(sys.argv[1], "cpu", cache=sys.argv[1] + ".cache")
 np.save(sys.argv[1] + sys.argv[2], model.run([np.ones((4, 32), "float32")])["y"])
-unneeded = ("onnx", "pyopencl", *(f"edgefuse.{name}" for name in ("templates", "api.plan")))
+unneeded = ("onnx", "pyopencl", *(f"edgefuse.{name}" for name in ("graph", "api.plan")))
 print(*(name for name in unneeded if name in sys.modules))
 """
 

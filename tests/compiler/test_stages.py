@@ -8,7 +8,8 @@ import pytest
 from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.compiler.partition import partition
-from edgefuse.compiler.stages import Sample, trace_model
+from edgefuse.compiler.schedule import Sample
+from edgefuse.compiler.stages import trace_model
 from edgefuse.dtypes import F32, F64, I32
 from edgefuse.options import Options
 from edgefuse.passes import simplify

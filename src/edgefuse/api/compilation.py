@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
+from typing import TYPE_CHECKING
 
 from edgefuse import progress
 from edgefuse.api.backends import label
@@ -16,19 +17,10 @@ from edgefuse.api.source import Origin
 from edgefuse.api.variant import Variant, sizes_for
 from edgefuse.api.weights import Packing, Weights
 from edgefuse.cache import Store, key_of
-from edgefuse.compiler.stages import (
-    Compute,
-    HostCall,
-    Sample,
-    Schedule,
-    extent_key,
-    trace_model,
-    with_guards,
-)
+from edgefuse.compiler.schedule import Compute, HostCall, Sample, Schedule, extent_key
 from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError
 from edgefuse.expr import Symbols
-from edgefuse.graph import Graph
 from edgefuse.options import Options
 from edgefuse.program import Program, link
 from edgefuse.runtime.driver import Driver
@@ -36,6 +28,9 @@ from edgefuse.runtime.executable import Executable
 from edgefuse.runtime.quotas import needing_memory, return_freed_memory
 from edgefuse.runtime.sharing import sharing_of
 from edgefuse.target import REFERENCE
+
+if TYPE_CHECKING:
+    from edgefuse.graph import Graph
 
 Traced = tuple[Schedule, Symbols]
 _WORTH_COLLECTING = 1 << 23
@@ -93,6 +88,7 @@ class Compilation:
 
     def _trace(self, sample: Sample, varying: frozenset[str], drivers: Drivers) -> Traced:
         from edgefuse.compiler.partition import partition
+        from edgefuse.compiler.stages import trace_model
 
         progress.report("tracing", 0, 1)
         symbols = Symbols(varying)
@@ -128,12 +124,14 @@ class Compilation:
     def _compile(
         self, traced: Traced, sample: Sample, drivers: Drivers, key: str | None
     ) -> Variant:
+        from edgefuse.compiler.stages import with_guards
+
         schedule, symbols = traced
         stages, executables, parts = list(schedule.stages), {}, {}
         weights: dict[str, Array] = {}
         for position, stage in enumerate(stages):
             if isinstance(stage, Compute) and (driver := drivers[stage.device]):
-                assert isinstance(stage.work, Graph)
+                assert not isinstance(stage.work, Program)
                 options = self._options
                 if self._tune:
                     where = (position, list(sample.types.items()), symbols.observed)

@@ -16,7 +16,7 @@ from edgefuse.api.shortcut import Shortcut
 from edgefuse.api.source import Interface, Origin
 from edgefuse.api.state import State
 from edgefuse.api.variant import Instance, Variant, extents_by_key, sizes_for
-from edgefuse.compiler.stages import Sample
+from edgefuse.compiler.schedule import Sample
 from edgefuse.dtypes import dtype_of
 from edgefuse.errors import DeviceError, ModelError
 from edgefuse.runtime.quotas import usable_cpus

@@ -12,12 +12,9 @@ from edgefuse import expr as E
 from edgefuse.api.feeds import Data
 from edgefuse.api.state import State
 from edgefuse.api.variant import Instance, is_remote, passes
-from edgefuse.compiler.stages import Compute, HostCall, Read
+from edgefuse.compiler.schedule import Compute, HostCall, Read
 from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError, InputError
-from edgefuse.graph import Graph
-from edgefuse.graph.primitives import View
-from edgefuse.reference import run_graph
 from edgefuse.runtime.driver import Argument
 from edgefuse.runtime.executable import Executable
 from edgefuse.runtime.quotas import free_memory, refuse_if_over
@@ -147,6 +144,10 @@ class Execution:
         return data.read() if isinstance(data, Region) else np.array(data, order="C")
 
     def _interpret(self, stage: Compute) -> None:
+        from edgefuse.graph import Graph
+        from edgefuse.graph.primitives import View
+        from edgefuse.reference import run_graph
+
         graph = stage.work
         assert isinstance(graph, Graph)
         self._workspaces.require_memory()

@@ -19,8 +19,7 @@ from edgefuse.api.samples import Shapes, checked_shapes, sample_for, shapes_are_
 from edgefuse.api.source import Interface, Origin, Source
 from edgefuse.api.variant import Instance, sizes_for
 from edgefuse.cache import open_store
-from edgefuse.errors import InputError
-from edgefuse.graph import NeedsDataError
+from edgefuse.errors import InputError, NeedsDataError
 from edgefuse.importers import Request
 from edgefuse.options import Options
 from edgefuse.runtime.quotas import MAX_THREADS, needing_memory, usable_cpus

@@ -14,7 +14,7 @@ from edgefuse.api.shortcut import Shortcut, signature
 from edgefuse.api.source import Interface, Origin
 from edgefuse.api.state import State
 from edgefuse.api.variant import Instance, sizes_for
-from edgefuse.compiler.stages import Sample
+from edgefuse.compiler.schedule import Sample
 from edgefuse.dtypes import Array
 from edgefuse.errors import InputError, ModelError
 from edgefuse.importers import ModelFile

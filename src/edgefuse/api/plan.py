@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from edgefuse import expr as E
 from edgefuse.api.variant import Instance, is_remote
-from edgefuse.compiler.stages import Compute, HostCall, Read
+from edgefuse.compiler.schedule import Compute, HostCall, Read
 from edgefuse.graph import Graph
 from edgefuse.memory.planner import Layout
 from edgefuse.program import Launch, Program, Repeat, link

@@ -10,7 +10,7 @@ import numpy as np
 from edgefuse.api.feeds import check_shape, no_such
 from edgefuse.api.source import Interface
 from edgefuse.api.tensor import checked_shape
-from edgefuse.compiler.stages import Sample
+from edgefuse.compiler.schedule import Sample
 from edgefuse.dtypes import dtype_of
 from edgefuse.errors import DeviceError, Error, InputError
 from edgefuse.importers import TensorSpec

@@ -13,7 +13,7 @@ from edgefuse.api.backends import Workload
 from edgefuse.api.source import Interface, Origin, file_digest
 from edgefuse.cache import Codec, Store, key_of
 from edgefuse.cache.store import Kind
-from edgefuse.compiler import stages
+from edgefuse.compiler import schedule
 from edgefuse.dtypes import Array
 from edgefuse.errors import ModelError
 from edgefuse.importers import Quantization, TensorSpec
@@ -33,7 +33,7 @@ class SavedStage:
 
 @dataclass(frozen=True)
 class SavedVariant:
-    schedule: stages.Schedule
+    schedule: schedule.Schedule
     """Its host steps have lost their functions."""
     observed: dict[str, int]
     names: tuple[str, ...]
@@ -44,7 +44,7 @@ class SavedVariant:
 
 _CODEC = Codec(
     [
-        *(x for module in (program, stages) for x in vars(module).values() if isinstance(x, type)
+        *(x for module in (program, schedule) for x in vars(module).values() if isinstance(x, type)
           and dataclasses.is_dataclass(x) and x.__module__ == module.__name__),
         *(Interface, Quantization, SavedStage, SavedVariant, TensorSpec, Workload),
     ]

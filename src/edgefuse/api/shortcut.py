@@ -15,7 +15,7 @@ from edgefuse import expr as E
 from edgefuse.api.execution import on_host
 from edgefuse.api.state import State
 from edgefuse.api.variant import Instance, is_remote
-from edgefuse.compiler.stages import Compute
+from edgefuse.compiler.schedule import Compute
 from edgefuse.dtypes import Array
 from edgefuse.errors import InputError
 from edgefuse.runtime.workspace import Pool

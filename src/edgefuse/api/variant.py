@@ -9,7 +9,7 @@ from typing import NamedTuple
 from edgefuse import expr as E
 from edgefuse.api.feeds import Drivers
 from edgefuse.api.samples import Shapes
-from edgefuse.compiler.stages import Checkpoint, Compute, HostCall, Read, Schedule, extent_key
+from edgefuse.compiler.schedule import Checkpoint, Compute, HostCall, Read, Schedule, extent_key
 from edgefuse.runtime.driver import Driver
 from edgefuse.runtime.executable import Executable, Sizes
 

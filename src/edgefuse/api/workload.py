@@ -6,9 +6,10 @@ from edgefuse import expr as E
 from edgefuse.api.backends import Workload
 from edgefuse.api.samples import Shapes, shapes_are_known, with_any_shapes
 from edgefuse.api.source import Interface, Origin
-from edgefuse.compiler.stages import Compute, Sample, trace_model
-from edgefuse.errors import Error
-from edgefuse.graph import Graph, NeedsDataError
+from edgefuse.compiler.schedule import Compute, Sample
+from edgefuse.compiler.stages import trace_model
+from edgefuse.errors import Error, NeedsDataError
+from edgefuse.graph import Graph
 from edgefuse.graph import primitives as P
 
 _OPERATIONS_PER_BYTE, _LAUNCHES = 40, 100

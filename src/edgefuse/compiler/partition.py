@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from edgefuse import expr as E
-from edgefuse.compiler.stages import Compute, Schedule, Slot, Stage
+from edgefuse.compiler.schedule import Compute, Schedule, Slot, Stage
 from edgefuse.dtypes import F64
 from edgefuse.errors import DeviceError
 from edgefuse.graph import Graph, Node, Value, detach

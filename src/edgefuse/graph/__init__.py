@@ -2,7 +2,6 @@
 
 from edgefuse.graph.graph import Graph, ancestors, clone, detach, rewrite
 from edgefuse.graph.trace import (
-    NeedsDataError,
     NotInLoopError,
     Trace,
     Variable,
@@ -23,7 +22,7 @@ from edgefuse.graph.value import (
 )
 
 __all__ = [
-    "Graph", "Like", "NeedsDataError", "Node", "NotInLoopError", "Trace", "Value", "Variable",
+    "Graph", "Like", "Node", "NotInLoopError", "Trace", "Value", "Variable",
     "add_node", "ancestors", "apply", "as_value", "broadcast_shapes", "clone", "constant",
     "current_trace", "detach", "emit", "model_node", "rewrite", "tracing",
 ]  # fmt: skip

@@ -16,10 +16,6 @@ if TYPE_CHECKING:
     from edgefuse.graph.value import Node, Value
 
 
-class NeedsDataError(Exception):
-    """The graph's shapes depend on input data, and the trace was given none."""
-
-
 class NotInLoopError(Exception):
     """The body of a `Loop` needs the host, or its shapes change; it must be unrolled."""
 

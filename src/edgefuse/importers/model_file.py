@@ -7,13 +7,15 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from edgefuse.dtypes import Array
 from edgefuse.errors import ModelError
-from edgefuse.graph import Value
+
+if TYPE_CHECKING:
+    from edgefuse.graph import Value
 
 
 class Quantization(NamedTuple):

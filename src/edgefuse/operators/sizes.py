@@ -11,11 +11,10 @@ import numpy as np
 from edgefuse import expr as E
 from edgefuse import limits
 from edgefuse.dtypes import BOOL, I64, INDEX, Array, DType, signed
-from edgefuse.errors import ModelError
+from edgefuse.errors import ModelError, NeedsDataError
 from edgefuse.expr import Dim, Expr, Size, Symbols
 from edgefuse.expr.size import LARGEST_SYMBOL
 from edgefuse.graph import (
-    NeedsDataError,
     NotInLoopError,
     Value,
     add_node,

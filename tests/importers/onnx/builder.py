@@ -9,7 +9,8 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import edgefuse as ef
-from edgefuse.compiler.stages import Sample, trace_model
+from edgefuse.compiler.schedule import Sample
+from edgefuse.compiler.stages import trace_model
 from edgefuse.dtypes import dtype_of
 from edgefuse.expr import Symbols
 from edgefuse.importers import Request, open_model

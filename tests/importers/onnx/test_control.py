@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import edgefuse as ef
-from edgefuse.compiler.stages import Compute
+from edgefuse.compiler.schedule import Compute
 from tests.importers.onnx.builder import Graph, check, normal, traced
 
 FOREVER = np.iinfo(np.int64).max

@@ -1,0 +1,100 @@
+"""A traced model as plain data, which the cache can restore with no graph behind it.
+
+Stages pass tensors to one another through numbered slots. Most models are one stage.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from edgefuse.dtypes import Array, DType
+from edgefuse.expr import Expr
+from edgefuse.program import Program
+
+if TYPE_CHECKING:
+    from edgefuse.graph import Graph
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What follows once some keys have values: symbols get theirs, and guards must hold."""
+
+    symbols: tuple[tuple[Expr, str], ...] = ()
+    guards: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Work for one device: a graph, and once compiled for a device with kernels, a program."""
+
+    work: Graph | Program
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    device: int = 0
+    """A position in the model's list of devices."""
+
+
+@dataclass(frozen=True)
+class HostCall:
+    name: str
+    function: Callable[..., Sequence[Array]]
+    nodes: tuple[str, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    keys: tuple[tuple[str | None, ...], ...]
+    then: Checkpoint
+
+
+@dataclass(frozen=True)
+class Read:
+    """Gives the elements of a tensor to `keys`."""
+
+    slot: int
+    keys: tuple[str, ...]
+    then: Checkpoint
+
+
+Stage = Compute | HostCall | Read
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    dtype: DType
+    shape: tuple[Expr, ...]
+    data: Array | None = None
+    """A constant's data, or a variable's first."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A model, traced for the inputs that satisfy its guards."""
+
+    feeds: tuple[str, ...]
+    """The names of the inputs, which are the first slots."""
+    ranks: tuple[int, ...]
+    entry: Checkpoint
+    stages: tuple[Stage, ...]
+    slots: tuple[Slot, ...]
+    outputs: tuple[int, ...]
+    variables: tuple[tuple[int, int], ...]
+    """For each variable, the slots of its value before and after a run."""
+    status: int | None
+    messages: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What a trace is made from."""
+
+    types: Mapping[str, tuple[DType, tuple[int, ...]]]
+    data: Mapping[str, Array] | None = None
+    state: Mapping[str, Array] = field(default_factory=dict)
+    seen: Mapping[str, int] = field(default_factory=dict)
+
+
+def extent_key(position: int, axis: int) -> str:
+    return f"feed{position}.{axis}"
