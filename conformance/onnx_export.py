@@ -1,4 +1,4 @@
-"""Exports four Hugging Face models with both of PyTorch's exporters, for `onnx_exported.py`.
+"""Exports four Hugging Face models with both of PyTorch's exporters, for `onnx_models.py`.
 
 pip install torch transformers timm onnx onnxscript    # In an environment of its own.
 python conformance/onnx_export.py FOLDER

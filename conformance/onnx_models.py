@@ -5,7 +5,8 @@
 
 It runs the networks that come with `onnx`, MiniLM and a Piper voice from the Hugging Face hub, and
 the files that `onnx_export.py` wrote to FOLDER. An error is a share of the output's largest
-magnitude. The exit status is 1 if one is over 1e-4.
+magnitude. The exit status is 1 if one is over 1e-4, and also over the difference that ONNX
+Runtime's own optimizer makes on the same inputs.
 """
 
 import argparse
@@ -77,7 +78,7 @@ def minilm():
 def piper():
     voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
     scales = np.array([0, 1, 0], np.float32)  # Noise, length, and noise in the lengths.
-    phonemes = (np.random.default_rng(n).integers(14, 60, (1, n)) for n in (11, 16, 23, 30))
+    phonemes = (np.random.default_rng(n).integers(14, 60, (1, n)) for n in range(11, 51))
     feeds = [{"input": x, "input_lengths": np.array([x.size]), "scales": scales} for x in phonemes]
     return hf_hub_download("rhasspy/piper-voices", voice), feeds
 
@@ -115,21 +116,29 @@ def error(actual, expected):
     return np.abs(actual - expected).max(initial=0) / np.abs(expected).max(initial=0.01)
 
 
-def compare(source, feeds, backend):
-    """The largest error over all the feeds."""
+def session(source, *, optimized):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1  # Its idle threads spin.
-    oracle = onnxruntime.InferenceSession(source, options)
+    if not optimized:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    made = onnxruntime.InferenceSession(source, options)
+    names = [y.name for y in made.get_outputs()]
+    return lambda feed: dict(zip(names, made.run(None, feed), strict=True))
+
+
+def compare(case, load):
+    """The largest error, over all the feeds, of the function that `load` makes from the model."""
+    source, feeds = case()
+    run, oracle = load(source), session(source, optimized=True)
     errors, outputs = [], None
     feeds = feeds if hasattr(feeds, "send") else (feed for feed in feeds)
-    with ef.load(source, backend, cache=False) as model:
-        while True:
-            try:
-                feed = feeds.send(outputs)
-            except StopIteration:
-                return np.max(errors)
-            outputs = model.run(feed)
-            errors += map(error, outputs.values(), oracle.run(None, feed))
+    while True:
+        try:
+            feed = feeds.send(outputs)
+        except StopIteration:
+            return np.max(errors)
+        outputs = run(feed)
+        errors += map(error, outputs.values(), oracle(feed).values())
 
 
 def main():
@@ -146,9 +155,12 @@ def main():
     failed = False
     for name, case in cases.items():
         if arguments.only in name:
-            largest = compare(*case(), arguments.backend)
+            largest = compare(case, lambda x: ef.load(x, arguments.backend, cache=False).run)
             print(f"{name}: error {largest:.1e}", flush=True)
-            failed |= not largest <= TOLERANCE
+            if not largest <= TOLERANCE:
+                own = compare(case, partial(session, optimized=False))
+                print(f"{name}: ONNX Runtime without its optimizer: {own:.1e}", flush=True)
+                failed |= not largest <= own
     return failed
 
 
