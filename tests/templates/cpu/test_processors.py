@@ -69,7 +69,7 @@ def test_a_low_wide_depthwise_layer_takes_its_channels_in_parts():
 
 def test_a_chain_is_cut_where_its_rings_would_enlarge_the_arena():
     def function(x):
-        for _ in range(4):
+        for _ in range(6):  # Enough for a chain whose input and output are both in the arena.
             x = cases.conv(cases.conv(x, 64, 3, groups=64, padding="same"), 64, 1)
         return (x,)
 
