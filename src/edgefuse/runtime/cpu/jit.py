@@ -15,6 +15,10 @@ from edgefuse.target import Target
 
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 _ARM_CAPABILITIES = (("lse", _AT_HWCAP, 8), ("dotprod", _AT_HWCAP, 20), ("i8mm", _AT_HWCAP2, 13))
+# On x86-64 each C library function that is called takes a word of the global offset table, which
+# LLVM leaves out when it reserves an object's memory. The table goes in what is left of the last
+# page of writable data, so every object has one byte of that.
+_WRITABLE_PAGE = "\n@writable_page = global i8 0\n"
 
 
 @cache
@@ -79,7 +83,7 @@ def _machine(target: Target) -> Any:
 
 def generate(source: str, target: Target, *, assembly: bool = False) -> bytes:
     """An object file, or its assembly text."""
-    machine = _machine(target)
+    machine, source = _machine(target), source + _WRITABLE_PAGE
     try:
         with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
             module.triple, module.data_layout = target.triple, str(machine.target_data)
@@ -104,7 +108,11 @@ class Library:
     """Machine code, mapped into this process for as long as this object lives."""
 
     def __init__(self, binary: bytes) -> None:
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host_target()))
+        # Code reaches its constants by 32-bit offsets. LLVM's memory manager maps each section
+        # apart, and aborts if they land too far from each other; llvmlite's maps them together.
+        self._engine = llvm.create_mcjit_compiler(
+            llvm.parse_assembly(""), _machine(host_target()), use_lmm=True
+        )
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(binary))
         self._engine.finalize_object()
 
