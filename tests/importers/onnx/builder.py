@@ -30,6 +30,14 @@ def integers(dtype, *shape, seed=0, low=None, high=None):
     return np.random.default_rng([seed, *shape]).integers(low, high, shape, dtype, endpoint=True)
 
 
+def seven_bits(*shape):
+    """Weights whose products with bytes ONNX Runtime sums without saturating, with or without VNNI.
+
+    Its setting for that acts only in its optimizer.
+    """
+    return integers(np.int8, *shape, low=-64, high=63)
+
+
 class Graph:
     """`graph.Conv(x, weights, pads=...)` adds a node. Inputs are names, constants or None."""
 

@@ -4,7 +4,15 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.importers.onnx.builder import MICROSOFT, Graph, check, integers, normal, session
+from tests.importers.onnx.builder import (
+    MICROSOFT,
+    Graph,
+    check,
+    integers,
+    normal,
+    session,
+    seven_bits,
+)
 
 X, OTHER, VECTOR = normal(2, 3, 8), normal(2, 3, 8, seed=1), normal(8)
 PROJECTION = normal(8, 24) / 3, normal(24)
@@ -49,7 +57,7 @@ CASES = [
     ),
     (
         "QAttention",
-        [integers(np.uint8, 2, 3, 8), integers(np.int8, 8, 24), normal(24), 0.01, 0.01, ENDS,
+        [integers(np.uint8, 2, 3, 8), seven_bits(8, 24), normal(24), 0.01, 0.01, ENDS,
          np.uint8(128), np.int8(0)],
         HEADS,
     ),

@@ -3,7 +3,9 @@
 import wave
 
 import numpy as np
+import onnx
 import pytest
+from onnx import numpy_helper
 
 import edgefuse as ef
 from benchmarks import networks
@@ -21,9 +23,19 @@ def test_face_detector(quick_backend, models):
     check(models / "yunet_dynamic.onnx", quick_backend, {"input": uniform(1, 3, 64, 96) * 255})
 
 
+def with_unsigned_weights(path):
+    """An oracle with the same sums. Without VNNI, ONNX Runtime saturates those of uint8 by int8."""
+    model = onnx.load(path)
+    for x in model.graph.initializer:
+        if x.data_type == onnx.TensorProto.INT8:  # Weights and their zero points.
+            moved = numpy_helper.to_array(x).view(np.uint8) ^ np.uint8(128)
+            x.CopyFrom(numpy_helper.from_array(np.asarray(moved), x.name))
+    return session(model.SerializeToString())
+
+
 def test_quantized_shufflenet_is_exact(quick_backend, models):
-    image = uniform(1, 3, 224, 224) * 4 - 2
-    check(models / "shufflenet_v2_qlinear.onnx", quick_backend, {"input": image}, tolerance=0)
+    path, image = models / "shufflenet_v2_qlinear.onnx", uniform(1, 3, 224, 224) * 4 - 2
+    check(path, quick_backend, {"input": image}, oracle=with_unsigned_weights, tolerance=0)
 
 
 def test_voice_detector_keeps_its_state_over_a_recording(backend, models):

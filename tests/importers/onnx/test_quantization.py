@@ -8,7 +8,15 @@ from onnxruntime import quantization
 
 import edgefuse as ef
 from edgefuse.graph import primitives as P
-from tests.importers.onnx.builder import Graph, check, integers, normal, optimized, traced
+from tests.importers.onnx.builder import (
+    Graph,
+    check,
+    integers,
+    normal,
+    optimized,
+    seven_bits,
+    traced,
+)
 
 
 def product_types(source, feeds):
@@ -82,7 +90,7 @@ def test_dynamic_quantization_of_zeros(quick_backend):
 
 GRID, OTHER, RESULT = (0.05, np.uint8(120)), (0.03, np.uint8(90)), (0.04, np.uint8(110))
 IMAGE, ROWS = integers(np.uint8, 2, 3, 4, 5), integers(np.uint8, 3, 8)
-MATRIX = integers(np.int8, 8, 4), abs(normal(4)) / 99, np.zeros(4, np.int8)
+MATRIX = seven_bits(8, 4), abs(normal(4)) / 99, np.zeros(4, np.int8)
 WINDOW = {"kernel_shape": [2, 3], "pads": [1] * 4}
 EXACT = [
     ("QLinearAdd", [IMAGE, *GRID, integers(np.uint8, 3, 1, 1), *OTHER, *RESULT], {}),
@@ -129,7 +137,7 @@ def test_operators_that_sum_floats_are_within_a_step(quick_backend, op_type, res
 
 def test_dynamic_lstm(quick_backend):
     g = Graph()
-    weights = integers(np.int8, 2, 3, 16), integers(np.int8, 2, 4, 16)
+    weights = seven_bits(2, 3, 16), seven_bits(2, 4, 16)
     scales, zeros = abs(normal(2, 16)) / 200, np.zeros((2, 16), np.int8)
     results = g.microsoft(
         *("DynamicQuantizeLSTM", g.input(normal(5, 1, 3)), *weights, normal(2, 32), *[None] * 4),
