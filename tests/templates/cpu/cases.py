@@ -106,6 +106,8 @@ INTEGER = [
     ),
     ("conv", lambda x: quantized(x, 17, 3, w_zero=100, stride=(2, 2)), [image(7, 19, 3, U8)]),
     ("conv", lambda x: quantized(x, 33, 1, relu=False, double=False), [image(3, 5, 230, I8)]),
+    ("conv", lambda x: quantized(x, 19, 3, w_zero=30), [image(3, 4, 5, U8)]),
+    ("conv", lambda x: quantized(x, 35, 1, w_zero=220), [image(1, 1, 77, U8)]),
     (
         "matmul",
         lambda x: ops.matmul(x, constant(noise(37, 9, dtype=np.int8))),

@@ -10,7 +10,7 @@ from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.api.model import Model
 from edgefuse.compiler.pipeline import compile_graph
-from edgefuse.dtypes import I8
+from edgefuse.dtypes import I8, U8
 from edgefuse.graph import apply, constant
 from edgefuse.options import Options
 from edgefuse.program import link
@@ -38,6 +38,17 @@ def test_templates_match_the_reference(cpu, kind, tmp_path):
     model = Model(FunctionFile(function, arrays), driver_for(cpu, tmp_path), Options(threads=1))
     check(model, function, arrays)
     assert Counter(k.name for k in model.plan.kernels) == Counter(name for name, _, _ in chosen)
+
+
+@pytest.mark.parametrize("cpu", [*X86, *ARM])
+def test_the_weights_of_a_dense_layer_stay_bytes(cpu):
+    def function(x):
+        return [cases.quantized(x, 256, 1, w_zero=90)]
+
+    program = compile_graph(
+        graph_of(function, [cases.image(1, 1, 512, U8)]), target_of(cpu), Options()
+    )
+    assert 512 * 256 <= sum(x.nbytes for x in program.constants.values()) < 1.1 * 512 * 256
 
 
 def test_threads_divide_rows_and_columns():

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from edgefuse import expr as E
-from edgefuse.dtypes import Array
+from edgefuse.dtypes import I8, I16, Array
 from edgefuse.expr import Expr
 from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
@@ -20,6 +20,9 @@ from edgefuse.templates.cpu.scratch import thread_scratch
 from edgefuse.templates.cpu.tiles import Tile
 from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import vector_loop
+
+_FEW_ROWS = 16
+"""Up to this many rows, reading a weight costs more than widening it each time that it is used."""
 
 
 class Weights(ABC):
@@ -42,12 +45,22 @@ class Weights(ABC):
 
 
 class PackedWeights(Weights):
-    """Constants as `[group][panel][step][column]`, with a word of the form at each place."""
+    """Constants as `[group][panel][step][column]`, with a word of the form at each place.
+
+    With an `offset`, each weight is held as a signed byte that is so much less than it.
+    """
 
     def __init__(
-        self, site: Site, form: Form, words: Array, steps: int, start: Array | None, source: Value
+        self,
+        site: Site,
+        form: Form,
+        words: Array,
+        steps: int,
+        start: Array | None,
+        source: Value,
+        offset: int | None = None,
     ) -> None:
-        self._site, self._form, self._steps = site, form, steps
+        self._site, self._form, self._steps, self._offset = site, form, steps, offset
         self._columns = words[0].size // steps
         self._buffer = site.constant("weights", words, source)
         self._start = None if start is None else site.constant("bias", start)
@@ -58,7 +71,10 @@ class PackedWeights(Weights):
 
     def load(self, step: Expr, columns: Expr) -> Expr:
         position = self._first * self._steps + step * self._width + columns
-        return self._form.words(ir.load(self._buffer, position))
+        held = ir.load(self._buffer, position)
+        if self._offset is not None:
+            held = E.bitcast(held, I8).cast(I16) + self._offset
+        return self._form.words(held)
 
     def start(self, columns: Expr) -> Expr | None:
         return None if self._start is None else ir.load(self._start, self._first + columns)
@@ -86,18 +102,29 @@ def _in_panels(data: Array, width: int) -> Array:
     return packed
 
 
+def _byte_offset(layer: Layer, form: Form, data: Array) -> int | None:
+    """What to take from weights that are multiplied in 16 bits, so that they are held in 8."""
+    if form.w_type is not I16 or E.hint(E.volume(layer.y.shape[:-2])) > _FEW_ROWS:
+        return None
+    low, high = int(data.min()), int(data.max())
+    offset = min(low + 128, 0) or max(high - 127, 0)
+    return offset if high - low < 256 else None
+
+
 def pack(site: Site, layer: Layer, form: Form, tile: Tile, run: int) -> PackedWeights:
     """The layer's weights for sums that go `run` terms at a time."""
     data = form.weights(fold(layer.w)).reshape(*E.hints(layer.w.shape[:2]), -1, run)
     start = form.start(data, layer.biased[1])
     data = pad_axis(pad_axis(data, 3, form.pack), 1, tile.lanes)
     groups, columns = data.shape[:2]
+    if (offset := _byte_offset(layer, form, data)) is not None:
+        data = (data - offset).astype(np.int8)
     if form.dot:
-        data = np.ascontiguousarray(data).view(f"i{4 << form.paired}")
+        data = np.ascontiguousarray(data).view(f"i{form.pack * data.itemsize}")
     words = data.reshape(groups, columns, -1)
     packed, steps = _in_panels(words, tile.width), words.shape[2]
     start = None if start is None else pad_axis(start, 1, tile.lanes)
-    return PackedWeights(site, form, packed, steps, start, layer.w)
+    return PackedWeights(site, form, packed, steps, start, layer.w, offset)
 
 
 def transposed(vectors: list[Expr]) -> list[Expr]:
