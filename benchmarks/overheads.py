@@ -45,13 +45,13 @@ start = time.process_time()
 import edgefuse as ef
 imported = time.process_time()
 ef.load(sys.argv[1], "cpu")
-print(imported - start, time.process_time() - imported, int("onnx" in sys.modules))
+print(imported - start, time.process_time() - imported)
 """
-    _, cold, _ = in_new_process(code, path)
-    importing, cached, parsed = in_new_process(code, path, repeats=7)
+    _, cold = in_new_process(code, path)
+    importing, cached = in_new_process(code, path, repeats=7)
     print(f"import edgefuse, after NumPy: {importing:.3f} s")
     print(f"MobileNetV2, cold load: {cold:.2f} s")
-    print(f"MobileNetV2, cached load: {cached:.3f} s, {'with' if parsed else 'without'} onnx")
+    print(f"MobileNetV2, cached load: {cached:.3f} s")
 
 
 def runs(_):

@@ -27,19 +27,19 @@ def download(address: str) -> Path:
 
 def download_external_data(address: str, data: memoryview) -> bool:
     """Fetches the files that an ONNX model names beside itself. False if it names none."""
-    import onnx
     from google.protobuf.message import DecodeError, Message
 
+    from edgefuse.importers.onnx.messages import pb
     from edgefuse.importers.onnx.wire import without_weights
 
     try:
-        pending: list[Any] = [onnx.ModelProto.FromString(without_weights(data))]
+        pending: list[Any] = [pb.ModelProto.FromString(without_weights(data))]
     except (ModelError, DecodeError):
         return False
     locations = set()
     while pending:
         message = pending.pop()
-        if isinstance(message, onnx.TensorProto):
+        if isinstance(message, pb.TensorProto):
             locations |= {str(e.value) for e in message.external_data if e.key == "location"}
             continue
         for field, value in message.ListFields():

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-import onnx
 
 from edgefuse import expr as E
 from edgefuse.dtypes import dtype_of
 from edgefuse.errors import Error, ModelError
 from edgefuse.graph import Trace, Value, tracing
 from edgefuse.importers.model_file import TensorSpec
+from edgefuse.importers.onnx.messages import pb
 from edgefuse.importers.onnx.tensors import element_type, text
 
 _TRIAL_EXTENTS = (32, 1, 224)
 
 
-def declared_spec(info: onnx.ValueInfoProto) -> TensorSpec | None:
+def declared_spec(info: pb.ValueInfoProto) -> TensorSpec | None:
     """None if the file gives no type."""
     name, declared = text(info.name), info.type
     if declared.HasField("optional_type"):  # It is taken to be always there.
@@ -39,14 +39,14 @@ def declared_spec(info: onnx.ValueInfoProto) -> TensorSpec | None:
     return TensorSpec(name, dtype.numpy, shape)
 
 
-def _extent(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+def _extent(dim: pb.TensorShapeProto.Dimension) -> int | str | None:
     if dim.HasField("dim_value"):
         return dim.dim_value if dim.dim_value >= 0 else None
     return None if dim.dim_param in ("", "?") else text(dim.dim_param)
 
 
 def inferred_specs(
-    proto: onnx.ModelProto,
+    proto: pb.ModelProto,
     names: Sequence[str],
     inputs: Sequence[TensorSpec],
     trace: Callable[[Mapping[str, Value]], Sequence[Value]],
@@ -64,6 +64,8 @@ def inferred_specs(
             failures.append(error)
             if all(map(_is_static, inputs)):
                 raise
+    import onnx
+
     try:
         graph = onnx.shape_inference.infer_shapes(proto).graph
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-import onnx
 from google.protobuf.message import DecodeError
 
 from edgefuse.errors import InputError, ModelError
@@ -14,6 +13,7 @@ from edgefuse.graph import Value
 from edgefuse.importers.model_file import ModelFile, Request, TensorSpec, refuse_missing
 from edgefuse.importers.onnx import microsoft, standard  # noqa: F401  (they fill the registry)
 from edgefuse.importers.onnx.interface import declared_spec, inferred_specs
+from edgefuse.importers.onnx.messages import pb
 from edgefuse.importers.onnx.records import Graph, Reader, domain_of, opsets_of, qualified
 from edgefuse.importers.onnx.registry import NEWEST_OPSET
 from edgefuse.importers.onnx.tensors import Storage, text
@@ -23,7 +23,7 @@ from edgefuse.importers.onnx.wire import without_weights
 
 def open_model(data: memoryview, request: Request) -> ModelFile:
     try:
-        proto = onnx.ModelProto.FromString(without_weights(data))
+        proto = pb.ModelProto.FromString(without_weights(data))
         if not proto.HasField("graph") or not proto.opset_import:
             raise ModelError("it has no opset" if proto.HasField("graph") else "it has no graph")
     except (ModelError, DecodeError) as error:
@@ -38,7 +38,7 @@ def open_model(data: memoryview, request: Request) -> ModelFile:
 class OnnxFile(ModelFile):
     format = "onnx"
 
-    def __init__(self, proto: onnx.ModelProto, storage: Storage, request: Request) -> None:
+    def __init__(self, proto: pb.ModelProto, storage: Storage, request: Request) -> None:
         self._opsets = opsets_of(proto.opset_import)
         try:
             self._read(proto, storage, request)
@@ -61,7 +61,7 @@ class OnnxFile(ModelFile):
             "properties": {text(entry.key): text(entry.value) for entry in proto.metadata_props},
         }
 
-    def _read(self, proto: onnx.ModelProto, storage: Storage, request: Request) -> None:
+    def _read(self, proto: pb.ModelProto, storage: Storage, request: Request) -> None:
         if self._opsets.get("", 1) > NEWEST_OPSET:
             raise ModelError(
                 f"it uses opset {self._opsets['']}; the newest known is {NEWEST_OPSET}"
@@ -88,7 +88,7 @@ class OnnxFile(ModelFile):
         self.inputs = tuple(spec for spec in specs if spec.name not in graph.initializers)
         self.optional_inputs = tuple(spec for spec in specs if spec.name in graph.initializers)
 
-    def _output_specs(self, proto: onnx.ModelProto) -> tuple[TensorSpec, ...]:
+    def _output_specs(self, proto: pb.ModelProto) -> tuple[TensorSpec, ...]:
         graph, names = proto.graph, self._graph.outputs
         infos = {text(info.name): info for info in (*graph.input, *graph.output)}
         specs = [declared_spec(infos[name]) if name in infos else None for name in names]
@@ -133,7 +133,7 @@ def _gives_tensors(op_type: str) -> bool:
     return not containers or op_type in ("SequenceAt", "SequenceLength")
 
 
-def _input_spec(info: onnx.ValueInfoProto, graph: Graph) -> TensorSpec:
+def _input_spec(info: pb.ValueInfoProto, graph: Graph) -> TensorSpec:
     name, spec = text(info.name), declared_spec(info)
     if spec is None and name not in graph.initializers:
         raise ModelError(f'input "{name}" has no type')

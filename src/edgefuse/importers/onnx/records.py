@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
-
 from edgefuse import limits
 from edgefuse.dtypes import Array
 from edgefuse.errors import ModelError
+from edgefuse.importers.onnx.messages import pb
 from edgefuse.importers.onnx.tensors import Storage, text
 
 Opsets = Mapping[str, int]
@@ -119,7 +118,7 @@ def domain_of(name: str | bytes) -> str:
     return "" if name == "ai.onnx" else text(name)
 
 
-def opsets_of(imports: Sequence[OperatorSetIdProto]) -> dict[str, int]:
+def opsets_of(imports: Sequence[pb.OperatorSetIdProto]) -> dict[str, int]:
     return {domain_of(entry.domain): entry.version for entry in imports}
 
 
@@ -134,7 +133,7 @@ class Reader:
         self._storage = storage
         self._nodes = 0
 
-    def graph(self, proto: GraphProto) -> Graph:
+    def graph(self, proto: pb.GraphProto) -> Graph:
         initializers = {text(t.name): self._storage.array(t) for t in proto.initializer}
         for sparse in proto.sparse_initializer:
             initializers[text(sparse.values.name)] = self._storage.dense(sparse)
@@ -143,18 +142,18 @@ class Reader:
         declared = [(t.elem_type, tuple(max(d.dim_value, 0) for d in t.shape.dim)) for t in types]
         return Graph(inputs, outputs, self._node_list(proto.node), initializers, tuple(declared))
 
-    def function(self, proto: FunctionProto) -> Function:
+    def function(self, proto: pb.FunctionProto) -> Function:
         body = Graph(_names(proto.input), _names(proto.output), self._node_list(proto.node))
         defaults = {text(a.name): self.attribute(a) for a in proto.attribute_proto}
         return Function(body, opsets_of(proto.opset_import), defaults)
 
-    def _node_list(self, protos: Sequence[NodeProto]) -> tuple[Node, ...]:
+    def _node_list(self, protos: Sequence[pb.NodeProto]) -> tuple[Node, ...]:
         self._nodes += len(protos)
         if self._nodes > limits.MAX_NODES:
             raise ModelError(f"it has over {limits.MAX_NODES:,} nodes, which is the limit")
         return tuple(map(self._node, protos))
 
-    def _node(self, proto: NodeProto) -> Node:
+    def _node(self, proto: pb.NodeProto) -> Node:
         outputs, op_type = _names(proto.output), text(proto.op_type)
         name = text(proto.name) or next(filter(None, outputs), op_type)
         try:
@@ -164,28 +163,28 @@ class Reader:
         domain, inputs = domain_of(proto.domain), _names(proto.input)
         return Node(name, domain, op_type, inputs, outputs, attributes, text(proto.overload))
 
-    def attribute(self, proto: AttributeProto) -> Any:
+    def attribute(self, proto: pb.AttributeProto) -> Any:
         if proto.ref_attr_name:
             return Reference(text(proto.ref_attr_name))
         match proto.type:
-            case AttributeProto.INT:
+            case pb.AttributeProto.INT:
                 return proto.i
-            case AttributeProto.FLOAT:
+            case pb.AttributeProto.FLOAT:
                 return proto.f
-            case AttributeProto.STRING:
+            case pb.AttributeProto.STRING:
                 return text(proto.s)
-            case AttributeProto.INTS:
+            case pb.AttributeProto.INTS:
                 return tuple(proto.ints)
-            case AttributeProto.FLOATS:
+            case pb.AttributeProto.FLOATS:
                 return tuple(proto.floats)
-            case AttributeProto.STRINGS:
+            case pb.AttributeProto.STRINGS:
                 return tuple(map(text, proto.strings))
-            case AttributeProto.TENSOR:
+            case pb.AttributeProto.TENSOR:
                 return self._storage.array(proto.t)
-            case AttributeProto.SPARSE_TENSOR:
+            case pb.AttributeProto.SPARSE_TENSOR:
                 return self._storage.dense(proto.sparse_tensor)
-            case AttributeProto.GRAPH:
+            case pb.AttributeProto.GRAPH:
                 return self.graph(proto.g)
-            case AttributeProto.TYPE_PROTO:
+            case pb.AttributeProto.TYPE_PROTO:
                 return proto.tp
         raise ModelError(f'attribute "{text(proto.name)}" has the unsupported type {proto.type}')

@@ -15,10 +15,10 @@ from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
-from onnx import TypeProto
 
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value
+from edgefuse.importers.onnx.messages import pb
 from edgefuse.importers.onnx.records import Declaration, qualified
 
 NEWEST_OPSET = 29
@@ -54,7 +54,7 @@ _ATTRIBUTE_TESTS: dict[str, Callable[[Any], bool]] = {
     "Floats": _list_of(float),
     "Strings": _list_of(str),
     "Array": lambda value: isinstance(value, np.ndarray),
-    "TypeProto": lambda value: isinstance(value, TypeProto),
+    "TypeProto": lambda value: isinstance(value, pb.TypeProto),
     "Body": callable,
 }
 _INPUT_KINDS: dict[str, tuple[type, ...]] = {

@@ -1,6 +1,7 @@
 """What the standard itself says of an operator: its function body, and when it last changed.
 
-Loading the schemas takes time and memory, so only operators that the registry lacks come here.
+The `onnx` package and its schemas take time and memory to load, so only an operator that the
+registry lacks, or one of an old opset, imports them.
 """
 
 from __future__ import annotations
@@ -10,12 +11,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import defs, helper, numpy_helper
 
 from edgefuse import expr as E
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value
+from edgefuse.importers.onnx.messages import pb
 from edgefuse.importers.onnx.records import Function, Node, Reader
 from edgefuse.importers.onnx.registry import Item
 from edgefuse.importers.onnx.tensors import Storage, type_code
@@ -25,6 +25,8 @@ _LARGEST_VERSION = (1 << 31) - 1
 
 
 def _schema(node: Node, opset: int) -> Any:
+    from onnx import defs
+
     if 0 < opset <= _LARGEST_VERSION and defs.has(node.op_type, opset, node.domain):
         return defs.get_schema(node.op_type, opset, node.domain)
     return None
@@ -47,6 +49,8 @@ def standard_function(
     node: Node, opset: int, inputs: Sequence[Item], attributes: Mapping[str, Any]
 ) -> Function:
     """The standard's body for `node`, which may depend on its attributes and input types."""
+    import onnx
+
     schema, reader = _schema(node, opset), Reader(Storage(memoryview(b""), None))
     if schema.has_function:
         body = schema.get_function_with_opset_version(
@@ -66,7 +70,7 @@ def standard_function(
             )
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
             raise ModelError(str(error).splitlines()[0]) from error
-    function = reader.function(onnx.FunctionProto.FromString(body))
+    function = reader.function(pb.FunctionProto.FromString(body))
     if not function.body.nodes:
         raise ModelError("the standard defines no result for these attributes and types")
     defaults = {
@@ -82,19 +86,23 @@ def _nearest(versions: Sequence[int], opset: int) -> int:
     return max((version for version in versions if version <= opset), default=min(versions))
 
 
-def _node_proto(node: Node, attributes: Mapping[str, Any]) -> onnx.NodeProto:
+def _node_proto(node: Node, attributes: Mapping[str, Any]) -> pb.NodeProto:
+    from onnx import helper, numpy_helper
+
     proto = helper.make_node(node.op_type, node.inputs, node.outputs, domain=node.domain)
     for name, value in attributes.items():
         if callable(value):
             raise ModelError(f'the sub-graph "{name}" is not supported')
-        kind = onnx.AttributeProto.INTS if isinstance(value, tuple) and not value else None
+        kind = pb.AttributeProto.INTS if isinstance(value, tuple) and not value else None
         data = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
         proto.attribute.append(helper.make_attribute(name, data, attr_type=kind))
     return proto
 
 
-def _type_proto(x: Item) -> onnx.TypeProto:
+def _type_proto(x: Item) -> pb.TypeProto:
+    from onnx import helper
+
     if not isinstance(x, Value):
-        return onnx.TypeProto()
+        return pb.TypeProto()
     shape = [None if isinstance(size, E.Size) else size for size in x.shape]
     return helper.make_tensor_type_proto(type_code(x.dtype), shape)

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto
 
 from edgefuse import limits
 from edgefuse.dtypes import BOOL, F32, F64, I64, U32, U64, Array, DType, dtype_named, unsigned
 from edgefuse.errors import ModelError
+from edgefuse.importers.onnx.messages import pb
 from edgefuse.importers.onnx.wire import FLOAT_SPAN, RAW_SPAN
 
 _TYPE_NAMES = (
@@ -44,7 +44,7 @@ class Storage:
         self._data, self._folder = data, folder
         self.files: dict[Path, memoryview] = {}
 
-    def array(self, tensor: TensorProto) -> Array:
+    def array(self, tensor: pb.TensorProto) -> Array:
         """The tensor's data: a view of the file, unless it is small or packed."""
         try:
             dtype = element_type(tensor.data_type)
@@ -55,7 +55,7 @@ class Storage:
         except ModelError as error:
             raise ModelError(f'tensor "{text(tensor.name)}": {error}') from error
 
-    def dense(self, tensor: SparseTensorProto) -> Array:
+    def dense(self, tensor: pb.SparseTensorProto) -> Array:
         values, places = self.array(tensor.values), self.array(tensor.indices)
         dtype = element_type(tensor.values.data_type)
         result = np.zeros(_checked_shape(tensor.dims, dtype, limits.MAX_FOLDED_BYTES), dtype.numpy)
@@ -72,9 +72,9 @@ class Storage:
         target[tuple(places.T)] = values
         return result
 
-    def _payload(self, tensor: TensorProto, dtype: DType, nbytes: int) -> memoryview:
+    def _payload(self, tensor: pb.TensorProto, dtype: DType, nbytes: int) -> memoryview:
         entries = {text(entry.key): text(entry.value) for entry in tensor.external_data}
-        if tensor.data_location == TensorProto.EXTERNAL:
+        if tensor.data_location == pb.TensorProto.EXTERNAL:
             start = _offset(entries.get("offset", "0"))
             length = _offset(entries.get("length", "0")) or nbytes
             location = entries.get("location", "")
@@ -135,7 +135,7 @@ def _checked_shape(dims: Sequence[int], dtype: DType, most_bytes: int) -> tuple[
     return shape
 
 
-def _typed_data(tensor: TensorProto, dtype: DType) -> Array:
+def _typed_data(tensor: pb.TensorProto, dtype: DType) -> Array:
     """An array with the bytes that `raw_data` would hold."""
     fields: dict[DType, Sequence[float]] = {
         F32: tensor.float_data,

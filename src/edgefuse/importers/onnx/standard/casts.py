@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ml_dtypes
-
 from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.dtypes import F32, I32, U8, DType, dtype_named
@@ -25,6 +23,8 @@ def convert(x: Value, dtype: DType, saturate: int = 1, round_mode: str = "up") -
         bias = choose("round_mode", round_mode, _ROUNDING_BIAS)
         return apply(lambda a: _power_of_two(a, bias, saturate), ops.cast(x, F32), widen=False)
     if saturate and dtype.is_float and dtype.bits == 8:
+        import ml_dtypes
+
         largest = float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
         x = ops.clip(ops.cast(x, x.dtype.wide if x.dtype.is_float else F32), -largest, largest)
     if x.dtype.is_float and dtype.is_integer and dtype.is_narrow:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnx import TypeProto
+from typing import TYPE_CHECKING
 
 from edgefuse import limits
 from edgefuse import operators as ops
@@ -10,6 +10,9 @@ from edgefuse.dtypes import I64
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value, constant
 from edgefuse.importers.onnx.registry import Body, Item, operator
+
+if TYPE_CHECKING:
+    from onnx import TypeProto
 
 
 def _position(position: Value, length: int, last: int) -> int:
