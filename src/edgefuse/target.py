@@ -72,7 +72,7 @@ class Target:
         return self.dialect == "cuda" and self.ptx >= 90
 
     def has_feature(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
+        return f",+{feature}," in f",{self.features},"
 
 
 REFERENCE = Target("NumPy", "numpy")

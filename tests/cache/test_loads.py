@@ -145,9 +145,12 @@ from edgefuse.cache import keys
 keys.build = lambda: "fixed"
 if sys.argv[2] == "killed":
     os.replace = lambda *_: os.kill(os.getpid(), 9)
+if sys.argv[2] == "c":
+    import llvmlite.binding
+    del llvmlite.binding.TargetMachine.emit_object
 model = ef.load(sys.argv[1], "cpu", cache=sys.argv[1] + ".cache")
 np.save(sys.argv[1] + sys.argv[2], model.run([np.ones((4, 32), "float32")])["y"])
-unneeded = ("onnx", "pyopencl", *(f"edgefuse.{name}" for name in ("graph", "api.plan")))
+unneeded = ("google.protobuf", "pyopencl", "edgefuse.graph", "edgefuse.api.plan")
 print(*(name for name in unneeded if name in sys.modules))
 """
 
@@ -164,6 +167,7 @@ def test_processes_that_are_killed_that_race_and_that_follow(tmp_path):
         assert killed.wait() == -9
     for process in [start("a"), start("b")]:
         process.communicate()
-    assert start("c").communicate()[0].strip() == ""
+    with start("c") as cached:
+        assert (cached.stdout.read().strip(), cached.wait()) == ("", 0)
     for name in "abc":
         assert_matches(np.load(f"{path}{name}.npy"), FUNCTION(np.ones_like(X)))

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
-from functools import cache, wraps
-from typing import TypeVar
+from functools import wraps
+from typing import ParamSpec, TypeVar
 from weakref import WeakValueDictionary
 
+Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 _all: WeakValueDictionary[int, Turns] = WeakValueDictionary()
 
@@ -25,14 +26,17 @@ class Turns:
         self.lock = threading.Lock()
 
 
-def once(make: Callable[[], Result]) -> Callable[[], Result]:
-    """Like `functools.cache`, which would give each of several first callers its own result."""
-    cached, turns = cache(make), Turns()
+def once(make: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Every call gets the first one's result. `functools.cache` would let first callers race."""
+    made: list[Result] = []
+    turns = Turns()
 
     @wraps(make)
-    def result() -> Result:
+    def result(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         with turns.lock:
-            return cached()
+            if not made:
+                made.append(make(*args, **kwargs))
+            return made[0]
 
     return result
 

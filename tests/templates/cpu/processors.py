@@ -7,8 +7,9 @@ import subprocess
 import numpy as np
 import pytest
 
+from edgefuse.program import link
 from edgefuse.runtime.cpu import CpuDriver
-from edgefuse.runtime.cpu.jit import host_target, processor_target
+from edgefuse.runtime.cpu.jit import generate, host_target, processor_target
 from edgefuse.runtime.driver import Port, Replay
 
 _SSE = "+sse,+sse2,+sse3,+ssse3,+sse4.1,+sse4.2"
@@ -51,6 +52,9 @@ class EmulatedDriver(CpuDriver):
         super().__init__(target)
         self.folder = folder
 
+    def compile(self, codes):
+        return generate(link(codes), self.target)
+
     def load(self, binary, codes):
         return binary, codes
 
@@ -76,8 +80,8 @@ class _Emulation(Replay):
         folder = self.driver.folder
         (folder / "kernels.o").write_bytes(self.binary)
         (folder / "main.c").write_text(self._program(starts, image.size))
-        link = [_LINKER, "-static", "main.c", "kernels.o", "-lm", "-o", "main"]
-        subprocess.run(link, cwd=folder, check=True)
+        build = [_LINKER, "-static", "main.c", "kernels.o", "-lm", "-o", "main"]
+        subprocess.run(build, cwd=folder, check=True)
         # QEMU 7 has no model of the newer cores, but "max" has all of their instructions.
         cpu = "max" if self.driver.target.has_feature("i8mm") else self.driver.target.cpu
         command = [_EMULATOR, "-cpu", cpu, "./main"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,12 +13,13 @@ from edgefuse.program import Code, link
 from edgefuse.runtime.cpu import walker as steps
 from edgefuse.runtime.cpu.jit import Library, generate, host_target
 from edgefuse.runtime.driver import Address, Argument, Call, Cycle, Driver, Memory, Port, Replay
-from edgefuse.runtime.host import as_bytes, host_bytes
+from edgefuse.runtime.host import address_of, as_bytes, host_bytes
 from edgefuse.runtime.turns import once
 from edgefuse.target import Target
 
 _ALWAYS = np.ones(1, np.uint8)
 """The condition of a loop that has none."""
+_LENGTH = struct.Struct("<Q")
 
 
 class HostMemory(Memory):
@@ -38,8 +40,15 @@ def _pointer(address: Address) -> int:
 
 
 class _Module:
+    """A binary is a length, the walker's object file of that length, and the kernels' object file.
+
+    With the walker in it, a load from the cache compiles nothing.
+    """
+
     def __init__(self, binary: bytes, codes: tuple[Code, ...]) -> None:
-        self.library = Library(binary)
+        end = _LENGTH.size + _LENGTH.unpack_from(binary)[0]
+        self.walker = steps.walker(binary[_LENGTH.size : end])
+        self.library = Library(binary[end:])
         self.kernels = [self.library.address(code.name) for code in codes]
 
 
@@ -49,7 +58,7 @@ class _Table(Replay):
     def __init__(
         self, module: _Module, calls: Sequence[Call | Cycle], ports: int, threads: int
     ) -> None:
-        self._module, self._calls, self._walker = module, calls, steps.walker()
+        self._module, self._calls, self._walker = module, calls, module.walker
         self._ports = (ctypes.c_uint64 * ports)()
         self._rows: list[list[int]] = []
         self._arguments: list[int] = []
@@ -97,7 +106,7 @@ class _Table(Replay):
     def run(self, arguments: Sequence[Argument], timed: bool = False) -> None:
         walker = self._walker
         self._ports[:] = [
-            _pointer(x) if isinstance(x, Address) else x.ctypes.data for x in arguments
+            _pointer(x) if isinstance(x, Address) else address_of(x) for x in arguments
         ]
         if walker.threads < self._threads:
             walker.grow(self._threads)
@@ -129,7 +138,8 @@ class CpuDriver(Driver):
         return HostMemory(data)
 
     def compile(self, codes: tuple[Code, ...]) -> bytes:
-        return generate(link(codes), self.target)
+        walker = steps.machine_code()
+        return _LENGTH.pack(len(walker)) + walker + generate(link(codes), self.target)
 
     def load(self, binary: bytes, codes: tuple[Code, ...]) -> _Module:
         return _Module(binary, codes)

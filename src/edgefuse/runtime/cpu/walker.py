@@ -17,6 +17,7 @@ import ctypes
 import os
 import threading
 import time
+from functools import cache
 from importlib.resources import files
 
 import numpy as np
@@ -32,14 +33,19 @@ _MAX_TASKS = 2048
 _MUTEX, _CONDITION, _CLAIMS = 32, 48, 64
 
 
+@cache
+def machine_code() -> bytes:
+    target = host_target()
+    relax = "llvm.x86.sse2.pause()" if target.has_feature("sse2") else "llvm.donothing()"
+    source = files(__package__).joinpath("walker.ll").read_text(encoding="utf-8")
+    source = source.replace("  RELAX", f"  call void @{relax}")
+    source = source.replace("MONOTONIC", str(time.CLOCK_MONOTONIC)) + f"declare void @{relax}"
+    return generate(source, target)
+
+
 class Walker:
-    def __init__(self) -> None:
-        target = host_target()
-        relax = "llvm.x86.sse2.pause()" if target.has_feature("sse2") else "llvm.donothing()"
-        source = files(__package__).joinpath("walker.ll").read_text(encoding="utf-8")
-        source = source.replace("  RELAX", f"  call void @{relax}")
-        source = source.replace("MONOTONIC", str(time.CLOCK_MONOTONIC)) + f"declare void @{relax}"
-        self._library = Library(generate(source, target))
+    def __init__(self, binary: bytes) -> None:
+        self._library = Library(binary)
         pointer, word = ctypes.c_void_p, ctypes.c_int64
         self.walk = ctypes.CFUNCTYPE(pointer, pointer, pointer, word, word)(
             self._library.address("walk")
@@ -74,5 +80,6 @@ class Walker:
 
 
 @once
-def walker() -> Walker:
-    return Walker()
+def walker(binary: bytes) -> Walker:
+    """`binary` is what `machine_code` gave, in this process or an earlier one."""
+    return Walker(binary)
