@@ -1,12 +1,15 @@
 """Each runtime behind one call, through its own Python API and with its fastest exact settings."""
 
 import os
+import sys
 
 import numpy as np
 
 import edgefuse as ef
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Importing OpenVINO's converter sends a usage report. The runtime works without it.
+sys.modules["openvino.tools.ovc"] = None
 
 
 def edgefuse(path, feeds, threads, **options):
