@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -71,6 +72,62 @@ def test_ports_move_between_host_and_device(driver):
         replay.run([source, Address(memory, 48)])
         memory.read(48, stored := number())
         assert stored == expected
+
+
+def watch_binding(driver, monkeypatch, watcher):
+    """Has `watcher` told the number of each call whose arguments are about to be set."""
+    kind = type(driver.launches(load_kernel(driver, adder()), []))
+    bind = kind.bind
+
+    def watched(launches, number, buffers):
+        watcher(number)
+        bind(launches, number, buffers)
+
+    monkeypatch.setattr(kind, "bind", watched)
+
+
+def test_ports_that_alternate_are_bound_once(driver, monkeypatch):
+    bound, middle = [], Address(driver.allocate(16))
+    watch_binding(driver, monkeypatch, bound.append)
+    calls = [add(PORTS[0], middle, 1), add(middle, PORTS[1], 2)]
+    replay, result = driver.record(load_kernel(driver, adder()), calls, PORTS, 1), number()
+    sources = [Address(driver.upload(number(10 * n))) for n in range(3)]
+    for n in (0, 1, 0, 1, 1, 0, 2, 0, 2):
+        replay.run([sources[n], result])
+        assert result == 10 * n + 3
+    assert bound == [0, 1, 0, 1, 0]
+
+
+def test_a_replay_keeps_no_ports_memory(driver):
+    replay = driver.record(load_kernel(driver, adder()), [add(*PORTS, 1)], PORTS, 1)
+    for n in range(5):
+        memory = driver.upload(number(n))
+        replay.run([Address(memory), result := number()])
+        assert result == n + 1
+        memory = weakref.ref(memory)
+        assert memory() is None
+
+
+def test_an_interrupt_leaves_no_call_half_bound(driver, monkeypatch):
+    def interrupt(number):
+        if number == 1:
+            raise KeyboardInterrupt
+
+    ports = (*PORTS, Port(2, 4, True))
+    calls = [add(ports[0], ports[1], 1), add(ports[0], ports[2], 2)]
+    replay, results = (
+        driver.record(load_kernel(driver, adder()), calls, ports, 1),
+        [number(), number()],
+    )
+    sources = [Address(driver.upload(number(10 * n))) for n in range(3)]
+    for source in sources[:2]:
+        replay.run([source, *results])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        watch_binding(driver, patch, interrupt)
+        replay.run([sources[2], *results])
+    for n in (0, 2):
+        replay.run([sources[n], *results])
+        assert results == [10 * n + 1, 10 * n + 2]
 
 
 def test_failures_are_device_errors(driver):

@@ -7,7 +7,9 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count, groupby
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError
 from edgefuse.runtime.driver import Address, Argument, Call, Cycle, Driver, Memory, Port, Replay
 from edgefuse.runtime.host import as_bytes
+from edgefuse.runtime.launches import Bindings, Launches, Play
 from edgefuse.target import Target
 
 _LONGEST_BATCH = 2048
@@ -76,6 +79,16 @@ class QueuedDriver(Driver):
     def finish(self) -> None:
         """Waits for all that this thread has queued."""
 
+    @abstractmethod
+    def launches(self, module: Any, calls: Sequence[Call]) -> Launches:
+        """The calls, with no arguments yet. The result keeps the module alive."""
+
+    def record(
+        self, module: Any, calls: Sequence[Call | Cycle], ports: Sequence[Port], threads: int
+    ) -> Replay:
+        with self.session():
+            return QueuedReplay(self, module, calls, ports)
+
 
 @dataclass(frozen=True)
 class _Loop:
@@ -107,13 +120,15 @@ def _parcels(driver: QueuedDriver, ports: Sequence[Port]) -> list[_Parcel]:
 
 
 class QueuedReplay(Replay):
-    """Subclasses queue the launches, which they know by their numbers in `calls`."""
-
     def __init__(
-        self, driver: QueuedDriver, steps: Sequence[Call | Cycle], ports: Sequence[Port]
+        self,
+        driver: QueuedDriver,
+        module: Any,
+        steps: Sequence[Call | Cycle],
+        ports: Sequence[Port],
     ) -> None:
-        self.driver, self.ports = driver, ports
-        self.calls: list[Call] = []
+        self.driver = driver
+        self._calls: list[Call] = []
         self._steps = self._number(steps)
         self._inputs = _parcels(driver, [port for port in ports if not port.is_output])
         self._outputs = _parcels(driver, [port for port in ports if port.is_output])
@@ -124,52 +139,43 @@ class QueuedReplay(Replay):
         }
         self._homes = [homes[port.position] for port in ports]
         """Where a port is when its argument is a host array."""
-        self.places = list(self._homes)
-        """Where the launches take each port to be."""
-        self._play: Callable[[], None] | None = None
-
-    @abstractmethod
-    def batch(self, numbers: Sequence[int]) -> Callable[[], None]:
-        """A function that queues these calls, in order."""
-
-    @abstractmethod
-    def rebind(self, number: int) -> None:
-        """Brings a call up to date with `places`."""
-
-    @abstractmethod
-    def time(self, numbers: Sequence[int]) -> list[float]:
-        """Runs these calls, and gives the seconds of each."""
-
-    def address(self, buffer: Address | Port) -> Address:
-        return self.places[buffer.position] if isinstance(buffer, Port) else buffer
+        self._bindings = Bindings(self._calls, partial(driver.launches, module, self._calls))
 
     def run(self, arguments: Sequence[Argument]) -> None:
         with self.driver.session():
-            if self._play is None:
-                self._play = self._player(self._steps, self.batch)
-            self._around(self._play, arguments)
+            binding = self._bindings.at(self._places(arguments))
+            if binding.play is None:
+                binding.play = _player(self._steps, binding.launches.batch)
+            self._around(binding.play, arguments)
 
     def profile(self, arguments: Sequence[Argument]) -> list[float]:
-        seconds = [0.0] * len(self.calls)
+        seconds = [0.0] * len(self._calls)
 
-        def timed(numbers: Sequence[int]) -> Callable[[], None]:
+        def timed(launches: Launches, numbers: Sequence[int]) -> Play:
             def play() -> None:
-                for number, spent in zip(numbers, self.time(numbers), strict=True):
+                for number, spent in zip(numbers, launches.time(numbers), strict=True):
                     seconds[number] += spent
 
             return play
 
         with self.driver.session():
-            self._around(self._player(self._steps, timed), arguments)
+            launches = self._bindings.at(self._places(arguments)).launches
+            self._around(_player(self._steps, partial(timed, launches)), arguments)
         return seconds
+
+    def _places(self, arguments: Sequence[Argument]) -> list[Address]:
+        return [
+            argument if isinstance(argument, Address) else home
+            for argument, home in zip(arguments, self._homes, strict=True)
+        ]
 
     def _number(self, steps: Sequence[Call | Cycle]) -> list[int | _Loop]:
         """Numbers the calls, and unrolls the loops that need no decision."""
         result: list[int | _Loop] = []
         for step in steps:
             if isinstance(step, Call):
-                result.append(len(self.calls))
-                self.calls.append(step)
+                result.append(len(self._calls))
+                self._calls.append(step)
                 continue
             body, rounds = self._number(step.calls), step.count
             if step.condition is None and rounds and rounds * len(body) <= _LONGEST_BATCH:
@@ -178,26 +184,8 @@ class QueuedReplay(Replay):
                 result.append(_Loop(body, rounds, step.condition))
         return result
 
-    def _player(
-        self, steps: Sequence[int | _Loop], batch: Callable[[Sequence[int]], Callable[[], None]]
-    ) -> Callable[[], None]:
-        parts: list[Callable[[], None]] = []
-        for are_calls, run in groupby(steps, lambda step: isinstance(step, int)):
-            if are_calls:
-                parts.append(batch([step for step in run if isinstance(step, int)]))
-            else:
-                loops = [step for step in run if isinstance(step, _Loop)]
-                parts += [_looper(loop, self._player(loop.steps, batch)) for loop in loops]
-
-        def play() -> None:
-            for part in parts:
-                part()
-
-        return play
-
-    def _around(self, play: Callable[[], None], arguments: Sequence[Argument]) -> None:
+    def _around(self, play: Play, arguments: Sequence[Argument]) -> None:
         """Puts the inputs in place, plays, and brings the outputs back."""
-        self._move_ports(arguments)
         try:
             for parcel in self._inputs:
                 self._send(parcel, arguments)
@@ -235,18 +223,6 @@ class QueuedReplay(Replay):
         self.driver.fetch(Address(parcel.home), staging)
         return [(data, staging[place]) for place, data in parts]
 
-    def _move_ports(self, arguments: Sequence[Argument]) -> None:
-        places = [
-            argument if isinstance(argument, Address) else home
-            for argument, home in zip(arguments, self._homes, strict=True)
-        ]
-        if places != self.places:
-            moved = {n for n, place in enumerate(places) if place != self.places[n]}
-            self.places = places
-            for number, call in enumerate(self.calls):
-                if any(isinstance(b, Port) and b.position in moved for b in call.buffers):
-                    self.rebind(number)
-
 
 def _on_host(parcel: _Parcel, arguments: Sequence[Argument]) -> list[tuple[slice, Array]]:
     return [
@@ -256,7 +232,23 @@ def _on_host(parcel: _Parcel, arguments: Sequence[Argument]) -> list[tuple[slice
     ]
 
 
-def _looper(loop: _Loop, body: Callable[[], None]) -> Callable[[], None]:
+def _player(steps: Sequence[int | _Loop], batch: Callable[[Sequence[int]], Play]) -> Play:
+    parts: list[Play] = []
+    for are_calls, run in groupby(steps, lambda step: isinstance(step, int)):
+        if are_calls:
+            parts.append(batch([step for step in run if isinstance(step, int)]))
+        else:
+            loops = [step for step in run if isinstance(step, _Loop)]
+            parts += [_looper(loop, _player(loop.steps, batch)) for loop in loops]
+
+    def play() -> None:
+        for part in parts:
+            part()
+
+    return play
+
+
+def _looper(loop: _Loop, body: Play) -> Play:
     flag = np.ones(1, np.uint8)
 
     def play() -> None:

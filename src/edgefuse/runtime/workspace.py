@@ -15,7 +15,7 @@ from edgefuse.dtypes import Array
 from edgefuse.errors import InputError
 from edgefuse.runtime.driver import Address, Argument, Driver, Memory, Replay
 from edgefuse.runtime.executable import Executable, Sizes
-from edgefuse.runtime.host import as_bytes
+from edgefuse.runtime.host import address_of, as_bytes
 from edgefuse.runtime.region import Region
 from edgefuse.runtime.sharing import sharing_of
 from edgefuse.runtime.turns import Turns
@@ -102,7 +102,7 @@ class Workspace:
         """A dense array as a GPU driver's argument: its own memory if that pays, else itself."""
         if array.nbytes < _WORTH_IMPORTING or not self.sharing.is_unified:
             return array
-        place, last = (array.ctypes.data, array.nbytes), self._imports.get(number)
+        place, last = (address_of(array), array.nbytes), self._imports.get(number)
         if last and last[0]() is array and last[1] == place:
             return last[2]
         with suppress(InputError):

@@ -18,10 +18,12 @@ from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError
 from edgefuse.program import Code, link
 from edgefuse.runtime.cuda.compiler import compile_source, nvrtc_version
+from edgefuse.runtime.cuda.launches import CudaLaunches
 from edgefuse.runtime.cuda.memory import CudaMemory, pointer_of
 from edgefuse.runtime.cuda.native import STREAM, api, call
-from edgefuse.runtime.cuda.replay import CudaReplay
-from edgefuse.runtime.driver import Address, Call, Cycle, Driver, Memory, Port, Replay
+from edgefuse.runtime.driver import Address, Call, Driver, Memory
+from edgefuse.runtime.host import address_of
+from edgefuse.runtime.launches import Launches
 from edgefuse.runtime.queued import QueuedDriver
 from edgefuse.target import Target
 
@@ -126,12 +128,12 @@ class CudaDriver(QueuedDriver):
 
     def send(self, source: Array, destination: Address) -> None:
         if source.nbytes:
-            places = (pointer_of(destination), source.ctypes.data)
+            places = (pointer_of(destination), address_of(source))
             call(api.cuMemcpyHtoDAsync, *places, source.nbytes, STREAM)
 
     def fetch(self, source: Address, destination: Array) -> None:
         if destination.nbytes:
-            places = (destination.ctypes.data, pointer_of(source))
+            places = (address_of(destination), pointer_of(source))
             call(api.cuMemcpyDtoHAsync, *places, destination.nbytes, STREAM)
 
     def finish(self) -> None:
@@ -158,8 +160,5 @@ class CudaDriver(QueuedDriver):
                 start = end
         return module
 
-    def record(
-        self, module: Module, calls: Sequence[Call | Cycle], ports: Sequence[Port], threads: int
-    ) -> Replay:
-        with self.session():
-            return CudaReplay(self, module, calls, ports)
+    def launches(self, module: Module, calls: Sequence[Call]) -> Launches:
+        return CudaLaunches(self, module, calls)

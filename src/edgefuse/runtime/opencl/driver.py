@@ -16,11 +16,13 @@ import pyopencl as cl
 from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError, InputError
 from edgefuse.program import Code, link
-from edgefuse.runtime.driver import Address, Call, Cycle, Memory, Port, Replay
+from edgefuse.runtime.driver import Address, Call, Memory
+from edgefuse.runtime.host import address_of
+from edgefuse.runtime.launches import Launches
 from edgefuse.runtime.opencl.capabilities import build_options, target_of
+from edgefuse.runtime.opencl.launches import OpenCLLaunches
 from edgefuse.runtime.opencl.memory import OpenCLMemory, handle_of
 from edgefuse.runtime.opencl.native import check, group_limit, library
-from edgefuse.runtime.opencl.replay import OpenCLReplay
 from edgefuse.runtime.queued import GroupSizeError, QueuedDriver
 
 
@@ -89,7 +91,7 @@ class OpenCLDriver(QueuedDriver):
     def _copy(self, call: str, place: Address, array: Array) -> None:
         if array.nbytes:
             where = (self.queue.int_ptr, handle_of(place), False, place.offset, array.nbytes)
-            check(getattr(library, call)(*where, array.ctypes.data, 0, None, None), call)
+            check(getattr(library, call)(*where, address_of(array), 0, None, None), call)
 
     def finish(self) -> None:
         self.queue.finish()
@@ -120,8 +122,5 @@ class OpenCLDriver(QueuedDriver):
             program.build(build_options(self.device), [self.device], cache_dir=False)  # type: ignore[arg-type]
         return program
 
-    def record(
-        self, module: Module, calls: Sequence[Call | Cycle], ports: Sequence[Port], threads: int
-    ) -> Replay:
-        with self.session():
-            return OpenCLReplay(self, module, calls, ports)
+    def launches(self, module: Module, calls: Sequence[Call]) -> Launches:
+        return OpenCLLaunches(self, module, calls)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import pyopencl as cl
 
 from edgefuse.dtypes import F16, F32, I32, DType
-from edgefuse.runtime.driver import Address, Call, Cycle, Port
+from edgefuse.runtime.driver import Address, Call
+from edgefuse.runtime.launches import Launches, Play
 from edgefuse.runtime.opencl.memory import OpenCLMemory, handle_of
 from edgefuse.runtime.opencl.native import check, create_kernel, library
-from edgefuse.runtime.queued import QueuedDriver, QueuedReplay
+from edgefuse.runtime.queued import QueuedDriver
 
 if TYPE_CHECKING:
     from edgefuse.runtime.opencl.driver import Module, OpenCLDriver
@@ -26,29 +27,21 @@ _CHANNELS = {
 }
 
 
-class OpenCLReplay(QueuedReplay):
-    def __init__(
-        self,
-        driver: OpenCLDriver,
-        module: Module,
-        steps: Sequence[Call | Cycle],
-        ports: Sequence[Port],
-    ) -> None:
-        super().__init__(driver, steps, ports)
-        self._queue, self._module = driver.queue, module
+class OpenCLLaunches(Launches):
+    def __init__(self, driver: OpenCLDriver, module: Module, calls: Sequence[Call]) -> None:
+        self._queue, self._module, self._calls = driver.queue, module, calls
         self._images: dict[Address, cl.Image] = {}
         self._kernels: list[ctypes.c_void_p] = []
         weakref.finalize(self, _release, driver, self._kernels).atexit = False
-        for number, call in enumerate(self.calls):
+        for call in calls:
             assert module.program is not None
             self._kernels.append(create_kernel(module.program, module.codes[call.code].name))
-            self.rebind(number)
 
-    def rebind(self, number: int) -> None:
-        call = self.calls[number]
+    def bind(self, number: int, buffers: Sequence[Address]) -> None:
+        call = self._calls[number]
         values: list[Any] = []
         images = dict(self._module.codes[call.code].images)
-        for n, address in enumerate(map(self.address, call.buffers)):
+        for n, address in enumerate(buffers):
             if n in images:
                 values.append(ctypes.c_void_p(self._image(address, images[n]).int_ptr))
             else:
@@ -74,13 +67,13 @@ class OpenCLReplay(QueuedReplay):
 
     def _launch(self, queue: cl.CommandQueue, number: int, event: Any = None) -> tuple[Any, ...]:
         """The arguments of `clEnqueueNDRangeKernel`."""
-        call = self.calls[number]
+        call = self._calls[number]
         block, grid = (*self._module.codes[call.code].block, 1, 1)[:3], (*call.grid, 1, 1)[:3]
         items = _Extents(*[groups * size for groups, size in zip(grid, block, strict=True)])
         handle = ctypes.c_void_p(queue.int_ptr)
         return handle, self._kernels[number], 3, None, items, _Extents(*block), 0, None, event
 
-    def batch(self, numbers: Sequence[int]) -> Callable[[], None]:
+    def batch(self, numbers: Sequence[int]) -> Play:
         launches = [self._launch(self._queue, number) for number in numbers]
         enqueue = library.clEnqueueNDRangeKernel
 

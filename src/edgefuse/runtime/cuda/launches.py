@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from edgefuse.runtime.cuda.memory import pointer_of
 from edgefuse.runtime.cuda.native import STREAM, api, call
-from edgefuse.runtime.driver import Call, Cycle, Port
-from edgefuse.runtime.queued import QueuedReplay
+from edgefuse.runtime.driver import Address, Call
+from edgefuse.runtime.launches import Launches, Play
 
 if TYPE_CHECKING:
     from edgefuse.runtime.cuda.driver import CudaDriver, Module
@@ -22,26 +22,18 @@ if TYPE_CHECKING:
 _add_edges = getattr(api, "cuGraphAddDependencies_v2", api.cuGraphAddDependencies)
 
 
-class CudaReplay(QueuedReplay):
-    driver: CudaDriver
-
-    def __init__(
-        self,
-        driver: CudaDriver,
-        module: Module,
-        steps: Sequence[Call | Cycle],
-        ports: Sequence[Port],
-    ) -> None:
-        super().__init__(driver, steps, ports)
-        self._module = module
+class CudaLaunches(Launches):
+    def __init__(self, driver: CudaDriver, module: Module, calls: Sequence[Call]) -> None:
+        self.driver, self._module, self._calls = driver, module, calls
+        self._pointers: dict[int, list[int]] = {}
         self._nodes: defaultdict[int, list[tuple[Any, Any]]] = defaultdict(list)
         """For each call, the graphs and nodes that make it."""
 
     def _with_parameters(self, number: int, use: Callable[[Any], Any]) -> Any:
         """Gives `use` the description of a call, which is valid only until it returns."""
-        launch = self.calls[number]
+        launch = self._calls[number]
         code = self._module.codes[launch.code]
-        values: list[Any] = [ctypes.c_uint64(pointer_of(self.address(b))) for b in launch.buffers]
+        values: list[Any] = list(map(ctypes.c_uint64, self._pointers[number]))
         values += map(ctypes.c_int64 if code.wide else ctypes.c_int32, launch.symbols)
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         node = api.CUDA_KERNEL_NODE_PARAMS()
@@ -55,7 +47,7 @@ class CudaReplay(QueuedReplay):
         add = partial(call, api.cuGraphAddKernelNode, graph, after, len(after))
         return self._with_parameters(number, add)
 
-    def batch(self, numbers: Sequence[int]) -> Callable[[], None]:
+    def batch(self, numbers: Sequence[int]) -> Play:
         driver = self.driver
         graph = call(api.cuGraphCreate, 0)
         driver.release_with(self, api.cuGraphDestroy, graph)
@@ -75,7 +67,8 @@ class CudaReplay(QueuedReplay):
             self._nodes[number].append((executable, node))
         return partial(call, api.cuGraphLaunch, executable, STREAM)
 
-    def rebind(self, number: int) -> None:
+    def bind(self, number: int, buffers: Sequence[Address]) -> None:
+        self._pointers[number] = list(map(pointer_of, buffers))
         for executable, node in self._nodes[number]:
             update = partial(call, api.cuGraphExecKernelNodeSetParams, executable, node)
             self._with_parameters(number, update)
