@@ -8,7 +8,7 @@ from dataclasses import replace
 from edgefuse import expr as E
 from edgefuse.expr import Expr
 from edgefuse.fusion import Group
-from edgefuse.graph import Value
+from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
 from edgefuse.options import Options
 from edgefuse.target import Target
@@ -56,7 +56,14 @@ def _depthwise(site: Site, group: Group) -> Upstream:
         (total,) = windows.compute(point[:-1])
         return site.evaluate(group, result, point, {anchor.output: total})
 
-    return Upstream(result, at, math.prod(windows.window.size))
+    return Upstream(result, at, math.prod(windows.window.size), _work(anchor))
+
+
+def _work(depthwise: Node) -> int:
+    """What integers cost beyond floats: each tap is widened, and the sum is rescaled."""
+    assert isinstance(depthwise.op, P.Contract)
+    taps = math.prod(depthwise.op.window.size)
+    return 0 if depthwise.output.dtype.is_float else 2 * taps + 12
 
 
 def accepts_depthwise(
@@ -86,7 +93,8 @@ def accepts_depthwise(
     pieces = arithmetic.chunk // piece_of(channels, arithmetic.chunk)
     chunks = -(-channels // arithmetic.chunk)
     apart = Problem(arithmetic, 1, rows, E.hint(y.shape[-1]), chunks, pieces, copies=pieces == 1)
-    together = replace(apart, loads=pieces * taps, copies=False)
+    work = arithmetic.chunk * _work(first.anchors[0])
+    together = replace(apart, loads=pieces * taps, copies=False, work=work)
     alone, fused = (cycles(p, ranked(p, target)[0], target) for p in (apart, together))
     depthwise = rows * chunks * taps / (4 * target.compute_units)
     return fused < alone + depthwise + _LAUNCH_CYCLES[target.dialect]

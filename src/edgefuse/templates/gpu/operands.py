@@ -40,6 +40,8 @@ class Upstream:
     """The element of `tensor` that the input needs at this index. Its lanes may run a little past
     the last channel, unless their number is a multiple of four."""
     loads: int
+    work: int = 0
+    """Instructions for each element, beyond those that go with its loads."""
 
 
 def join(parts: Sequence[Expr]) -> Expr:
@@ -150,6 +152,7 @@ class Operands:
             windowed=not self.is_pointwise,
             packed=self.data is not None,
             copies=copies,
+            work=self.upstream.work * self.arithmetic.chunk if self.upstream else 0,
         )
 
     def locate(self, row: Expr) -> P.Index:

@@ -23,6 +23,8 @@ from edgefuse.templates.sweep import shape_text, spread
 _HELD = 16
 """Elements of a row that a work-item keeps in registers from one pass to the next."""
 _FAN_IN = 16
+_FEWEST_EACH = 8
+"""Elements of a short row for each work-item, when there are rows enough to fill the device."""
 _FEWEST_TURNS, _FEWEST_PARTS = 8, 4
 """Below these, splitting a row among work-groups does not pay for its launches."""
 
@@ -182,7 +184,8 @@ def emit_rows(site: Site) -> bool:
     units = E.hint(E.volume(domain[n] for n in axes)) // lanes
     room = target.local_memory_bytes // (2 * itemsizes * across)
     most = _power_below(min(target.max_group_size, 256, room))
-    size = max(wanted // E.hint(rows), WARP * (along and target.fast_local_memory))
+    neighbours = min(WARP, 1 << ((units * lanes - 1) // _FEWEST_EACH).bit_length())
+    size = max(wanted // E.hint(rows), neighbours * (along and target.fast_local_memory))
     side = 1 if along else min(8, _power_below(E.hint(rows)), most)
     limit = min(most // side, _power_below(units if along else units // 2))
     size = min(_power_below(size), limit)

@@ -36,6 +36,8 @@ class Problem:
     """Whether the weights are constants, laid out for the tile."""
     copies: bool = False
     """Whether both operands can be copied to local memory as they are."""
+    work: int = 0
+    """Further instructions that one chunk of the input takes, where the kernel computes it."""
 
 
 @dataclass(frozen=True)
@@ -189,6 +191,7 @@ def cycles(problem: Problem, tile: Tile, target: Target) -> float:
         + 2 * (inputs + weights + staged)
         + 7 * inputs * problem.windowed
         + 27 * scattered
+        + inputs * problem.work
         + results * (30 / tile.slices + 3 * sliced)
         + 60
     )
@@ -199,6 +202,7 @@ def cycles(problem: Problem, tile: Tile, target: Target) -> float:
     busy = share * math.hypot(warps * instructions / 4, warps * accesses, traffic / 60)
     trip = (690 / (tile.stages - 1) if tile.stages else 425) + 10 * (problem.loads - 1)
     alone = 260 + rounds * trip + instructions + sliced * (120 + 2 * tile.slices)
+    alone += 8 * inputs * problem.work  # Its instructions wait for one another.
     waiting = max(share / resident, 1) * alone * min(1, target.busy_items / 256)
     return math.hypot(busy, waiting)
 
