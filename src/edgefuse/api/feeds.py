@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import combinations
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,7 +14,8 @@ from edgefuse.dtypes import Array
 from edgefuse.errors import InputError
 from edgefuse.importers import TensorSpec
 from edgefuse.runtime.driver import Driver
-from edgefuse.runtime.region import Region, elements_are_apart, overlap
+from edgefuse.runtime.overlap import overlapping
+from edgefuse.runtime.region import Region, elements_are_apart
 
 Data: TypeAlias = Array | Region
 Drivers: TypeAlias = Sequence[Driver | None]
@@ -133,18 +133,26 @@ def checked_destinations(interface: Interface, out: object, drivers: Drivers) ->
         data = result[name] = _data("output", specs[name], x, drivers)
         if not isinstance(data, Region) and not data.flags.writeable:
             raise InputError(f'output "{name}": the array is read-only')
-        if not elements_are_apart(data.shape, data.strides, data.dtype.itemsize):
+        is_dense = data.is_dense if isinstance(data, Region) else data.flags.forc
+        if not is_dense and not elements_are_apart(data.shape, data.strides, data.dtype.itemsize):
             raise InputError(f'output "{name}": its strides {data.strides} make elements overlap')
-    for (first, a), (second, b) in combinations(result.items(), 2):
-        if overlap(a, b):
-            raise InputError(
-                f'outputs "{first}" and "{second}" would be written to the same memory'
-            )
     return result
 
 
-def apart_from(feed: Data, destinations: Mapping[str, Data]) -> Data:
-    """The feed, or a copy if an output is to be written over it."""
-    if not any(overlap(feed, destination) for destination in destinations.values()):
-        return feed
-    return feed.copied() if isinstance(feed, Region) else feed.copy()
+def apart_from(feeds: dict[str, Data], destinations: Mapping[str, Data]) -> dict[str, Data]:
+    """The feeds, with copies of those that an output is to be written over.
+
+    Two outputs may not share memory.
+    """
+    names, parts = [*destinations, *feeds], [*destinations.values(), *feeds.values()]
+    covered = set()
+    for first, second in overlapping(parts, len(destinations)):
+        if second < len(destinations):
+            both = f'"{names[first]}" and "{names[second]}"'
+            raise InputError(f"outputs {both} would be written to the same memory")
+        covered.add(names[second])
+    return {name: _copied(feed) if name in covered else feed for name, feed in feeds.items()}
+
+
+def _copied(data: Data) -> Data:
+    return data.copied() if isinstance(data, Region) else data.copy()

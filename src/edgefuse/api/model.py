@@ -86,7 +86,8 @@ class Model:
 
         data = checked_feeds(engine.interface, feeds, engine.drivers)
         places = {} if out is None else checked_destinations(engine.interface, out, engine.drivers)
-        data = {name: apart_from(feed, places) for name, feed in data.items()}
+        if places:
+            data = apart_from(data, places)
         results, instance = engine.run(data, places, self._state)
         self._latest = instance
         if key is not None and (shortcut := Shortcut.of(instance)):

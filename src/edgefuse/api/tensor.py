@@ -16,7 +16,8 @@ from edgefuse.dtypes import Array
 from edgefuse.errors import InputError
 from edgefuse.importers import Quantization
 from edgefuse.runtime import dlpack
-from edgefuse.runtime.region import Region, overlap
+from edgefuse.runtime.overlap import overlap
+from edgefuse.runtime.region import Region
 
 if TYPE_CHECKING:
     from edgefuse.api.device import Device

@@ -12,6 +12,7 @@ import numpy as np
 
 from edgefuse.dtypes import Array
 from edgefuse.runtime.driver import Address
+from edgefuse.runtime.host import address_of
 
 if TYPE_CHECKING:
     from edgefuse.runtime.sharing import Sharing
@@ -25,6 +26,16 @@ def span(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
     """Bytes from the start of the first element to the end of the last."""
     reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     return reach + itemsize if all(shape) else 0
+
+
+def bounds_of(array: Array) -> tuple[int, int]:
+    """The address of the lowest byte, and that after the highest."""
+    start = address_of(array)
+    if array.flags.forc:
+        return start, start + array.nbytes
+    axes = zip(array.shape, array.strides, strict=True)
+    start += sum((size - 1) * min(stride, 0) for size, stride in axes)
+    return start, start + span(array.shape, [*map(abs, array.strides)], array.itemsize)
 
 
 def elements_are_apart(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
@@ -59,6 +70,14 @@ class Region:
             return None
         offset = self.address.offset if self.nbytes else 0
         return np.ndarray(self.shape, self.dtype, self.host, offset, self.strides)
+
+    @cached_property
+    def bounds(self) -> tuple[object, int, int]:
+        """The address space, which for the host's is None, and `bounds_of` in it."""
+        if self.array is not None:
+            return None, *bounds_of(self.array)
+        space, start = self.sharing.locate(self.address)
+        return space, start, start + span(self.shape, self.strides, self.dtype.itemsize)
 
     @cached_property
     def is_dense(self) -> bool:
@@ -167,21 +186,3 @@ class Outline:
             "typestr": region.dtype.str,
             "data": (pointer, False),
         }
-
-
-def overlap(a: Array | Region, b: Array | Region) -> bool:
-    """Whether the two share a byte. Parts that only interleave do not."""
-    (ours, x), (theirs, y) = _footprint(a), _footprint(b)
-    try:
-        return ours == theirs and np.shares_memory(x, y, max_work=1 << 16)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
-
-
-def _footprint(x: Array | Region) -> tuple[object, Array]:
-    if not isinstance(x, Region):
-        return None, x
-    if x.array is not None:
-        return None, x.array
-    space, start = x.sharing.locate(x.address)
-    return space, np.asarray(Outline(x, start + 64))  # NumPy refuses a null pointer.
