@@ -45,6 +45,14 @@ def test_one_program_takes_many_shapes(gpu, name, precision):
         assert_matches(*model.run(arrays_for(size)).values(), expected, TOLERANCE[precision])
 
 
+@pytest.mark.parametrize("length", [3, 10, 21, 64, 81])
+def test_many_short_rows(gpu, length):
+    def function(x):
+        return ops.softmax(x), ops.normalize(x + 1, [-1], 1e-2)
+
+    check(function, [noise(70_001, length)], gpu)
+
+
 def test_fast_math_stays_near_float32(gpu):
     function, arrays = cases.CASES["residual"]
     (result,) = run_function(function, arrays, gpu, fast_math=True)

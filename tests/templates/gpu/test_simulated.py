@@ -133,7 +133,7 @@ def test_phones_use_their_dot_product(name, word):
     ("case", "kernels"),
     [
         ("separable", ["conv", "depthwise_conv"]),
-        ("quantized separable", ["depthwise_conv"]),
+        ("quantized separable", ["depthwise", "conv"]),
         ("shifted separable", ["depthwise", "conv"]),
         ("attention", ["attention"]),
         ("self-attention", ["matmul", "attention"]),
@@ -144,6 +144,20 @@ def test_phones_use_their_dot_product(name, word):
 def test_which_anchors_share_a_kernel(case, kernels):
     program = program_of(cases.CASES[case], gpus.HOPPER)
     assert [group.name for group in program.groups] == kernels
+
+
+def test_integer_layers_share_a_kernel_where_launches_are_dear():
+    program = program_of(cases.CASES["quantized separable"], replace(gpus.HOPPER, dialect="opencl"))
+    assert [group.name for group in program.groups] == ["depthwise_conv"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "length", "items"), [(100_000, 21, 4), (100_000, 384, 32), (100, 21, 16)]
+)
+def test_many_short_rows_get_small_teams(rows, length, items):
+    case = ops.softmax, [np.zeros((rows, length), np.float32)]
+    (code,) = program_of(case, gpus.HOPPER).codes
+    assert f" {items} work-items each" in code.source
 
 
 def test_a_long_row_is_shared_among_work_groups():

@@ -203,7 +203,9 @@ def cycles(problem: Problem, tile: Tile, target: Target) -> float:
     trip = (690 / (tile.stages - 1) if tile.stages else 425) + 10 * (problem.loads - 1)
     alone = 260 + rounds * trip + instructions + sliced * (120 + 2 * tile.slices)
     alone += 8 * inputs * problem.work  # Its instructions wait for one another.
-    waiting = max(share / resident, 1) * alone * min(1, target.busy_items / 256)
+    # Without tensor cores, a last wave of a few groups costs about as much as a full one.
+    waves = max(share / resident, 1) if tile.is_matrix else _ceil(share, resident)
+    waiting = waves * alone * min(1, target.busy_items / 256)
     return math.hypot(busy, waiting)
 
 
