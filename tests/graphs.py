@@ -5,11 +5,11 @@ import numpy as np
 from edgefuse.api.model import Model
 from edgefuse.dtypes import dtype_of
 from edgefuse.fusion import Chaining, fuse
-from edgefuse.fusion.group import groups_of
 from edgefuse.graph import Graph, Trace, Value, tracing
 from edgefuse.importers import ModelFile, TensorSpec
 from edgefuse.options import Options
 from edgefuse.passes import simplify
+from edgefuse.program import leaves
 from edgefuse.runtime.discovery import drivers
 
 
@@ -55,7 +55,7 @@ def groups_for(function, arrays, **options):
     graph, options = graph_of(function, arrays), Options(**options)
     unchained = Chaining(lambda *_: False, lambda _: 0)
     fused = fuse(simplify(graph, options), drivers("cpu")[0].target, options, unchained)
-    return list(groups_of(fused.steps))
+    return list(leaves(fused.steps))
 
 
 def noise(*shape, dtype=np.float32, seed=0):

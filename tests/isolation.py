@@ -10,9 +10,9 @@ from edgefuse import expr as E
 from edgefuse.compiler.pipeline import compile_graph
 from edgefuse.dtypes import dtype_of
 from edgefuse.graph import Graph, Trace, Value, tracing
-from edgefuse.program import Repeat
+from edgefuse.program import Loop
 from edgefuse.runtime.cpu.driver import CpuDriver, HostMemory
-from edgefuse.runtime.driver import Address, Call, Cycle
+from edgefuse.runtime.driver import Address, Call
 
 _mprotect = ctypes.CDLL(None, use_errno=True).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -54,6 +54,7 @@ class IsolatedModel:
         )
         with tracing(Trace(symbols)):
             graph = Graph(inputs, tuple(self.function(*inputs)))
+        symbols.is_sealed = True
         program = compile_graph(graph, self.drivers[0].target, self.options)
         binary = self.drivers[0].compile(program.codes)
         first, *others = (
@@ -80,8 +81,8 @@ def _run(program, binary, driver, arrays, sizes, threads):
 
     def calls(steps):
         for step in steps:
-            if isinstance(step, Repeat):
-                yield Cycle(tuple(calls(step.steps)), size(step.count), places.get(step.condition))
+            if isinstance(step, Loop):
+                yield Loop(tuple(calls(step.steps)), size(step.count), places.get(step.condition))
             elif min(grid := tuple(map(size, step.grid))) > 0:
                 buffers = tuple(places[n] for n in step.tensors)
                 yield Call(step.code, buffers, tuple(map(size, step.symbols)), grid)

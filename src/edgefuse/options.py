@@ -12,6 +12,8 @@ class Options:
     fast_math: bool = False
     fuse: bool = True
     threads: int = 1
+    wide: bool = False
+    """Whether a GPU indexes tensors of symbolic size with 64 bits, as one over 1 GiB needs."""
     choices: tuple[int, ...] = ()
     """From the tuner, for one program: which of its template's tilings each group takes. They are
     numbered from the one that should be fastest, which is the default."""

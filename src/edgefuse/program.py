@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 from edgefuse.dtypes import Array, DType
 from edgefuse.expr import Expr
 
 Role = Literal["user", "constant", "state", "auxiliary", "virtual"]
+Work = TypeVar("Work")
+Count = TypeVar("Count")
+Flag = TypeVar("Flag")
 
 
 @dataclass(frozen=True)
@@ -39,12 +43,28 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Repeat:
-    """Runs `steps` until `count` rounds are done or the bool tensor `condition` is false."""
+class Loop(Generic[Work, Count, Flag]):
+    """Runs `steps` until `count` rounds are done, or the bool tensor `condition` is false.
 
-    steps: tuple[Launch | Repeat, ...]
-    count: Expr | None
-    condition: int | None
+    The loop of the graph keeps this shape to the end. Only what it repeats changes: groups, then
+    launches, then a driver's calls.
+    """
+
+    steps: Sequence[Work | Loop[Work, Count, Flag]]
+    count: Count | None
+    condition: Flag | None
+
+
+def leaves(steps: Iterable[Work | Loop[Work, Any, Any]]) -> Iterator[Work]:
+    """The steps that are not loops, those inside loops included, each once."""
+    for step in steps:
+        if isinstance(step, Loop):
+            yield from leaves(step.steps)  # type: ignore[misc]
+        else:
+            yield step
+
+
+Step: TypeAlias = Launch | Loop[Launch, Expr, int]
 
 
 @dataclass(frozen=True)
@@ -77,13 +97,15 @@ class GroupRecord:
 @dataclass(frozen=True)
 class Program:
     codes: tuple[Code, ...]
-    steps: tuple[Launch | Repeat, ...]
+    steps: tuple[Step, ...]
     tensors: tuple[TensorRecord, ...]
     groups: tuple[GroupRecord, ...]
     constants: dict[int, Array]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     """Inputs and outputs are dense and row-major, and each is a different tensor."""
+    conditions: tuple[Expr, ...] = ()
+    """What must hold of the sizes, for 32-bit indices to reach every element."""
 
 
 def link(codes: tuple[Code, ...]) -> str:

@@ -15,7 +15,8 @@ from edgefuse.dtypes import I32
 from edgefuse.kernel import ir
 from edgefuse.kernel.builder import Builder
 from edgefuse.printers.c import print_kernel
-from edgefuse.runtime.driver import Address, Call, Cycle, Port
+from edgefuse.program import Loop
+from edgefuse.runtime.driver import Address, Call, Port
 from edgefuse.runtime.opencl import OpenCLDriver
 from edgefuse.runtime.opencl.search import diagnose
 from tests.gpus import GPU_BACKENDS, driver_of, kernel_of, load_kernel
@@ -52,7 +53,7 @@ PORTS = (Port(0, 4, False), Port(1, 4, True))
 def test_cycles(driver, count, conditional, left):
     arena = driver.allocate(64)
     a, b = Address(arena, 16), Address(arena, 32)
-    cycle = Cycle((add(a, b, 2), add(b, a, -3)), count, a if conditional else None)
+    cycle = Loop((add(a, b, 2), add(b, a, -3)), count, a if conditional else None)
     calls = [add(PORTS[0], a, 0), cycle, add(a, PORTS[1], 0)]
     replay, result = driver.record(load_kernel(driver, adder()), calls, PORTS, 1), number()
     replay.run([number(9), result])

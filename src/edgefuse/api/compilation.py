@@ -124,8 +124,6 @@ class Compilation:
     def _compile(
         self, traced: Traced, sample: Sample, drivers: Drivers, key: str | None
     ) -> Variant:
-        from edgefuse.compiler.stages import with_guards
-
         schedule, symbols = traced
         stages, executables, parts = list(schedule.stages), {}, {}
         weights: dict[str, Array] = {}
@@ -141,7 +139,7 @@ class Compilation:
                 executables[position] = executable
                 stages[position] = replace(stage, work=executable.program)
         slots = [s if s.data is None else replace(s, data=s.data.copy()) for s in schedule.slots]
-        schedule = with_guards(replace(schedule, stages=tuple(stages), slots=tuple(slots)), symbols)
+        schedule = replace(schedule, stages=tuple(stages), slots=tuple(slots))
         names = tuple(spec.name for spec in self._origin.open().outputs)
         if key is not None:
             self.saved.save(

@@ -9,11 +9,11 @@ from edgefuse.api.device import Device
 from edgefuse.api.execution import Timings
 from edgefuse.api.feeds import checked_feeds
 from edgefuse.api.model import Feeds, Model
-from edgefuse.api.plan import PlannedKernel, launches, stage_kernels
+from edgefuse.api.plan import PlannedKernel, stage_kernels
 from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError
 from edgefuse.importers import ModelFile
-from edgefuse.program import Program
+from edgefuse.program import Program, leaves
 from edgefuse.runtime import discovery
 from edgefuse.runtime.executable import Sizes
 
@@ -53,7 +53,7 @@ def profile(model: Model, feeds: Feeds) -> list[KernelProfile]:
 
 def _integer_groups(program: Program, sizes: Sizes) -> set[int]:
     largest: dict[int, tuple[int, bool]] = {}
-    for launch in launches(program.steps):
+    for launch in leaves(program.steps):
         for tensor in map(program.tensors.__getitem__, launch.tensors):
             entry = (E.evaluate_size(tensor.nbytes, sizes), not tensor.dtype.is_float)
             largest[launch.group] = max(largest.get(launch.group, entry), entry)

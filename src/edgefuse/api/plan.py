@@ -12,7 +12,7 @@ from edgefuse.api.variant import Instance, is_remote
 from edgefuse.compiler.schedule import Compute, HostCall, Read
 from edgefuse.graph import Graph
 from edgefuse.memory.planner import Layout
-from edgefuse.program import Launch, Program, Repeat, link
+from edgefuse.program import Program, leaves, link
 from edgefuse.runtime.driver import Driver
 from edgefuse.runtime.sharing import sharing_of
 
@@ -59,11 +59,6 @@ class Plan:
         )
 
 
-def launches(steps: Sequence[Launch | Repeat]) -> Iterator[Launch]:
-    for step in steps:
-        yield from [step] if isinstance(step, Launch) else launches(step.steps)
-
-
 def stage_kernels(instance: Instance, position: int) -> list[PlannedKernel]:
     stage = instance.variant.schedule.stages[position]
     if isinstance(stage, Read):
@@ -78,7 +73,7 @@ def stage_kernels(instance: Instance, position: int) -> list[PlannedKernel]:
             if not all(y.is_constant for y in node.outputs)
         ]
     codes: list[dict[int, None]] = [{} for _ in work.groups]
-    for launch in launches(work.steps):
+    for launch in leaves(work.steps):
         codes[launch.group][launch.code] = None
     backend = instance.variant.executables[position].driver.backend
     return [

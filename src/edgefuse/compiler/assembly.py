@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from edgefuse import expr as E
-from edgefuse import templates
+from edgefuse import fusion, templates
 from edgefuse.dtypes import Array, dtype_of
-from edgefuse.fusion import Group, Repetition, Step, Storage
+from edgefuse.fusion import Group, Storage
 from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.kernel.legalize import legalize
 from edgefuse.options import Options
 from edgefuse.printers import print_kernel
-from edgefuse.program import Code, GroupRecord, Launch, Program, Repeat, Role, TensorRecord
+from edgefuse.program import Code, GroupRecord, Launch, Loop, Program, Role, Step, TensorRecord
 from edgefuse.target import Target
 from edgefuse.templates.site import Backing, Packed, Site
 
@@ -58,6 +58,7 @@ class _Assembler:
         self.constants: dict[int, Array] = {}
         self.groups: list[GroupRecord] = []
         self.lifetimes: dict[int, tuple[int, int]] = {}
+        self.conditions: dict[E.Expr, None] = {}
         self.loops: list[tuple[int, int]] = []
 
     def program(self) -> Program:
@@ -79,9 +80,8 @@ class _Assembler:
             replace(t, lifetime=self.lifetimes.get(n if t.parent is None else t.parent))
             for n, t in enumerate(self.tensors)
         )
-        return Program(
-            tuple(self.codes), steps, tensors, tuple(self.groups), self.constants, inputs, outputs
-        )
+        codes, groups, conditions = tuple(self.codes), tuple(self.groups), tuple(self.conditions)
+        return Program(codes, steps, tensors, groups, self.constants, inputs, outputs, conditions)
 
     def _add(self, backing: Backing, record: TensorRecord) -> int:
         self.ids[backing] = len(self.tensors)
@@ -128,10 +128,10 @@ class _Assembler:
         self.lifetimes[n] = (self.lifetimes.get(n, (now, now))[0], now)
         return n
 
-    def _steps(self, steps: Sequence[Step]) -> tuple[Launch | Repeat, ...]:
-        result: list[Launch | Repeat] = []
+    def _steps(self, steps: Sequence[fusion.Step]) -> tuple[Step, ...]:
+        result: list[Step] = []
         for step in steps:
-            if isinstance(step, Repetition):
+            if isinstance(step, Loop):
                 first = len(self.groups)
                 flag = (
                     None
@@ -141,7 +141,7 @@ class _Assembler:
                 body = self._steps(step.steps)
                 self.loops.append((first, len(self.groups) - 1))
                 result.append(
-                    Repeat(body, None if step.count is None else E.as_expr(step.count), flag)
+                    Loop(body, None if step.count is None else E.as_expr(step.count), flag)
                 )
             elif any(E.as_expr(y.size) is not E.ZERO for y in step.stored):
                 result += self._group(step)
@@ -160,6 +160,7 @@ class _Assembler:
         room = self.fused.room((*group.reads, *group.stored))
         site = Site(group, self.storage, self.target, self.options, choice, room)
         templates.emit(site)
+        self.conditions.update(dict.fromkeys(site.conditions))
         launches = [
             Launch(
                 self._code(kernel),
@@ -171,7 +172,11 @@ class _Assembler:
             for kernel in site.kernels
         ]
         nodes = [node for part in group.chain() for node in part.nodes]
-        wholes = [self.fused.homes[y].parent.node for y in group.stored if y in self.fused.homes]
+        wholes = [
+            self.fused.sub_tensors[y].parent.node
+            for y in group.stored
+            if y in self.fused.sub_tensors
+        ]
         nodes += [node for node in wholes if node and isinstance(node.op, P.Concat)]
         origins = tuple(dict.fromkeys(name for node in nodes for name in node.origin))
         traffic = sum(

@@ -26,7 +26,7 @@ from edgefuse.reference import fold
 
 
 def trace_model(file: ModelFile, sample: Sample, symbols: Symbols) -> Schedule:
-    """The uncompiled schedule. Its guards are added by `with_guards`, once all are known."""
+    """The uncompiled schedule, with its guards. `symbols` is sealed afterwards."""
     trace = Trace(symbols, state=sample.state, seen=sample.seen)
     feeds = {
         name: Value(
@@ -38,7 +38,9 @@ def trace_model(file: ModelFile, sample: Sample, symbols: Symbols) -> Schedule:
         trace.examples = {value: sample.data[name] for name, value in feeds.items()}
     with tracing(trace):
         outputs = list(file.trace(feeds))
-        return _cut(trace, feeds, outputs)
+        schedule = _cut(trace, feeds, outputs)
+    symbols.is_sealed = True
+    return _with_guards(schedule, symbols)
 
 
 def _cut(trace: Trace, feeds: Mapping[str, Value], outputs: Sequence[Value]) -> Schedule:
@@ -119,7 +121,7 @@ class _Cutter:
             self.stages.append(call)
 
 
-def with_guards(schedule: Schedule, symbols: Symbols) -> Schedule:
+def _with_guards(schedule: Schedule, symbols: Symbols) -> Schedule:
     """Puts each guard at the first checkpoint that can test it."""
     position: dict[str, int] = {}
     for n, stage in enumerate(schedule.stages):

@@ -3,6 +3,9 @@
 A `Size` acts as the integer that it currently is. Arithmetic keeps it symbolic. A comparison
 answers for the current value and records that answer as a guard; `int()` guards the value itself.
 Compiled code is reused only while its guards hold.
+
+Once a trace has ended its symbols are sealed, and the compiler can add no guard: two extents are
+then equal only if they are known to be, and any other comparison must follow from what is known.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ from typing import Any, TypeAlias
 
 from edgefuse.expr import scalar
 from edgefuse.expr.evaluate import evaluate_size
-from edgefuse.expr.node import Expr, postorder, remembered, var
+from edgefuse.expr.node import TRUE, Expr, postorder, remembered, var
 
 LARGEST_SYMBOL = (1 << 31) - 1
 _MOST_PARTS = 300
@@ -42,6 +45,7 @@ class Symbols:
     sources: dict[Expr, str] = field(default_factory=dict)
     """For each symbol in use, the key that gives its value."""
     observed: dict[str, int] = field(default_factory=dict)
+    is_sealed: bool = False
 
     def observe(self, key: str, value: int) -> Dim:
         """The extent to trace with for a size that was found to be `value`."""
@@ -60,7 +64,15 @@ class Symbols:
             self.guards[symbol(key).eq(twin)] = None
         return Size(twin, self)
 
+    def knows(self, condition: Expr) -> bool:
+        """Whether `condition` holds at all the sizes that the guards allow."""
+        return condition is TRUE or condition in self.guards
+
     def decide(self, condition: Expr) -> bool:
+        if self.is_sealed:
+            holds = self.knows(condition)
+            assert holds or self.knows(~condition), f"the compiler cannot depend on {condition}"
+            return holds
         holds = bool(evaluate_size(condition, self.values))
         if not condition.is_const:
             self.guards[condition if holds else ~condition] = None
@@ -70,7 +82,7 @@ class Symbols:
         """`x` as an extent. One that has grown too intricate is fixed at its present value."""
         if x.is_const:
             return int(x.attr)
-        return int(Size(x, self)) if _is_intricate(x) else Size(x, self)
+        return int(Size(x, self)) if _is_intricate(x) and not self.is_sealed else Size(x, self)
 
 
 @remembered
@@ -112,7 +124,7 @@ class Size:
         if not all(isinstance(x, Size | Integral) for x in (a, b)):
             return NotImplemented
         if op in ("floordiv", "mod"):
-            if b <= 0:
+            if (isinstance(b, int) and b <= 0) if self.symbols.is_sealed else b <= 0:
                 return divmod(int(a), int(b))[op == "mod"]
             quotient = scalar.floor_divide if op == "floordiv" else scalar.floor_modulo
             return self.symbols.size(quotient(a, b))
@@ -157,7 +169,10 @@ class Size:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Size | Integral):
             return NotImplemented
-        return self.symbols.decide(self.expr.eq(other if isinstance(other, Size) else int(other)))
+        (theirs,), symbols = exprs([other if isinstance(other, Size) else int(other)]), self.symbols
+        if symbols.is_sealed:
+            return symbols.knows(self.expr.eq(theirs)) or symbols.knows(theirs.eq(self.expr))
+        return symbols.decide(self.expr.eq(theirs))
 
     def __lt__(self, other: Dim) -> bool:
         return self.symbols.decide(self.expr < other)

@@ -2,7 +2,7 @@
 
 from edgefuse.fusion.chains import Chaining
 from edgefuse.fusion.fuse import fuse
-from edgefuse.fusion.group import Fused, Group, Repetition, Step
+from edgefuse.fusion.group import Fused, Group, Step
 from edgefuse.fusion.layout import Storage, choose_storage
 
-__all__ = ["Chaining", "Fused", "Group", "Repetition", "Step", "Storage", "choose_storage", "fuse"]
+__all__ = ["Chaining", "Fused", "Group", "Step", "Storage", "choose_storage", "fuse"]

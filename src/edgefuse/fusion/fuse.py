@@ -8,7 +8,7 @@ from edgefuse import expr as E
 from edgefuse.dtypes import I32, INDEX
 from edgefuse.fusion.chains import Chaining, link_chains
 from edgefuse.fusion.epilogues import grow
-from edgefuse.fusion.group import Fused, Home, Repetition, Step
+from edgefuse.fusion.group import Fused, Step, SubTensor
 from edgefuse.fusion.inlining import settle
 from edgefuse.fusion.merging import merge_elementwise
 from edgefuse.fusion.ordering import order_for_memory
@@ -17,6 +17,7 @@ from edgefuse.fusion.placement import Placement, copy_of, place, turned_outputs
 from edgefuse.graph import Graph, Node, Value, add_node, rewrite
 from edgefuse.graph import primitives as P
 from edgefuse.options import Options
+from edgefuse.program import Loop
 from edgefuse.target import Target
 
 
@@ -60,58 +61,64 @@ class _Fuser:
         assert isinstance(node.op, P.Concat)
         axis, start = node.op.axis, E.ZERO
         for piece in node.inputs:
-            self.fused.homes[piece] = Home(
+            self.fused.sub_tensors[piece] = SubTensor(
                 node.output,
                 lambda at, _, start=start: (*at[:axis], at[axis] + start, *at[axis + 1 :]),  # type: ignore[misc]
             )
             start += piece.shape[axis]
 
     def _loop(self, node: Node) -> list[Step]:
-        op, homes = node.op, self.fused.homes
+        op, sub_tensors = node.op, self.fused.sub_tensors
         assert isinstance(op, P.Loop)
-        # A body names what it captures by the outer tensor, which may have another home there.
+        # A body names what it captures by the outer tensor, which may lie elsewhere there.
         inner = rewrite(op.body, inputs={x: Value(x.shape, x.dtype) for x in op.body.inputs})
         step, *parameters = inner.inputs
-        homes.update(zip(node.inputs[: op.carried], map(Home, node.outputs), strict=False))
-        homes.update(zip(parameters, map(Home, node.inputs), strict=True))
+        sub_tensors.update(
+            zip(node.inputs[: op.carried], map(SubTensor, node.outputs), strict=False)
+        )
+        sub_tensors.update(zip(parameters, map(SubTensor, node.inputs), strict=True))
 
         following, rows = inner.outputs[: op.carried], inner.outputs[op.carried :]
         moving = {x: y for x, y in zip(parameters, following, strict=False) if x is not y}
         results, body = self._region(Graph(inner.inputs, (*moving.values(), *rows)))
         for row, stack in zip(results[len(moving) :], node.outputs[op.carried :], strict=True):
-            homes[row] = Home(stack, lambda at, load: (load(step, (), E.TRUE).cast(INDEX), *at))
+            sub_tensors[row] = SubTensor(
+                stack, lambda at, load: (load(step, (), E.TRUE).cast(INDEX), *at)
+            )
         pairs = list(zip(moving, results, strict=False))
         if self.options.fuse:
             overwrite_carried(body, self.fused, pairs)
-        body += self._commit([pair for pair in pairs if pair[1] not in homes], node.origin)
+        body += self._commit([pair for pair in pairs if pair[1] not in sub_tensors], node.origin)
 
         setup: list[Step] = []
         if rows or inner.readers[step] or inner.returns(step):
             setup, advance = self._counter(step, node.origin)
             body += advance
-        return [*setup, Repetition(body, op.count, node.inputs[0] if op.conditional else None)]
+        return [*setup, Loop(body, op.count, node.inputs[0] if op.conditional else None)]
 
     def _alias(self, x: Value) -> Value:
         """An input for another region, in the memory of `x`."""
         alias = Value(x.shape, x.dtype)
-        self.fused.homes[alias] = Home(x)
+        self.fused.sub_tensors[alias] = SubTensor(x)
         return alias
 
     def _commit(self, pairs: Sequence[tuple[Value, Value]], origin: tuple[str, ...]) -> list[Step]:
         """Copies each next value over the present one, once the body has read all of those."""
         sources = tuple(self._alias(following) for _, following in pairs)
         copies, steps = self._region(Graph(sources, tuple(copy_of(x, origin) for x in sources)))
-        self.fused.homes.update(zip(copies, [Home(present) for present, _ in pairs], strict=True))
+        self.fused.sub_tensors.update(
+            zip(copies, [SubTensor(present) for present, _ in pairs], strict=True)
+        )
         return steps
 
     def _counter(self, step: Value, origin: tuple[str, ...]) -> tuple[list[Step], list[Step]]:
         """The steps that start `step` at zero, and those that add one to it."""
         (first,), start = self._region(Graph((), (_scalar(E.const(0, I32), origin),)))
-        self.fused.homes[step] = Home(first)
+        self.fused.sub_tensors[step] = SubTensor(first)
         number = self._alias(step)
         advanced = _scalar(P.operand(0, I32) + 1, origin, number)
         (later,), advance = self._region(Graph((number,), (advanced,)))
-        self.fused.homes[later] = Home(step)
+        self.fused.sub_tensors[later] = SubTensor(step)
         return start, advance
 
 

@@ -11,6 +11,7 @@ from edgefuse.expr import Dim, Shape
 from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
 from edgefuse.graph.elements import Load
+from edgefuse.program import Loop
 
 Path: TypeAlias = tuple[object, ...]
 """How a group gets from its own coordinates to a tensor's. The empty path is the identity."""
@@ -63,20 +64,12 @@ class Group:
         return [*(self.upstream.chain() if self.upstream else ()), self]
 
 
-@dataclass(eq=False)
-class Repetition:
-    """A loop. Its tensors are linked to those outside by their homes."""
-
-    steps: list[Step]
-    count: Dim | None
-    condition: Value | None
-
-
-Step: TypeAlias = Group | Repetition
+Step: TypeAlias = Group | Loop[Group, Dim, Value]
+"""A loop's tensors are sub-tensors of those outside it."""
 
 
 @dataclass(frozen=True)
-class Home:
+class SubTensor:
     """Says that a tensor is part of `parent`'s memory, and maps its indices to the parent's."""
 
     parent: Value
@@ -90,7 +83,7 @@ class Fused:
     """Like the inputs, they are the caller's memory and take none of the arena."""
     steps: list[Step] = field(default_factory=list)
     in_memory: set[Value] = field(default_factory=set)
-    homes: dict[Value, Home] = field(default_factory=dict)
+    sub_tensors: dict[Value, SubTensor] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)
     """Every node, those of loop bodies included, each after its inputs."""
     heaviest: int = 0
@@ -98,8 +91,8 @@ class Fused:
 
     def root(self, value: Value) -> Value:
         """The tensor that owns the memory of `value`."""
-        while value in self.homes:
-            value = self.homes[value].parent
+        while value in self.sub_tensors:
+            value = self.sub_tensors[value].parent
         return value
 
     def pieces(self, value: Value) -> Iterator[Value]:
@@ -107,8 +100,8 @@ class Fused:
         pending = [value]
         while pending:
             part = pending.pop()
-            home = self.homes.get(part.inputs[0]) if isinstance(part.op, P.Concat) else None
-            if home is not None and home.parent is part:
+            first = self.sub_tensors.get(part.inputs[0]) if isinstance(part.op, P.Concat) else None
+            if first is not None and first.parent is part:
                 pending.extend(part.inputs)
             else:
                 yield part
@@ -117,11 +110,3 @@ class Fused:
         """The scratch that a kernel over `tensors` can have, within a tenth over `heaviest`."""
         held = set(map(self.root, tensors)) - {*self.inputs, *self.outputs}
         return self.heaviest * 11 // 10 - _bytes(held)
-
-
-def groups_of(steps: list[Step]) -> Iterator[Group]:
-    for step in steps:
-        if isinstance(step, Group):
-            yield step
-        else:
-            yield from groups_of(step.steps)

@@ -34,7 +34,11 @@ def stored_as_half(fused: Fused) -> set[Value]:
         elif parts and _grows(parts[-1]):
             grown.add(y)
     full = {fused.root(x) for x in (*masked, *statistics, *grown, *fused.inputs, *fused.outputs)}
-    return {x for x in fused.in_memory if x.dtype is F32 and x not in fused.homes and x not in full}
+    return {
+        x
+        for x in fused.in_memory
+        if x.dtype is F32 and x not in fused.sub_tensors and x not in full
+    }
 
 
 def _has_large_constant(node: Node, parts: list[E.Expr]) -> bool:

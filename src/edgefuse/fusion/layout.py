@@ -40,9 +40,9 @@ class Storage:
 
     def address(self, value: Value, index: P.Index, load: Load) -> tuple[Value, Expr]:
         """The tensor that owns the memory, and the element's position in it."""
-        while value in self.fused.homes:
-            home = self.fused.homes[value]
-            value, index = home.parent, home.place(index, load)
+        while value in self.fused.sub_tensors:
+            sub_tensor = self.fused.sub_tensors[value]
+            value, index = sub_tensor.parent, sub_tensor.place(index, load)
         order, shape = self.order(value), E.exprs(value.shape)
         return value, E.flatten([index[n] for n in order], [shape[n] for n in order])
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from edgefuse.fusion.group import Fused, Group, Home, Step, groups_of
+from edgefuse.fusion.group import Fused, Group, Step, SubTensor
 from edgefuse.graph import Value, ancestors
 from edgefuse.graph import primitives as P
+from edgefuse.program import leaves
 
 
 def overwrite_dead_inputs(groups: Sequence[Group], fused: Fused, forced: set[Value]) -> None:
@@ -22,14 +23,14 @@ def overwrite_dead_inputs(groups: Sequence[Group], fused: Fused, forced: set[Val
         for x, paths in group.reads.items():
             spare = x in written and x not in forced and not unread[x]
             if spare and paths == {()} and x.dtype is y.dtype:
-                fused.homes[y] = Home(fused.root(x))
+                fused.sub_tensors[y] = SubTensor(fused.root(x))
                 break
 
 
 def overwrite_carried(body: list[Step], fused: Fused, pairs: Iterable[tuple[Value, Value]]) -> None:
     """The next value of a loop's carried tensor takes the memory of the present one, if the rest
     of the body does not read that."""
-    position = {group: n for n, group in enumerate(groups_of(body))}
+    position = {group: n for n, group in enumerate(leaves(body))}
     writer = {y: step for step in body if isinstance(step, Group) for y in step.stored}
     last_read = {fused.root(x): n for group, n in position.items() for x in group.reads}
     updating: set[Group] = set()
@@ -44,7 +45,7 @@ def overwrite_carried(body: list[Step], fused: Fused, pairs: Iterable[tuple[Valu
             updating.add(group)
             group.stored.remove(following)
             group.stored.append(following)
-        fused.homes[following] = Home(present)
+        fused.sub_tensors[following] = SubTensor(present)
 
 
 def _updates(group: Group, present: Value, following: Value) -> bool:

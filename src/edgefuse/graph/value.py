@@ -59,7 +59,7 @@ class Value:
             raise ModelError(f"a tensor has {len(self.shape)} axes; the limit is {limits.MAX_RANK}")
         nbytes = dtype.itemsize
         for size in self.shape:
-            if size < 0:
+            if not (isinstance(size, Size) and size.symbols.is_sealed) and size < 0:
                 raise ModelError(f"a tensor would have the negative shape {self.shape}")
             nbytes *= E.hint(size) or 1
         if nbytes > limits.MAX_TENSOR_BYTES:

@@ -75,7 +75,15 @@ from edgefuse.operators.reduction import (
     scan,
     softmax,
 )
-from edgefuse.operators.sizes import data_of, example, from_sizes, host, is_known, sizes_of
+from edgefuse.operators.sizes import (
+    data_of,
+    example,
+    from_sizes,
+    host,
+    is_known,
+    read_extent,
+    sizes_of,
+)
 from edgefuse.operators.windows import channels_first, channels_last, sliding_window
 
 __all__ = [
@@ -85,9 +93,9 @@ __all__ = [
     "expand_dims", "flip", "from_sizes", "full", "gather", "gather_nd", "gelu", "generate",
     "hard_sigmoid", "hard_swish", "host", "iota", "is_known", "leaky_relu", "log_of_sum",
     "log_softmax", "log_sum_exp", "loop", "matmul", "maximum", "mean", "minimum", "move_axis",
-    "normalize", "pad", "pad_from_border", "pool", "quantize", "reduce", "relu", "resample",
-    "rescale", "reshape", "saturate", "scan", "scatter", "scatter_along", "scatter_nd", "sign",
-    "sizes_of", "slice_axis", "sliding_window", "softmax", "softplus", "split", "squeeze", "stack",
-    "strided_slice", "table", "take", "take_along", "tile", "transpose", "unary", "unrolled_loop",
-    "unstack", "variable", "where", "widened", "window_counts", "with_axis",
+    "normalize", "pad", "pad_from_border", "pool", "quantize", "read_extent", "reduce", "relu",
+    "resample", "rescale", "reshape", "saturate", "scan", "scatter", "scatter_along", "scatter_nd",
+    "sign", "sizes_of", "slice_axis", "sliding_window", "softmax", "softplus", "split", "squeeze",
+    "stack", "strided_slice", "table", "take", "take_along", "tile", "transpose", "unary",
+    "unrolled_loop", "unstack", "variable", "where", "widened", "window_counts", "with_axis",
 ]  # fmt: skip

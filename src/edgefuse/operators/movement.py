@@ -104,9 +104,15 @@ def strided_slice(x: Value, slices: Sequence[slice]) -> Value:
     """`x[slices]`, with Python's meaning. Starts and stops may be symbolic."""
     if len(slices) > x.ndim:
         raise ModelError(f"{len(slices)} slices are too many for shape {x.shape}")
-    starts, steps, shape = [], [], []
+    starts: list[Dim] = []
+    steps, shape = [], []
     for axis, extent in enumerate(x.shape):
         part = slices[axis] if axis < len(slices) else slice(None)
+        if part.start is part.stop is part.step is None:
+            starts.append(0)
+            steps.append(1)
+            shape.append(extent)
+            continue
         step = 1 if part.step is None else int(part.step)
         if step == 0:
             raise ModelError("a slice has step 0")

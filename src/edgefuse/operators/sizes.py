@@ -64,6 +64,11 @@ def sizes_of(x: Value) -> list[Dim]:
     return _read(cast(x, I64))
 
 
+def read_extent(count: Value, most: Dim) -> Dim:
+    """An integer scalar that is known to lie from 0 to `most`, as an extent."""
+    return sizes_of(count)[0]
+
+
 def data_of(x: Value) -> Array:
     """The data of a small tensor. The graph is then valid only while `x` has this data."""
     if x.is_constant:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from edgefuse.dtypes import Array
-from edgefuse.program import Code
+from edgefuse.program import Code, Loop
 from edgefuse.target import Target
 
 if TYPE_CHECKING:
@@ -53,14 +53,7 @@ class Call:
     """Work-groups along each axis, or CPU tasks; never zero."""
 
 
-@dataclass(frozen=True)
-class Cycle:
-    """Repeats `calls` until `count` rounds are done or the byte at `condition` is zero."""
-
-    calls: tuple[Call | Cycle, ...]
-    count: int | None
-    condition: Address | None
-
+Step: TypeAlias = Call | Loop[Call, int, Address]
 
 Argument: TypeAlias = Array | Address
 """For a port: a dense, aligned host array, or dense memory of this device at `Driver.alignment`."""
@@ -109,6 +102,6 @@ class Driver(ABC):
 
     @abstractmethod
     def record(
-        self, module: Any, calls: Sequence[Call | Cycle], ports: Sequence[Port], threads: int
+        self, module: Any, calls: Sequence[Step], ports: Sequence[Port], threads: int
     ) -> Replay:
         """Binds the calls. The result keeps the module and every Address alive."""

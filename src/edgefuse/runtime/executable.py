@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from edgefuse import expr as E
+from edgefuse import program as plan
 from edgefuse.memory.planner import ArenaPlanner, Layout
-from edgefuse.program import Launch, Program, Repeat
-from edgefuse.runtime.driver import Address, Call, Cycle, Driver, Memory, Port
+from edgefuse.program import Launch, Loop, Program
+from edgefuse.runtime.driver import Address, Call, Driver, Memory, Port, Step
 
 Sizes = dict[E.Expr, int]
 
@@ -17,7 +18,7 @@ Sizes = dict[E.Expr, int]
 class Bound:
     """The steps of a program for one set of sizes."""
 
-    calls: tuple[Call | Cycle, ...]
+    calls: tuple[Step, ...]
     groups: tuple[int, ...]
     """The group of each Call, in the order written."""
 
@@ -67,20 +68,20 @@ class Executable:
 
 
 def _bind_steps(
-    steps: Sequence[Launch | Repeat],
+    steps: Sequence[plan.Step],
     sizes: Sizes,
     places: Mapping[int, Address | Port],
     groups: list[int],
-) -> tuple[Call | Cycle, ...]:
-    calls: list[Call | Cycle] = []
+) -> tuple[Step, ...]:
+    calls: list[Step] = []
     for step in steps:
-        if isinstance(step, Repeat):
+        if isinstance(step, Loop):
             count = None if step.count is None else E.evaluate_size(step.count, sizes)
             condition = None if step.condition is None else places[step.condition]
             assert not isinstance(condition, Port)
             if count is None or count > 0:
                 body = _bind_steps(step.steps, sizes, places, groups)
-                calls.append(Cycle(body, count, condition))
+                calls.append(Loop(body, count, condition))
             continue
         grid = tuple([E.evaluate_size(size, sizes) for size in step.grid])
         if min(grid) > 0:
@@ -90,7 +91,7 @@ def _bind_steps(
     return tuple(calls)
 
 
-def _step_expressions(steps: Sequence[Launch | Repeat]) -> list[E.Expr]:
+def _step_expressions(steps: Sequence[plan.Step]) -> list[E.Expr]:
     found: list[E.Expr] = []
     for step in steps:
         if isinstance(step, Launch):

@@ -15,7 +15,8 @@ import numpy as np
 
 from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError
-from edgefuse.runtime.driver import Address, Argument, Call, Cycle, Driver, Memory, Port, Replay
+from edgefuse.program import Loop
+from edgefuse.runtime.driver import Address, Argument, Call, Driver, Memory, Port, Replay, Step
 from edgefuse.runtime.host import as_bytes
 from edgefuse.runtime.launches import Bindings, Launches, Play
 from edgefuse.target import Target
@@ -84,17 +85,14 @@ class QueuedDriver(Driver):
         """The calls, with no arguments yet. The result keeps the module alive."""
 
     def record(
-        self, module: Any, calls: Sequence[Call | Cycle], ports: Sequence[Port], threads: int
+        self, module: Any, calls: Sequence[Step], ports: Sequence[Port], threads: int
     ) -> Replay:
         with self.session():
             return QueuedReplay(self, module, calls, ports)
 
 
-@dataclass(frozen=True)
-class _Loop:
-    steps: list[int | _Loop]
-    count: int | None
-    condition: Address | None
+_Numbered = int | Loop[int, int, Address]
+"""A step whose calls are known by their numbers."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +122,7 @@ class QueuedReplay(Replay):
         self,
         driver: QueuedDriver,
         module: Any,
-        steps: Sequence[Call | Cycle],
+        steps: Sequence[Step],
         ports: Sequence[Port],
     ) -> None:
         self.driver = driver
@@ -169,19 +167,19 @@ class QueuedReplay(Replay):
             for argument, home in zip(arguments, self._homes, strict=True)
         ]
 
-    def _number(self, steps: Sequence[Call | Cycle]) -> list[int | _Loop]:
+    def _number(self, steps: Sequence[Step]) -> list[_Numbered]:
         """Numbers the calls, and unrolls the loops that need no decision."""
-        result: list[int | _Loop] = []
+        result: list[_Numbered] = []
         for step in steps:
             if isinstance(step, Call):
                 result.append(len(self._calls))
                 self._calls.append(step)
                 continue
-            body, rounds = self._number(step.calls), step.count
+            body, rounds = self._number(step.steps), step.count
             if step.condition is None and rounds and rounds * len(body) <= _LONGEST_BATCH:
                 result += body * rounds
             else:
-                result.append(_Loop(body, rounds, step.condition))
+                result.append(Loop(body, rounds, step.condition))
         return result
 
     def _around(self, play: Play, arguments: Sequence[Argument]) -> None:
@@ -232,13 +230,13 @@ def _on_host(parcel: _Parcel, arguments: Sequence[Argument]) -> list[tuple[slice
     ]
 
 
-def _player(steps: Sequence[int | _Loop], batch: Callable[[Sequence[int]], Play]) -> Play:
+def _player(steps: Sequence[_Numbered], batch: Callable[[Sequence[int]], Play]) -> Play:
     parts: list[Play] = []
     for are_calls, run in groupby(steps, lambda step: isinstance(step, int)):
         if are_calls:
             parts.append(batch([step for step in run if isinstance(step, int)]))
         else:
-            loops = [step for step in run if isinstance(step, _Loop)]
+            loops = [step for step in run if isinstance(step, Loop)]
             parts += [_looper(loop, _player(loop.steps, batch)) for loop in loops]
 
     def play() -> None:
@@ -248,7 +246,7 @@ def _player(steps: Sequence[int | _Loop], batch: Callable[[Sequence[int]], Play]
     return play
 
 
-def _looper(loop: _Loop, body: Play) -> Play:
+def _looper(loop: Loop[int, int, Address], body: Play) -> Play:
     flag = np.ones(1, np.uint8)
 
     def play() -> None:

@@ -43,6 +43,8 @@ class Scratch:
 
 
 Backing = Value | Packed | Scratch
+_HUGE = 1 << 30
+"""Bytes or elements from which a GPU needs 64-bit indices."""
 
 
 class Site:
@@ -63,6 +65,8 @@ class Site:
         self.builder = Builder()
         """For the kernel being written; `launch` replaces it."""
         self.kernels: list[ir.Kernel] = []
+        self.conditions: list[Expr] = []
+        """What the kernels assume of symbolic sizes."""
         self.backing: dict[ir.Buffer, Backing] = {}
         self.supplied: dict[Value, Load] = {}
         """Tensors that the template itself holds, such as the result of an upstream group."""
@@ -178,21 +182,29 @@ class Site:
         parameters = tuple(buffer for buffer in self.backing if buffer in used)
         symbols = tuple(node for node in nodes if E.is_symbol(node))
         operands = [x for part in self.group.chain() for node in part.nodes for x in node.inputs]
-        wide = self.target.has_work_groups and (
-            any(map(self._is_huge, parameters)) or any(x.size >= 1 << 30 for x in operands)
-        )
+        counts = [E.volume(self.group.domain), *(x.size for x in operands)]
+        counts += map(self._nbytes, parameters)
+        wide = self.target.has_work_groups and self._needs_wide_indices(counts)
         arrays, sizes = tuple(self.builder.arrays), tuple(map(E.as_expr, grid))
         self.kernels.append(
             ir.Kernel(name, comment, parameters, symbols, arrays, sizes, tuple(block), body, wide)
         )
         self.builder = Builder()
 
-    def _is_huge(self, buffer: ir.Buffer) -> bool:
+    def _nbytes(self, buffer: ir.Buffer) -> Dim:
         backing = self.backing[buffer]
         if isinstance(backing, Packed):
-            return backing.data.nbytes >= 1 << 30
+            return backing.data.nbytes
         count = backing.count if isinstance(backing, Scratch) else backing.size
-        return count * buffer.dtype.itemsize >= 1 << 30 or E.volume(self.group.domain) >= 1 << 30
+        return count * buffer.dtype.itemsize
+
+    def _needs_wide_indices(self, counts: Sequence[Dim]) -> bool:
+        small = [count < _HUGE for count in E.exprs(counts)]
+        unsure = [condition for condition in small if not condition.is_const]
+        if E.FALSE in small or (unsure and self.options.wide):
+            return True
+        self.conditions += unsure
+        return False
 
 
 class _Reader:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
@@ -11,21 +11,13 @@ import numpy as np
 
 from edgefuse import expr as E
 from edgefuse.dtypes import F16, Array
-from edgefuse.program import Program
-from edgefuse.runtime.driver import Address, Call, Cycle, Driver, Port
+from edgefuse.program import Program, leaves
+from edgefuse.runtime.driver import Address, Call, Driver, Port
 from edgefuse.runtime.executable import Executable, Sizes
 
 Answers = dict[int, list[Array]]
 """For each group, the tensors that it writes to, as they are after it."""
 _REPEATS = 5
-
-
-def _flatten(steps: Sequence[Call | Cycle]) -> Iterator[Call]:
-    for step in steps:
-        if isinstance(step, Call):
-            yield step
-        else:
-            yield from _flatten(step.calls)
 
 
 def _agree(actual: Array, expected: Array, tolerance: float) -> bool:
@@ -61,7 +53,7 @@ class Trial:
         def placed(buffer: Address | Port) -> Address:
             return self._places[users[buffer.position]] if isinstance(buffer, Port) else buffer
 
-        calls = _flatten(bound.calls)
+        calls = leaves(bound.calls)
         self._calls = [replace(call, buffers=tuple(map(placed, call.buffers))) for call in calls]
         self._groups = bound.groups
         self._whole = driver.record(executable.module, self._calls, (), 1)

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from edgefuse.dtypes import Array
-from edgefuse.program import Code, link
+from edgefuse.program import Code, Loop, link
 from edgefuse.runtime.cpu import walker as steps
 from edgefuse.runtime.cpu.jit import Library, generate, host_target
-from edgefuse.runtime.driver import Address, Argument, Call, Cycle, Driver, Memory, Port, Replay
+from edgefuse.runtime.driver import Address, Argument, Driver, Memory, Port, Replay, Step
 from edgefuse.runtime.host import address_of, as_bytes, host_bytes
 from edgefuse.runtime.turns import once
 from edgefuse.target import Target
@@ -55,9 +55,7 @@ class _Module:
 class _Table(Replay):
     """Calls as a table of steps, which native code walks with the GIL released."""
 
-    def __init__(
-        self, module: _Module, calls: Sequence[Call | Cycle], ports: int, threads: int
-    ) -> None:
+    def __init__(self, module: _Module, calls: Sequence[Step], ports: int, threads: int) -> None:
         self._module, self._calls, self._walker = module, calls, module.walker
         self._ports = (ctypes.c_uint64 * ports)()
         self._rows: list[list[int]] = []
@@ -82,15 +80,15 @@ class _Table(Replay):
         self._table[jumps, 3] *= np.uint64(self._table.strides[0])
         self._table[jumps, 3] += np.uint64(self._start + lead * self._table.strides[0])
 
-    def _add(self, calls: Sequence[Call | Cycle]) -> None:
+    def _add(self, calls: Sequence[Step]) -> None:
         rows, arguments = self._rows, self._arguments
         for call in calls:
-            if isinstance(call, Cycle):
+            if isinstance(call, Loop):
                 count = (1 << 64) - 1 if call.count is None else call.count
                 flag = _ALWAYS.ctypes.data if call.condition is None else _pointer(call.condition)
                 test = len(rows)
                 rows.append([steps.TEST, count, flag, 0, 0])
-                self._add(call.calls)
+                self._add(call.steps)
                 rows.append([steps.BACK, 0, 0, test, 0])
                 rows[test][3] = len(rows)
                 continue
@@ -145,7 +143,7 @@ class CpuDriver(Driver):
         return _Module(binary, codes)
 
     def record(
-        self, module: _Module, calls: Sequence[Call | Cycle], ports: Sequence[Port], threads: int
+        self, module: _Module, calls: Sequence[Step], ports: Sequence[Port], threads: int
     ) -> Replay:
         return _Table(module, calls, len(ports), threads)
 

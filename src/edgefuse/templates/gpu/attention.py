@@ -49,8 +49,7 @@ def accepts_attention(
     # Every few queries read all the keys again. Beyond these counts, the larger tiles of separate
     # kernels gain more than the two launches cost.
     most = _MOST_KEYS // (1 if how.is_matrix else 2 if queries >= 4 else 4)
-    # For a number of keys that varies, the second comparison becomes a guard.
-    return E.hint(keys) <= most and keys <= _MOST_KEYS
+    return E.hint(keys) <= most and E.as_expr(keys).hi <= _MOST_KEYS
 
 
 def _tile(operands: Operands, queries: int) -> Tile:
