@@ -18,6 +18,16 @@ def test_resize(graph, name, dtype):
 
 
 @cases()
+def test_nearest_where_a_last_bit_picks_the_pixel(graph):
+    for before, after in [((30, 26), (18, 22)), ((14, 2), (46, 82)), ((21, 62), (69, 14))]:
+        x = graph.operand((1, *before, 1), "float32")
+        for corners, half in MODES:
+            table = options("ResizeNearestNeighbor", align_corners=corners, half_pixel_centers=half)
+            inputs, label = [x, graph.constant(after)], (after, corners, half)
+            graph.case("RESIZE_NEAREST_NEIGHBOR", inputs, "float32", table, label=label)
+
+
+@cases()
 def test_nearest_moves_other_types(graph):
     for dtype in ("float16", "uint32", "int32"):
         inputs = [graph.operand((1, 3, 4, 2), dtype), graph.constant([5, 9])]

@@ -1,7 +1,8 @@
 """Resize, one axis at a time.
 
-Source coordinates are ratios of integers. So a tie is exactly a tie, and an image's size stays
-symbolic.
+Interpolation takes its source coordinates as ratios of integers. Which pixel is nearest, and
+whether a point is inside the image, can turn on a last bit: `float_coordinates` decides those.
+Either way an image's size stays symbolic.
 """
 
 from __future__ import annotations
@@ -19,11 +20,18 @@ from edgefuse.dtypes import F32, I32, I64
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim, Expr
 from edgefuse.graph import Value, apply, as_value
-from edgefuse.importers.onnx.registry import Floats, Ints, choose, one_of, operator
+from edgefuse.importers.onnx.registry import Floats, Ints, one_of, operator
+from edgefuse.importers.onnx.standard import float_coordinates
 from edgefuse.importers.onnx.standard.movement import distinct_axes
 
 _LARGEST_DENOMINATOR = 1 << 16
+_LARGEST_SIMPLE = 1 << 10
 _MOST_UNROLLED_TAPS = 4
+_ONLY_DIVIDE = "asymmetric", "half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn"
+"""The transformations whose one inexact step is a division by the scale."""
+
+Pick = Callable[[Expr], Expr]
+"""From an output's place on an axis to its input's."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,19 @@ class _Axis:
     after: Dim
     up: Dim
     down: Dim
+    scale: Expr
+    """The scale as a float32."""
+
+    @property
+    def has_exact_scale(self) -> bool:
+        """Whether float32 holds the scale exactly, so that dividing by it keeps a tie a tie."""
+        if not (isinstance(self.up, int) and isinstance(self.down, int)):
+            return False
+        return self.up <= _LARGEST_SIMPLE and self.scale.value == Fraction(self.up, self.down)
+
+
+def _axis(before: Dim, after: Dim, up: Dim, down: Dim) -> _Axis:
+    return _Axis(before, after, up, down, E.as_expr(up, F32) / E.as_expr(down, F32))
 
 
 @dataclass(frozen=True)
@@ -85,7 +106,7 @@ def _fraction(number: float) -> Fraction:
     if not abs(number) < _LARGEST_DENOMINATOR:
         raise ModelError(f"{number} is out of range for a scale or a region")
     exact = Fraction(float(number))
-    simple = exact.limit_denominator(1 << 10)
+    simple = exact.limit_denominator(_LARGEST_SIMPLE)
     if np.float32(float(simple)) == np.float32(number):
         return simple
     return exact.limit_denominator(_LARGEST_DENOMINATOR)
@@ -100,20 +121,20 @@ def _scaled_axis(before: Dim, scale: float) -> _Axis:
     else:  # The product is rounded to float32 before its fraction is dropped.
         product = apply(lambda size: (size * float(scale)).cast(I64), as_value(before, F32))
         (after,) = ops.sizes_of(product)
-    return _Axis(before, after, ratio.numerator, ratio.denominator)
+    return _Axis(before, after, ratio.numerator, ratio.denominator, E.const(scale, F32))
 
 
 def _sized_axis(before: Dim, after: Dim) -> _Axis:
     if after < 0 or (before == 0 and after != 0):
         raise ModelError(f"cannot resize an axis of {before} to {after}")
     if after == 0:
-        return _Axis(before, 0, 1, 1)
+        return _axis(before, 0, 1, 1)
     ratio = Fraction(E.hint(after), E.hint(before))
     up, down = ratio.numerator, ratio.denominator
     # A ratio that holds for every size, as when `after` was computed from `before`, is a constant.
     if E.as_expr(after * down) is E.as_expr(before * up):
-        return _Axis(before, after, up, down)
-    return _Axis(before, after, after, before)
+        return _axis(before, after, up, down)
+    return _axis(before, after, after, before)
 
 
 def _proportional_axes(before: Sequence[Dim], sizes: Sequence[Dim], smallest: bool) -> list[_Axis]:
@@ -122,19 +143,27 @@ def _proportional_axes(before: Sequence[Dim], sizes: Sequence[Dim], smallest: bo
         if (other.up * best.down < best.up * other.down) == smallest:
             best = other
     up, down = best.up, best.down
-    return [_Axis(size, (2 * size * up + down) // (2 * down), up, down) for size in before]
+    return [_axis(size, (2 * size * up + down) // (2 * down), up, down) for size in before]
 
 
-def _nearest(x: Value, lines: dict[int, _Line], shape: Sequence[Dim], rounding: str) -> Value:
-    pick = choose("nearest_mode", rounding, _ROUNDINGS)
+def _nearest(x: Value, shape: Sequence[Dim], pixels: dict[int, Value | Pick]) -> Value:
+    """The pixels of each resized axis are given by a vector or by a formula."""
+    tables = {
+        axis: ops.reshape(table, (shape[axis], *[1] * (x.ndim - 1 - axis)))
+        for axis, table in pixels.items()
+        if isinstance(table, Value)
+    }
 
-    def source(at: Sequence[Expr], _: object) -> list[Expr]:
-        return [
-            pick(lines[axis].numerator(n), lines[axis].denominator) if axis in lines else n
-            for axis, n in enumerate(at)
-        ]
+    def source(at: Sequence[Expr], entries: Sequence[Expr]) -> list[Expr]:
+        place = {axis: pick(at[axis]) for axis, pick in pixels.items() if callable(pick)}
+        place.update(zip(tables, entries, strict=True))
+        return [place.get(axis, n) for axis, n in enumerate(at)]
 
-    return ops.gather(x, shape, [], source)
+    return ops.gather(x, shape, list(tables.values()), source)
+
+
+def _pick(line: _Line, rounding: str) -> Pick:
+    return lambda n: _ROUNDINGS[rounding](line.numerator(n), line.denominator)
 
 
 def _linear_weight(distance: Expr) -> Expr:
@@ -192,17 +221,6 @@ def _interpolate(x: Value, axes: dict[int, _Axis], lines: dict[int, _Line], by: 
     return ops.saturate(ops.unary("rint", y), x.dtype)
 
 
-def _inside(shape: Sequence[Dim], axes: dict[int, _Axis], lines: dict[int, _Line]) -> Value:
-    def test(*at: Expr) -> Expr:
-        result = E.TRUE
-        for position, line in lines.items():
-            n, last = line.numerator(at[position]), axes[position].before - 1
-            result &= (n >= 0) & (n <= last * line.denominator)
-        return result
-
-    return ops.generate(shape, test)
-
-
 def _is_identity(axis: _Axis, line: _Line) -> bool:
     pairs = (axis.before, axis.after), (line.slope, line.denominator), (line.offset, 0)
     same = all(E.as_expr(a) is E.as_expr(b) for a, b in pairs)
@@ -233,27 +251,43 @@ def resize(
     planned = _plan([x.shape[n] for n in chosen], scales, sizes, keep_aspect_ratio_policy)
     by_axis = dict(zip(chosen, planned, strict=True))
     shape = [by_axis[n].after if n in by_axis else size for n, size in enumerate(x.shape)]
+    regions = dict.fromkeys(chosen, (0.0, 1.0))
     if transform != crops:
         every = [_TRANSFORMS[transform](axis) for axis in planned]
     elif roi is None or roi.size != 2 * len(chosen):
         raise ModelError(f"{crops} needs a start and an end for each of {len(chosen)} axes")
     else:
-        starts, ends = ([_fraction(n) for n in side] for side in ops.data_of(roi).reshape(2, -1))
-        every = [_crop(*parts) for parts in zip(planned, starts, ends, strict=True)]
+        starts, ends = ops.data_of(roi).reshape(2, -1).tolist()
+        regions = dict(zip(chosen, zip(starts, ends, strict=True), strict=True))
+        every = [_crop(by_axis[n], *map(_fraction, regions[n])) for n in chosen]
     lines = {
         n: line for n, line in zip(chosen, every, strict=True) if not _is_identity(by_axis[n], line)
     }
     if not lines or E.volume(shape) == 0:
         return ops.full(shape, 0, x.dtype) if lines else x
+
+    def coordinates(n: int) -> Value:
+        axis = by_axis[n]
+        return float_coordinates.of_axis(transform, axis.before, axis.after, axis.scale, regions[n])
+
     if mode == "nearest":
-        y = _nearest(x, lines, shape, nearest_mode)
+        one_of("nearest_mode", nearest_mode, *_ROUNDINGS)
+        pixels: dict[int, Value | Pick] = {
+            n: _pick(line, nearest_mode)
+            if transform in _ONLY_DIVIDE and by_axis[n].has_exact_scale
+            else float_coordinates.nearest(coordinates(n), nearest_mode)
+            for n, line in lines.items()
+        }
+        y = _nearest(x, shape, pixels)
     else:
         weight = _linear_weight if mode == "linear" else lambda t: cubic_weight(t, cubic_coeff_a)
         by = _Filter(weight, 1 if mode == "linear" else 2, bool(antialias), bool(exclude_outside))
         y = _interpolate(x, by_axis, lines, by)
     if transform == crops:
         fill = ops.cast(as_value(float(extrapolation_value)), x.dtype)
-        y = ops.where(_inside(shape, by_axis, lines), y, fill)
+        for n in lines:
+            at = ops.reshape(coordinates(n), (shape[n], *[1] * (x.ndim - 1 - n)))
+            y = ops.where((at < 0) | (at > x.shape[n] - 1), fill, y)
     return y
 
 
