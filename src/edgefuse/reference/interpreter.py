@@ -13,7 +13,7 @@ from edgefuse.dtypes import Array
 from edgefuse.errors import ModelError
 from edgefuse.graph import Graph, Node, Value, ancestors
 from edgefuse.graph import primitives as P
-from edgefuse.reference.primitives import Sizes, compute
+from edgefuse.reference.primitives import Sizes, compute, extents
 
 _KEPT_ELEMENTS = 4096
 """Larger constants are computed again on demand, so that weights are not held twice."""
@@ -32,11 +32,9 @@ def run_node(node: Node, inputs: Sequence[Array], sizes: Sizes) -> Sequence[Arra
 
 def _run_loop(node: Node, op: P.Loop, inputs: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
     carried = list(inputs[: op.carried])
-    stacks = [np.zeros(E.hints(y.shape), y.dtype.numpy) for y in node.outputs[op.carried :]]
-    step = 0
-    while (op.count is None or step < E.hint(op.count)) and (
-        not op.conditional or carried[0].all()
-    ):
+    stacks = [np.zeros(extents(y.shape, sizes), y.dtype.numpy) for y in node.outputs[op.carried :]]
+    step, count = 0, None if op.count is None else extents([op.count], sizes)[0]
+    while (count is None or step < count) and (not op.conditional or carried[0].all()):
         feeds = [np.array(step, np.int32), *carried, *inputs[op.carried :]]
         results = run_graph(op.body, feeds, sizes)
         carried = results[: op.carried]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from edgefuse.dtypes import Array
 from edgefuse.graph import Node
 from edgefuse.graph import primitives as P
 
-Sizes = Mapping[E.Expr, int]
+Sizes = dict[E.Expr, int]
+"""The value of each symbol."""
 _UFUNCS: dict[str, np.ufunc] = {
     "add": np.add,
     "mul": np.multiply,
@@ -22,9 +23,13 @@ _UFUNCS: dict[str, np.ufunc] = {
 }
 
 
+def extents(shape: Sequence[E.Dim], sizes: Sizes) -> tuple[int, ...]:
+    return tuple([E.evaluate_size(n.expr, sizes) if isinstance(n, E.Size) else n for n in shape])
+
+
 def compute(node: Node, inputs: Sequence[Array], sizes: Sizes) -> Array:
     """The output of a node that has exactly one, and no sub-graph."""
-    shape, dtype = E.hints(node.output.shape), node.output.dtype.numpy
+    shape, dtype = extents(node.output.shape, sizes), node.output.dtype.numpy
     if 0 in shape:
         return np.zeros(shape, dtype)
     with np.errstate(all="ignore"):
@@ -45,10 +50,11 @@ def _compute(node: Node, inputs: Sequence[Array], shape: tuple[int, ...], sizes:
         case P.Broadcast():
             return inputs[0]
         case P.Slice():
-            x = inputs[0][tuple(map(slice, E.hints(op.starts), [None] * len(shape), op.steps))]
+            starts = extents(op.starts, sizes)
+            x = inputs[0][tuple(map(slice, starts, [None] * len(shape), op.steps))]
             return x[tuple(map(slice, shape))]
         case P.Pad():
-            return _pad(inputs[0], E.hints(op.before), shape, op.fill.value)
+            return _pad(inputs[0], extents(op.before, sizes), shape, op.fill.value)
         case P.Concat():
             return np.concatenate(inputs, op.axis)
         case P.Gather():
@@ -57,11 +63,11 @@ def _compute(node: Node, inputs: Sequence[Array], shape: tuple[int, ...], sizes:
         case P.Scatter():
             return _scatter(op, inputs, _scope(node, inputs, node.inputs[1].shape, sizes))
         case P.Contract():
-            return _contract(op, inputs[0], inputs[1], shape)
+            return _contract(op, inputs[0], inputs[1], shape, sizes)
         case P.Pool():
             start = E.identity(op.kind, node.output.dtype).value
             result = np.full(shape, start, inputs[0].dtype)
-            for _, outputs, met in _windows(inputs[0], op.window, shape):
+            for _, outputs, met in _windows(inputs[0], op.window, shape, sizes):
                 result[outputs] = _UFUNCS[op.kind](result[outputs], met)
             return result
         case P.Reduce():
@@ -81,7 +87,7 @@ def _scope(node: Node, inputs: Sequence[Array], shape: E.Shape, sizes: Sizes) ->
     scope: dict[E.Expr, Any] = dict(sizes)
     for n, (value, data) in enumerate(zip(node.inputs, inputs, strict=True)):
         scope[P.operand(n, value.dtype)] = data
-    scope.update(zip(P.axes_of(shape), np.indices(E.hints(shape), sparse=True), strict=True))
+    scope.update(zip(P.axes_of(shape), np.indices(extents(shape, sizes), sparse=True), strict=True))
     return scope
 
 
@@ -104,10 +110,10 @@ def _scatter(op: P.Scatter, inputs: Sequence[Array], scope: dict[E.Expr, Any]) -
 
 
 def _windows(
-    x: Array, window: P.Window, shape: Sequence[int]
+    x: Array, window: P.Window, shape: Sequence[int], sizes: Sizes
 ) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...], Array]]:
     """For each tap: the outputs at which it is inside the input, and what it meets there."""
-    before = E.hints(window.before)
+    before = extents(window.before, sizes)
     for tap in itertools.product(*map(range, window.size)):
         outputs, inputs = [slice(None)], [slice(None)]
         for axis, step in enumerate(window.stride):
@@ -120,7 +126,7 @@ def _windows(
             yield tap, tuple(outputs), x[tuple(inputs)]
 
 
-def _contract(op: P.Contract, x: Array, w: Array, shape: tuple[int, ...]) -> Array:
+def _contract(op: P.Contract, x: Array, w: Array, shape: tuple[int, ...], sizes: Sizes) -> Array:
     integer = x.dtype.kind != "f"
     if integer:
         # Sums of 16-bit products are exact in float64, for which NumPy has a fast matmul.
@@ -128,7 +134,7 @@ def _contract(op: P.Contract, x: Array, w: Array, shape: tuple[int, ...]) -> Arr
         x, w = x.astype(exact) - op.x_zero, w.astype(exact) - op.w_zero
     groups, depth = x.shape[-2:]
     total, by_tap = np.zeros(shape, x.dtype), np.moveaxis(w, (0, 1), (-3, -2))
-    for tap, outputs, met in _windows(x, op.window, shape):
+    for tap, outputs, met in _windows(x, op.window, shape, sizes):
         weights = by_tap[tap]
         if depth == 1:
             total[outputs] += met * weights[..., 0]
