@@ -1,7 +1,5 @@
 """Runs Kernel IR on the GPU backends, and checks it for GPUs that are not present."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -12,7 +10,6 @@ from edgefuse.printers.c import print_kernel
 from edgefuse.program import link
 from edgefuse.runtime.discovery import drivers
 from edgefuse.runtime.driver import Call, Port
-from edgefuse.target import Target
 from tests.backends import BACKENDS, require
 
 GPU_BACKENDS = [name for name in BACKENDS if name in ("opencl", "cuda")]
@@ -58,26 +55,3 @@ def compile_with_nvrtc(codes, target):
     except ef.DeviceError as error:
         pytest.skip(str(error))
     return compile_source(link(tuple(codes)), target.ptx)
-
-
-_PHONE = Target(
-    "", "opencl", has_float64=False, max_allocation=1 << 30, local_memory_bytes=32 << 10,
-    max_texels=1 << 16,
-)  # fmt: skip
-MALI_G610 = replace(_PHONE, name="Mali-G610", dot4="khr", compute_units=4)
-MALI_G52 = replace(_PHONE, name="Mali-G52", dot4="arm", compute_units=2, rounds_division=False)
-ADRENO = replace(
-    _PHONE, name="Adreno", dot4="qcom", compute_units=2, has_fma=False, rounds_division=False
-)
-RUSTICL = replace(
-    _PHONE, name="Mesa rusticl", max_group_size=64, max_group_shape=(64, 64, 64),
-    local_memory_bytes=16 << 10, has_fma=False, rounds_division=False, max_texels=0,
-)  # fmt: skip
-DESKTOP = Target(
-    "Desktop", "opencl", dot4="khr", compute_units=32, busy_items=512, local_memory_bytes=64 << 10,
-    fast_local_memory=True,
-)  # fmt: skip
-HOPPER = replace(
-    DESKTOP, name="Hopper", max_group_size=512, dialect="cuda", dot4="ptx", compute_units=132,
-    local_memory_bytes=48 << 10, ptx=90,
-)  # fmt: skip

@@ -7,9 +7,9 @@ import pytest
 
 from edgefuse.compiler import assembly
 from edgefuse.program import Code
+from edgefuse.target import NAMED
 from tests.memory.peaks import in_arena, live_peak, planned, unfused_peak
 from tests.memory.test_planner import assert_apart
-from tests.templates.cpu.processors import target_of
 
 FOLDER = Path(os.environ.get("EDGEFUSE_MODELS", "absent"))
 NAMES = sorted(
@@ -32,7 +32,7 @@ def no_printing(monkeypatch):
 
 @pytest.mark.parametrize("name", NAMES or ["none"])
 def test_the_arena_is_near_its_least(models, name):
-    model = planned(models / name, target_of("cascadelake"), threads=2, shapes=SHAPES.get(name))
+    model = planned(models / name, NAMED["x86-64-v4-vnni"], threads=2, shapes=SHAPES.get(name))
     plan, unfused = model.plan, unfused_peak(model)
     tensors = in_arena(plan)
     assert_apart(*([getattr(t, key) for t in tensors] for key in ("lifetime", "nbytes", "offset")))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import edgefuse as ef
-from tests.gpus import HOPPER, MALI_G610
+from edgefuse.target import NAMED
 from tests.importers.onnx.builder import Graph, normal
 from tests.memory.peaks import planned
 
@@ -77,7 +77,10 @@ def between_convolutions(block):
 @pytest.mark.parametrize("block", [inception, dense_block, shuffle_units])
 def test_blocks_run_no_copy_kernel(block):
     g, y = between_convolutions(block)
-    plans = [g.check("cpu", y).plan, *(planned(g.file(y), gpu).plan for gpu in (MALI_G610, HOPPER))]
+    plans = [
+        g.check("cpu", y).plan,
+        *(planned(g.file(y), NAMED[gpu]).plan for gpu in ("mali-g610", "h100")),
+    ]
     for plan in plans:
         for kernel in plan.kernels:
             assert any(node.startswith(("Conv", "MaxPool")) for node in kernel.nodes), kernel.nodes

@@ -10,7 +10,7 @@ from edgefuse.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, INDEX, U8, U
 from edgefuse.kernel import ir
 from edgefuse.kernel.builder import Builder
 from edgefuse.printers.c import print_kernel
-from edgefuse.target import Target
+from edgefuse.target import NAMED
 from tests.gpus import GPU_BACKENDS, compile_with_nvrtc, driver_of, kernel_of, run_kernel
 
 COUNT = 64
@@ -127,7 +127,7 @@ def test_statements(driver):
 
 
 def test_cuda_source_compiles():
-    target = Target("Any", "cuda", dot4="ptx", ptx=90)
+    target = NAMED["h100"]
     for kernel in (*(operations_kernel(t, 4)[0] for t in (I8, I64, F32, F64)), statements_kernel()):
         assert compile_with_nvrtc([print_kernel(kernel, target)], target).startswith(b"\x7fELF")
 
@@ -138,5 +138,5 @@ def test_deep_and_shared_expressions_print_in_linear_space():
     for n in range(5000):
         value = value * value if n % 2 else value + n
     builder.store(out, E.const(0, INDEX), value)
-    source = print_kernel(kernel_of(builder, (out,), 2), Target("Any", "opencl")).source
+    source = print_kernel(kernel_of(builder, (out,), 2), NAMED["opencl-desktop"]).source
     assert len(source) < 5000 * 40

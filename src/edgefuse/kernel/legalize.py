@@ -21,9 +21,6 @@ class _Legalizer:
     def __init__(self, target: Target) -> None:
         self.target = target
         self._done: dict[Expr, Expr] = {}
-        self._has_half = (
-            target.has_work_groups or target.has_feature("f16c") or target.has_feature("neon")
-        )
 
     def lower(self, root: Expr) -> Expr:
         done = self._done
@@ -51,8 +48,8 @@ class _Legalizer:
         return done[root]
 
     def _improve(self, x: Expr) -> Expr | None:
-        """A cheaper equal of a node whose arguments are not yet rewritten."""
-        if x.dtype is not I32 or self.target.has_work_groups:
+        """A cheaper equal of a node whose arguments are not yet rewritten, on a processor."""
+        if x.dtype is not I32 or not self.target.triple:
             return None
         if x.op == "max":
             return rescaling.clamp_first(x)
@@ -65,7 +62,7 @@ class _Legalizer:
         return None
 
     def _lacks(self, dtype: DType) -> bool:
-        return dtype.is_narrow and not (dtype is F16 and self._has_half)
+        return dtype.is_narrow and not (dtype is F16 and self.target.has_float16)
 
     def _as_bits(self, node: Expr, args: tuple[Expr, ...]) -> Expr:
         """A type that the target lacks is held as an unsigned integer."""
@@ -89,7 +86,7 @@ class _Legalizer:
             return None
         if op == "cast" and F16 in (dtype, x.args[0].dtype) and F32 not in (dtype, x.args[0].dtype):
             return x.args[0].cast(F32).cast(dtype)
-        if op in FUNCTIONS and dtype is F32 and not self.target.has_work_groups:
+        if op in FUNCTIONS and dtype is F32 and not self.target.has_math_library:
             return FUNCTIONS[op](x.args[0])
         if op == "bitcast" and BOOL in (dtype, x.args[0].dtype):  # A byte in memory, a bit here.
             return (

@@ -7,7 +7,8 @@ from edgefuse.printers import c, llvm
 from edgefuse.program import Code
 from edgefuse.target import Target
 
+_PRINTERS = {"llvm": llvm.print_kernel, "opencl": c.print_kernel, "cuda": c.print_kernel}
+
 
 def print_kernel(kernel: ir.Kernel, target: Target) -> Code:
-    printer = c.print_kernel if target.has_work_groups else llvm.print_kernel
-    return printer(kernel, target)
+    return _PRINTERS[target.dialect](kernel, target)

@@ -184,7 +184,7 @@ class Site:
         operands = [x for part in self.group.chain() for node in part.nodes for x in node.inputs]
         counts = [E.volume(self.group.domain), *(x.size for x in operands)]
         counts += map(self._nbytes, parameters)
-        wide = self.target.has_work_groups and self._needs_wide_indices(counts)
+        wide = self.target.index_bits < 64 and self._needs_wide_indices(counts)
         arrays, sizes = tuple(self.builder.arrays), tuple(map(E.as_expr, grid))
         self.kernels.append(
             ir.Kernel(name, comment, parameters, symbols, arrays, sizes, tuple(block), body, wide)

@@ -1,6 +1,5 @@
 """Processors other than this one: narrower x86 ones run here, and Arm ones under QEMU."""
 
-import platform
 import shutil
 import subprocess
 
@@ -9,42 +8,23 @@ import pytest
 
 from edgefuse.program import link
 from edgefuse.runtime.cpu import CpuDriver
-from edgefuse.runtime.cpu.jit import generate, host_target, processor_target
+from edgefuse.runtime.cpu.jit import generate, host_target
 from edgefuse.runtime.driver import Port, Replay
+from edgefuse.target import NAMED, runnable_on
 
-_SSE = "+sse,+sse2,+sse3,+ssse3,+sse4.1,+sse4.2"
-_AVX2 = f"{_SSE},+avx,+avx2,+fma,+f16c"
-_AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512vl,+avx512dq"
-X86 = {
-    "nehalem": _SSE,
-    "haswell": _AVX2,
-    "alderlake": f"{_AVX2},+avxvnni",
-    "skylake-avx512": _AVX512,
-    "cascadelake": f"{_AVX512},+avx512vnni",
-}
-ARM = {
-    "cortex-a53": "+neon",
-    "cortex-a76": "+neon,+dotprod",
-    "neoverse-v1": "+neon,+dotprod,+i8mm,-sve",
-}
+X86 = [name for name, target in NAMED.items() if target.has_feature("sse2")]
+ARM = ["cortex-a53", "cortex-a76", "neoverse-v1"]
 _LINKER, _EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
-
-
-def target_of(cpu):
-    if cpu in ARM:
-        return processor_target("aarch64-unknown-linux-gnu", cpu, ARM[cpu])
-    return processor_target("x86_64-unknown-linux-gnu", cpu, X86[cpu])
 
 
 def driver_for(cpu, folder):
     if cpu in ARM:
         if not (shutil.which(_LINKER) and shutil.which(_EMULATOR)):
             pytest.skip(f"Arm kernels need {_LINKER} and {_EMULATOR}")
-        return EmulatedDriver(target_of(cpu), folder)
-    features = [name[1:] for name in X86[cpu].split(",")]
-    if platform.machine() != "x86_64" or not all(map(host_target().has_feature, features)):
+        return EmulatedDriver(NAMED[cpu], folder)
+    if cpu not in runnable_on(host_target()):
         pytest.skip(f"this processor cannot run code for {cpu}")
-    return CpuDriver(target_of(cpu))
+    return CpuDriver(NAMED[cpu])
 
 
 class EmulatedDriver(CpuDriver):

@@ -15,10 +15,11 @@ from edgefuse.graph import apply, constant
 from edgefuse.options import Options
 from edgefuse.program import link
 from edgefuse.runtime.cpu.jit import generate
+from edgefuse.target import NAMED
 from tests.backends import assert_matches
 from tests.graphs import FunctionFile, graph_of, load_function, noise, run_function
 from tests.templates.cpu import cases
-from tests.templates.cpu.processors import ARM, X86, driver_for, target_of
+from tests.templates.cpu.processors import ARM, X86, driver_for
 
 
 def check(model, function, arrays):
@@ -29,7 +30,7 @@ def check(model, function, arrays):
 
 @pytest.mark.parametrize(
     ("cpu", "kind"),
-    [(cpu, "FLOAT") for cpu in ("nehalem", "haswell", "skylake-avx512", "cortex-a76")]
+    [(cpu, "FLOAT") for cpu in ("x86-64-v2", "x86-64-v3", "x86-64-v4", "cortex-a76")]
     + [(cpu, "INTEGER") for cpu in (*X86, *ARM)],
 )
 def test_templates_match_the_reference(cpu, kind, tmp_path):
@@ -45,9 +46,7 @@ def test_the_weights_of_a_dense_layer_stay_bytes(cpu):
     def function(x):
         return [cases.quantized(x, 256, 1, w_zero=90)]
 
-    program = compile_graph(
-        graph_of(function, [cases.image(1, 1, 512, U8)]), target_of(cpu), Options()
-    )
+    program = compile_graph(graph_of(function, [cases.image(1, 1, 512, U8)]), NAMED[cpu], Options())
     assert 512 * 256 <= sum(x.nbytes for x in program.constants.values()) < 1.1 * 512 * 256
 
 
@@ -129,7 +128,7 @@ def test_symbolic_extents_compile_once():
         assert [kernel.source for kernel in model.plan.kernels] == sources
 
 
-@pytest.mark.parametrize("cpu", ["haswell", "cascadelake", "cortex-a76"])
+@pytest.mark.parametrize("cpu", ["x86-64-v3", "x86-64-v4-vnni", "cortex-a76"])
 def test_rescale_is_exact_at_ties_and_extremes(cpu, tmp_path):
     random = np.random.default_rng(0)
     shift = random.integers(32, 63, 64).astype(np.int32)
@@ -166,10 +165,10 @@ def test_rescale_is_exact_at_ties_and_extremes(cpu, tmp_path):
         ("cortex-a53", np.int8, "smlal"),
         ("cortex-a76", np.int8, "sdot"),
         ("neoverse-v1", np.int8, "smmla"),
-        ("haswell", np.float32, "vfmadd"),
-        ("haswell", np.int8, "vpmaddwd"),
-        ("cascadelake", np.float32, "vfmadd"),
-        ("cascadelake", np.int8, "vpdpbusd"),
+        ("x86-64-v3", np.float32, "vfmadd"),
+        ("x86-64-v3", np.int8, "vpmaddwd"),
+        ("x86-64-v4-vnni", np.float32, "vfmadd"),
+        ("x86-64-v4-vnni", np.int8, "vpdpbusd"),
     ],
 )
 def test_inner_loops_do_not_spill(cpu, dtype, instruction):
@@ -177,7 +176,7 @@ def test_inner_loops_do_not_spill(cpu, dtype, instruction):
         w = constant(noise(192, 3, 3, 64, dtype=dtype))
         return ops.conv(x, w, stride=(2, 2)), ops.matmul(x, constant(noise(64, 96, dtype=dtype)))
 
-    target = target_of(cpu)
+    target = NAMED[cpu]
     program = compile_graph(
         graph_of(function, [noise(1, 24, 57, 64, dtype=dtype)]), target, Options()
     )

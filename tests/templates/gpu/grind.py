@@ -1,13 +1,13 @@
 """Runs a simulated GPU's share of the cases, each tensor in a buffer of its own:
 
-oclgrind --data-races python -m tests.templates.gpu.grind MALI_G610 [all]
+oclgrind --data-races python -m tests.templates.gpu.grind mali-g610 [all]
 """
 
 import sys
 
 from edgefuse.options import Options
 from edgefuse.runtime.discovery import drivers
-from tests import gpus
+from edgefuse.target import NAMED
 from tests.backends import assert_matches
 from tests.graphs import run_function
 from tests.isolation import IsolatedModel
@@ -15,24 +15,27 @@ from tests.templates.gpu import cases
 from tests.templates.gpu.simulation import KINDS, simulating, tiling
 
 SHARES = {
-    "MALI_G610": {"best": ["residual", "depthwise", "softmax", "gemv"], "image": ["int8"]},
-    "MALI_G52": {"best": ["int8 by int8", "small weights", "global pool"], "direct": ["stem"]},
-    "ADRENO": {"best": ["uint8", "pool", "norm", "wide depthwise"], "image": ["grouped"]},
-    "RUSTICL": {"best": ["int8", "batched", "arg-max", "softmax"]},
-    "DESKTOP": {
+    "mali-g610": {"best": ["residual", "depthwise", "softmax", "gemv"], "image": ["int8"]},
+    "mali-g52": {"best": ["int8 by int8", "small weights", "global pool"], "direct": ["stem"]},
+    "adreno-6xx": {"best": ["uint8", "pool", "norm", "wide depthwise"], "image": ["grouped"]},
+    "rusticl": {"best": ["int8", "batched", "arg-max", "softmax"]},
+    "opencl-desktop": {
         "best": ["separable", "quantized separable", "attention", "scores", "scores read twice"],
         "direct": ["instance norm", "shifted separable"],
         "staged": ["batched", "int16", "stem", "int8 by int8"],
         "sliced": ["small weights by row", "uint8"],
     },
-    "HOPPER": {
+    "h100": {
         "best": ["separable", "self-attention", "norm"],
         "staged": ["residual", "batched", "int8"],
         "sliced": ["uint8"],
         "direct": ["stem"],
     },
 }
-RESIZED = {"MALI_G610": ["int8"], "DESKTOP": ["batched", "softmax", "separable", "attention"]}
+RESIZED = {
+    "mali-g610": ["int8"],
+    "opencl-desktop": ["batched", "softmax", "separable", "attention"],
+}
 
 
 def check(function, inputs, precision):
@@ -44,7 +47,7 @@ def check(function, inputs, precision):
 
 
 def main(name, everything=False):
-    target = getattr(gpus, name)
+    target = NAMED[name]
     precision = "fp16" if target.ptx else "fp32"
     print(drivers("opencl")[0].name)
     with simulating(target):

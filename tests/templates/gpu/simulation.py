@@ -83,7 +83,8 @@ def simulating(target):
     """Within it, the `opencl` backend generates kernels for `target`."""
     with ExitStack() as stack:
         driver = drivers("opencl")[0]
-        stack.enter_context(patch.object(driver, "target", replace(target, dialect="opencl")))
+        in_opencl = replace(target, dialect="opencl", overlaps_launches=False)
+        stack.enter_context(patch.object(driver, "target", in_opencl))
         stack.enter_context(patch.object(assembly, "print_kernel", _print))
         yield
 

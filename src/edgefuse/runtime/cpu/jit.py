@@ -11,7 +11,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from edgefuse.errors import DeviceError
-from edgefuse.target import Target
+from edgefuse.target import Target, processor_target
 
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 _ARM_CAPABILITIES = (("lse", _AT_HWCAP, 8), ("dotprod", _AT_HWCAP, 20), ("i8mm", _AT_HWCAP2, 13))
@@ -25,24 +25,6 @@ _WRITABLE_PAGE = "\n@writable_page = global i8 0\n"
 def _initialize() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-
-
-def processor_target(triple: str, cpu: str, features: str) -> Target:
-    """The Target of a processor, from LLVM's names for it."""
-    has = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
-    wide = {"avx512f", "avx512bw", "avx512vl", "avx512dq"} <= has
-    vnni = "avx512vnni" in has if wide else "avxvnni" in has
-    return Target(
-        name=cpu,
-        dialect="llvm",
-        version=".".join(map(str, llvm.llvm_version_info)),
-        vector_bytes=64 if wide else 32 if "avx2" in has else 16,
-        vector_registers=32 if wide or "neon" in has else 16,
-        dot4="u8s8" if vnni else "s8s8" if "dotprod" in has else "",
-        triple=triple,
-        cpu=cpu,
-        features=features,
-    )
 
 
 def _of_each_core(name: str) -> list[int]:
@@ -69,6 +51,7 @@ def host_target() -> Target:
     speeds = _of_each_core("cpu_capacity") or _of_each_core("cpufreq/cpuinfo_max_freq") or [1]
     return replace(
         target,
+        version=".".join(map(str, llvm.llvm_version_info)),
         l2_bytes=max(_of_each_core("cache/index2/size"), default=512) << 10,
         uneven_cores=min(speeds) < 0.85 * max(speeds),
     )

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -25,7 +25,7 @@ from edgefuse.runtime.driver import Address, Call, Driver, Memory
 from edgefuse.runtime.host import address_of
 from edgefuse.runtime.launches import Launches
 from edgefuse.runtime.queued import QueuedDriver
-from edgefuse.target import Target
+from edgefuse.target.gpus import cuda_target
 
 _KERNELS_PER_UNIT = 4
 """NVRTC works on one thread, so a program is compiled as several units at once."""
@@ -67,14 +67,12 @@ class CudaDriver(QueuedDriver):
         self.name = call(api.cuDeviceGetName, 256, self.device).partition(b"\0")[0].decode()
         read = self._attribute
         capability = 10 * read("COMPUTE_CAPABILITY_MAJOR") + read("COMPUTE_CAPABILITY_MINOR")
-        self.target = Target(
+        self.target = replace(
+            cuda_target(capability),
             name=self.name,
-            dialect="cuda",
             version=f"driver {call(api.cuDriverGetVersion)}; NVRTC {nvrtc_version()}",
             max_allocation=call(api.cuDeviceTotalMem, self.device),
-            dot4="ptx" if capability >= 61 else "",
             compute_units=read("MULTIPROCESSOR_COUNT"),
-            busy_items=512,
             max_group_size=min(read("MAX_THREADS_PER_BLOCK"), 512),
             max_group_shape=(
                 read("MAX_BLOCK_DIM_X"),
@@ -82,8 +80,6 @@ class CudaDriver(QueuedDriver):
                 read("MAX_BLOCK_DIM_Z"),
             ),
             local_memory_bytes=read("MAX_SHARED_MEMORY_PER_BLOCK"),
-            fast_local_memory=True,
-            ptx=capability,
         )
 
     def _attribute(self, name: str) -> int:

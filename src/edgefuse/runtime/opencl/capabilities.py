@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import pyopencl as cl
 
-from edgefuse.target import Target
+from edgefuse.target import Target, gpus
 
 _DOT4 = {
     "cl_arm_integer_dot_product_int8": "arm",
@@ -18,33 +20,36 @@ _LARGEST_GROUP = 256
 
 def target_of(device: cl.Device) -> Target:
     extensions = device.extensions.split()
-    ptx = 0
-    if "cl_nv_device_attribute_query" in extensions:
-        ptx = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv
-    dot4 = next((name for extension, name in _DOT4.items() if extension in extensions), "")
     x, y, z = device.max_work_item_sizes[:3]
-    # Phone GPUs report dedicated local memory too, but do better with their caches.
-    is_desktop = device.local_mem_type == cl.device_local_mem_type.LOCAL and not any(
-        name.startswith(("cl_qcom_", "cl_arm_", "cl_img_")) for name in extensions
-    )
-    return Target(
+    target = replace(
+        _family(device, extensions),
         name=device.name.strip(),
-        dialect="opencl",
         version=f"{device.platform.version}; {device.version}; {device.driver_version}",
-        has_float64="cl_khr_fp64" in extensions,
-        max_allocation=device.max_mem_alloc_size,
-        dot4="ptx" if ptx >= 61 else dot4,
         compute_units=device.max_compute_units,
-        busy_items=1 if device.type & cl.device_type.CPU else 512 if is_desktop else 256,
+        shares_host_memory=bool(device.host_unified_memory),
+        max_allocation=device.max_mem_alloc_size,
+        has_float64="cl_khr_fp64" in extensions,
+        has_fma=bool(device.single_fp_config & cl.device_fp_config.FMA),
+        rounds_division=bool(device.single_fp_config & _ROUNDED),
+        dot4=next((name for extension, name in _DOT4.items() if extension in extensions), ""),
         max_group_size=min(device.max_work_group_size, x, _LARGEST_GROUP),
         max_group_shape=(x, y, z),
         local_memory_bytes=device.local_mem_size,
-        fast_local_memory=is_desktop,
-        has_fma=bool(device.single_fp_config & cl.device_fp_config.FMA),
-        rounds_division=bool(device.single_fp_config & _ROUNDED),
         max_texels=device.image_max_buffer_size if device.image_support else 0,
-        ptx=ptx,
     )
+    if "cl_nv_device_attribute_query" not in extensions:
+        return target
+    major, minor = device.compute_capability_major_nv, device.compute_capability_minor_nv
+    return gpus.with_ptx(target, 10 * major + minor)
+
+
+def _family(device: cl.Device, extensions: list[str]) -> Target:
+    if device.type & cl.device_type.CPU:
+        return gpus.CPU_DRIVER
+    # Phone GPUs report dedicated local memory too, but do better with their caches.
+    is_phone = any(name.startswith(("cl_qcom_", "cl_arm_", "cl_img_")) for name in extensions)
+    is_dedicated = device.local_mem_type == cl.device_local_mem_type.LOCAL
+    return gpus.DESKTOP if is_dedicated and not is_phone else gpus.MOBILE
 
 
 def build_options(device: cl.Device) -> list[str]:

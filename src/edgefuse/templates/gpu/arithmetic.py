@@ -14,7 +14,7 @@ from edgefuse.dtypes import F16, F32, I8, I32, U8, Array, DType
 from edgefuse.graph import Node
 from edgefuse.graph import primitives as P
 from edgefuse.options import Options
-from edgefuse.target import Target
+from edgefuse.target import Target, gpus
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,11 @@ def choose_arithmetic(
     """`halves` says that both operands may be float16; `packs`, that the weights are known."""
     assert isinstance(node.op, P.Contract)
     (x, w), total = node.inputs, node.output.dtype
-    matrix = target.has_tensor_cores and rows >= _FEWEST_MATRIX_ROWS
-    if total is F32 and matrix and halves:
+    shapes = target.matrix_shapes if rows >= _FEWEST_MATRIX_ROWS else ()
+    if total is F32 and gpus.MMA_FLOAT16 in shapes and halves:
         return MMA_F16
-    if total is F32 and matrix and (options.fast_math or options.precision == "fp16"):
+    may_round = options.fast_math or options.precision == "fp16"
+    if total is F32 and gpus.MMA_TF32 in shapes and may_round:
         return MMA_TF32
     # The input's zero point multiplies the sum of the weights, which only constants have at hand.
     if (
@@ -65,7 +66,7 @@ def choose_arithmetic(
         and {x.dtype, w.dtype} <= {I8, U8}
         and (packs or not signed_zero(node.op.x_zero, x.dtype))
     ):
-        return MMA_S8 if matrix else DOT4
+        return MMA_S8 if gpus.MMA_INT8 in shapes else DOT4
     return Arithmetic("fma", total if total.itemsize >= 4 else I32, total)
 
 

@@ -23,7 +23,6 @@ from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import shape_text
 
 _MOST_TAPS = 25
-_LAUNCH_CYCLES = {"cuda": 3500, "opencl": 12000}
 
 
 def emit_contraction(site: Site) -> None:
@@ -97,4 +96,4 @@ def accepts_depthwise(
     together = replace(apart, loads=pieces * taps, copies=False, work=work)
     alone, fused = (cycles(p, ranked(p, target)[0], target) for p in (apart, together))
     depthwise = rows * chunks * taps / (4 * target.compute_units)
-    return fused < alone + depthwise + _LAUNCH_CYCLES[target.dialect]
+    return fused < alone + depthwise + target.costs.launch_cycles

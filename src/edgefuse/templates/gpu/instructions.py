@@ -7,8 +7,6 @@ from edgefuse.expr import Expr
 from edgefuse.kernel import ir
 from edgefuse.kernel.builder import Builder
 
-WARP = 32
-
 
 def multiply_matrices(builder: Builder, name: str, total: Expr, a: Expr, b: Expr) -> None:
     """Adds a 16-row matrix times an 8-column one to `total`, across a warp.

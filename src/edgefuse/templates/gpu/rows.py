@@ -14,7 +14,6 @@ from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.templates.gpu import instructions
 from edgefuse.templates.gpu.grid import chosen, place_group, unrolled
-from edgefuse.templates.gpu.instructions import WARP
 from edgefuse.templates.gpu.operands import common_width
 from edgefuse.templates.rows import SUM_RUN, spans_row
 from edgefuse.templates.site import Site
@@ -129,8 +128,9 @@ class Rows:
     def share(self, kind: str, total: Expr) -> Expr:
         """Combines the members' totals."""
         builder, team, done = self.site.builder, self.team, 1
-        if self.site.target.ptx and team.stride == total.lanes == 1 and total.dtype in (F32, I32):
-            while done < min(team.size, WARP):
+        target = self.site.target
+        if target.has_shuffles and team.stride == total.lanes == 1 and total.dtype in (F32, I32):
+            while done < min(team.size, target.subgroup_size):
                 other = instructions.exchange(builder, total, done)
                 builder.assign(total, E.binary(kind, total, other))
                 done *= 2
@@ -184,7 +184,7 @@ def emit_rows(site: Site) -> bool:
     units = E.hint(E.volume(domain[n] for n in axes)) // lanes
     room = target.local_memory_bytes // (2 * itemsizes * across)
     most = _power_below(min(target.max_group_size, 256, room))
-    neighbours = min(WARP, 1 << ((units * lanes - 1) // _FEWEST_EACH).bit_length())
+    neighbours = min(target.subgroup_size, 1 << ((units * lanes - 1) // _FEWEST_EACH).bit_length())
     size = max(wanted // E.hint(rows), neighbours * (along and target.fast_local_memory))
     side = 1 if along else min(8, _power_below(E.hint(rows)), most)
     limit = min(most // side, _power_below(units if along else units // 2))

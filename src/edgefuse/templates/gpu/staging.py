@@ -36,7 +36,7 @@ def pipeline(
     stages = _Stages(operands, weights, group, top, column_tile)
     if early:
         instructions.await_inputs(operands.site.builder)
-    if operands.problem().copies and operands.site.target.has_tensor_cores:
+    if operands.problem().copies and operands.site.target.has_async_copies:
         stages.by_copies(multiply)
     else:
         stages.by_registers(multiply)

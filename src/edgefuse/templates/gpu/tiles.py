@@ -9,13 +9,11 @@ from functools import lru_cache
 from itertools import product
 
 from edgefuse.target import Target
+from edgefuse.target.costs import Occupancy
 from edgefuse.templates.gpu.arithmetic import Arithmetic
-from edgefuse.templates.gpu.instructions import WARP
 
 STAGE_CHUNKS = 4
 """How far along the summed axis one stage in local memory reaches."""
-_REGISTERS = 1 << 16
-"""Of a compute unit."""
 MOST_CANDIDATES = 24
 """Tilings that the tuner may choose among."""
 
@@ -112,10 +110,23 @@ def _powers(low: int, high: int) -> list[int]:
     return [1 << n for n in range(low.bit_length() - 1, (max(high, low) - 1).bit_length() + 1)]
 
 
-def _registers(problem: Problem, tile: Tile) -> int:
+def _registers(problem: Problem, tile: Tile, limits: Occupancy) -> int:
     totals = tile.item_rows * tile.item_columns * (2 if tile.is_matrix else 1)
-    operands = 4 * (tile.item_rows * min(problem.loads, 3) + tile.item_columns) * tile.unroll
-    return 20 + totals + operands + 2 * tile.item_rows * problem.windowed * (not tile.stages)
+    chunks = (tile.item_rows * min(problem.loads, 3) + tile.item_columns) * tile.unroll
+    places = 2 * tile.item_rows * problem.windowed * (not tile.stages)
+    used = limits.fixed_registers + totals + limits.chunk_registers * chunks + places
+    return _ceil(used, limits.register_step) * limits.register_step
+
+
+def _resident_groups(problem: Problem, tile: Tile, target: Target) -> int:
+    """How many work-groups a compute unit holds at once."""
+    limits = target.costs.occupancy
+    assert limits is not None
+    return min(
+        limits.unit_items // tile.items,
+        limits.unit_registers // (tile.items * _registers(problem, tile, limits)),
+        4 * target.local_memory_bytes // max(tile.local_bytes(4), 1),
+    )
 
 
 def _shapes(problem: Problem, target: Target) -> Iterator[Tile]:
@@ -146,7 +157,8 @@ def _shapes(problem: Problem, target: Target) -> Iterator[Tile]:
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Tile]:
-    itemsize = problem.arithmetic.element.itemsize
+    itemsize, limits = problem.arithmetic.element.itemsize, target.costs.occupancy
+    assert limits is not None
     for shape in _shapes(problem, target):
         tiles = [shape]
         if target.fast_local_memory:
@@ -155,25 +167,24 @@ def candidates(problem: Problem, target: Target) -> Iterator[Tile]:
             tiles += [replace(shape, unroll=n) for n in sorted(unrolls) if problem.loads <= 4]
             if shape.slices == 1 and itemsize <= 4 and min(shape.rows, shape.columns) >= 16:
                 room = target.local_memory_bytes // replace(shape, stages=1).local_bytes(4)
-                deep = problem.copies and target.has_tensor_cores
+                deep = problem.copies and target.has_async_copies
                 tiles.append(replace(shape, stages=max(2, min(room, 4 if deep else 2))))
         for tile in tiles:
             fits = tile.local_bytes(max(itemsize, 4)) <= target.local_memory_bytes
-            most = min(168 if tile.unroll > 1 else 240, _REGISTERS // tile.items)
-            if fits and _registers(problem, tile) <= most:
+            most = limits.unrolled_registers if tile.unroll > 1 else limits.item_registers
+            most = min(most, limits.unit_registers // tile.items)
+            if fits and _registers(problem, tile, limits) <= most:
                 yield tile
 
 
 def cycles(problem: Problem, tile: Tile, target: Target) -> float:
     """A compute unit's time, from the throughput that its groups need and the latency that they
-    cannot hide. The factors are fitted to 3,758 timings of tiles on an H100."""
+    cannot hide."""
+    cost = target.costs.tiles
+    assert cost is not None
     groups = problem.groups * _ceil(problem.rows, tile.rows) * _ceil(problem.columns, tile.columns)
-    share, warps = _ceil(groups, target.compute_units), tile.items / WARP
-    resident = min(
-        2048 // tile.items,
-        _REGISTERS // (tile.items * _registers(problem, tile)),
-        4 * target.local_memory_bytes // max(tile.local_bytes(4), 1),
-    )
+    share, subgroups = _ceil(groups, target.compute_units), tile.items / target.subgroup_size
+    resident = _resident_groups(problem, tile, target)
     # What one work-item does.
     rounds = _ceil(problem.chunks, tile.round_chunks)
     steps = rounds * tile.round_chunks / tile.step_chunks
@@ -183,26 +194,31 @@ def cycles(problem: Problem, tile: Tile, target: Target) -> float:
         inputs, weights = (
             rounds * _ceil(n * STAGE_CHUNKS, tile.items) for n in (tile.rows, tile.columns)
         )
-    scattered, sliced = inputs * (problem.loads - 1), tile.slices > 1
+    gathered, sliced = inputs * (problem.loads - 1), tile.slices > 1
     pairs = tile.item_rows * tile.item_columns
     results = pairs * (1 + tile.is_matrix)
     instructions = (
-        steps * pairs * (6 if tile.is_matrix else 4.5)
-        + 2 * (inputs + weights + staged)
-        + 7 * inputs * problem.windowed
-        + 27 * scattered
+        steps * pairs * (cost.matrix_product if tile.is_matrix else cost.product)
+        + cost.load * (inputs + weights + staged)
+        + cost.window * inputs * problem.windowed
+        + cost.gather * gathered
         + inputs * problem.work
-        + results * (30 / tile.slices + 3 * sliced)
-        + 60
+        + results * (cost.result / tile.slices + cost.partial_result * sliced)
+        + cost.setup
     )
-    accesses = 4 * (inputs + weights) + 7.5 * scattered + 2.5 * staged
+    accesses = cost.global_access * (inputs + weights) + cost.gather_access * gathered
+    accesses += cost.local_access * staged
     accesses += results * (1 / tile.item_columns + sliced / 4)
 
     traffic = 16 * problem.chunks * (tile.rows + tile.columns)
-    busy = share * math.hypot(warps * instructions / 4, warps * accesses, traffic / 60)
-    trip = (690 / (tile.stages - 1) if tile.stages else 425) + 10 * (problem.loads - 1)
-    alone = 260 + rounds * trip + instructions + sliced * (120 + 2 * tile.slices)
-    alone += 8 * inputs * problem.work  # Its instructions wait for one another.
+    busy = share * math.hypot(
+        subgroups * instructions / cost.issued, subgroups * accesses, traffic / cost.bandwidth
+    )
+    trip = cost.staged_latency / (tile.stages - 1) if tile.stages else cost.load_latency
+    trip += cost.gather_latency * (problem.loads - 1)
+    joining = sliced * (cost.join_latency + cost.slice_latency * tile.slices)
+    alone = cost.start_latency + rounds * trip + instructions + joining
+    alone += cost.dependent_latency * inputs * problem.work
     # Without tensor cores, a last wave of a few groups costs about as much as a full one.
     waves = max(share / resident, 1) if tile.is_matrix else _ceil(share, resident)
     waiting = waves * alone * min(1, target.busy_items / 256)

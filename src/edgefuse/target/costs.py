@@ -1,0 +1,158 @@
+"""What work costs on each family of devices.
+
+`benchmarks/fit_costs.py` fits a `TileCosts` to the device at hand, and prints it for pasting here.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Occupancy:
+    """What limits the number of work-items that a compute unit holds at once."""
+
+    unit_items: int
+    unit_registers: int
+    item_registers: int
+    """The most that a tile may plan for one work-item."""
+    unrolled_registers: int
+    """The same for a tile that loads several steps ahead, where the estimate is less sure."""
+    register_step: int
+    """A work-item is given a multiple of this many registers."""
+    fixed_registers: int
+    """For addresses and counters."""
+    chunk_registers: int
+    """For each chunk of an operand that a step loads. A chunk is 16 bytes."""
+
+
+@dataclass(frozen=True)
+class TileCosts:
+    """The coefficients of `templates.gpu.tiles.cycles`, which ranks the tiles of a contraction."""
+
+    # Instructions of one work-item
+    product: float
+    """To multiply one chunk by another."""
+    matrix_product: float
+    """The same, with a matrix instruction."""
+    load: float
+    window: float
+    """To find an input's place under a convolution's window."""
+    gather: float
+    """For each further load of a chunk that is not one stretch of memory."""
+    result: float
+    """To finish and store a sum."""
+    partial_result: float
+    """To hand over one slice's part of a sum."""
+    setup: float
+
+    # Cycles for which a subgroup occupies the load and store unit
+    global_access: float
+    gather_access: float
+    local_access: float
+
+    # What a compute unit does in a cycle
+    issued: float
+    """Instructions, each of a whole subgroup."""
+    bandwidth: float
+    """Bytes."""
+
+    # Cycles for which a work-group waits
+    start_latency: float
+    load_latency: float
+    staged_latency: float
+    """For a load that passes through local memory."""
+    gather_latency: float
+    join_latency: float
+    """To add up the slices of a sum."""
+    slice_latency: float
+    """And for each of those slices."""
+    dependent_latency: float
+    """For each instruction that computes an input inside the kernel."""
+
+
+@dataclass(frozen=True)
+class Costs:
+    family: str
+    unit_flops: float
+    """Operations a second that one compute unit, or core, gives a model at batch 1."""
+    launch_seconds: float = 0.0
+    launch_cycles: int = 0
+    """What merging two kernels into one saves, in the cycles of `tiles`."""
+    occupancy: Occupancy | None = None
+    tiles: TileCosts | None = None
+    """None, like `occupancy`, where there are no work-groups."""
+
+
+def processor_costs(vector_bytes: int) -> Costs:
+    return Costs("processor", unit_flops=1.2e9 * vector_bytes)
+
+
+_H100_TILES = TileCosts(
+    product=4.5,
+    matrix_product=6,
+    load=2,
+    window=7,
+    gather=27,
+    result=30,
+    partial_result=3,
+    setup=60,
+    global_access=4,
+    gather_access=7.5,
+    local_access=2.5,
+    issued=4,
+    bandwidth=60,
+    start_latency=260,
+    load_latency=425,
+    staged_latency=690,
+    gather_latency=10,
+    join_latency=120,
+    slice_latency=2,
+    dependent_latency=8,
+)
+
+DESKTOP = Costs(
+    "desktop",
+    unit_flops=60e9,
+    launch_seconds=12e-6,
+    launch_cycles=12000,
+    occupancy=Occupancy(
+        unit_items=2048,
+        unit_registers=1 << 16,
+        item_registers=240,
+        unrolled_registers=168,
+        register_step=1,
+        fixed_registers=20,
+        chunk_registers=4,
+    ),
+    tiles=_H100_TILES,
+)
+"""GPUs whose local memory is on the chip. The tiles' costs are fitted to timings on an H100."""
+
+DESKTOP_GRAPHS = replace(DESKTOP, launch_seconds=4e-6, launch_cycles=3500)
+"""The same GPUs, where a whole run is launched as one CUDA graph."""
+
+MOBILE = Costs(
+    "mobile",
+    unit_flops=25e9,
+    launch_seconds=12e-6,
+    launch_cycles=12000,
+    # A Mali work-item has 64 registers, and using over 32 halves the work-items that a core holds.
+    # With these counts a 4x4 tile takes 46, as it does in Mesa's compiler for a Mali-G610.
+    occupancy=Occupancy(
+        unit_items=1024,
+        unit_registers=32 * 1024,
+        item_registers=64,
+        unrolled_registers=64,
+        register_step=32,
+        fixed_registers=14,
+        chunk_registers=2,
+    ),
+    # That compiler's loop has 180 instructions for 16 products and 8 loads. Local memory is
+    # ordinary memory, so it costs what a global load does. The rest is the H100's.
+    tiles=replace(_H100_TILES, load=13.5, local_access=4, join_latency=425),
+)
+"""Mali, Adreno and their like. It is an estimate: no such GPU has been timed."""
+
+CPU_DRIVER = replace(DESKTOP, family="cpu driver", unit_flops=25e9)
+"""OpenCL drivers that run on the processor, such as PoCL. They serve for tests."""

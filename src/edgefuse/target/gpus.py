@@ -1,0 +1,56 @@
+"""What each family of GPUs has in common. A driver adds the limits that its device reports."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from edgefuse.target import costs
+from edgefuse.target.capabilities import MatrixShape, Target
+
+MMA_FLOAT16 = MatrixShape("float16", 16, 8, 16)
+MMA_INT8 = MatrixShape("int8", 16, 8, 32)
+MMA_TF32 = MatrixShape("tf32", 16, 8, 8)
+
+MOBILE = Target(
+    "mobile",
+    "opencl",
+    has_work_groups=True,
+    costs=costs.MOBILE,
+    index_bits=32,
+    has_float16=True,
+    has_math_library=True,
+    subgroup_size=16,
+)
+DESKTOP = replace(
+    MOBILE,
+    name="desktop",
+    costs=costs.DESKTOP,
+    shares_host_memory=False,
+    busy_items=512,
+    fast_local_memory=True,
+    subgroup_size=32,
+)
+CPU_DRIVER = replace(
+    MOBILE, name="cpu driver", costs=costs.CPU_DRIVER, busy_items=1, subgroup_size=32
+)
+
+
+def with_ptx(target: Target, capability: int) -> Target:
+    """`target` with the instructions of this NVIDIA compute capability, given as 86 for 8.6."""
+    return replace(
+        target,
+        ptx=capability,
+        dot4="ptx" if capability >= 61 else target.dot4,
+        has_shuffles=True,
+        has_async_copies=capability >= 80,
+        matrix_shapes=(MMA_FLOAT16, MMA_INT8, MMA_TF32) if capability >= 80 else (),
+    )
+
+
+def cuda_target(capability: int) -> Target:
+    return replace(
+        with_ptx(DESKTOP, capability),
+        dialect="cuda",
+        costs=costs.DESKTOP_GRAPHS,
+        overlaps_launches=capability >= 90,
+    )
