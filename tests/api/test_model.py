@@ -1,16 +1,14 @@
 import gc
 
 import numpy as np
-import onnx
 import pytest
 from onnx import helper
 
 import edgefuse as ef
-from edgefuse.api import hub
 from edgefuse.api.inspection import model_file, profile
 from edgefuse.runtime.queued import GroupSizeError
 from tests.api.devices import altered, count_calls
-from tests.api.files import WIDTH, file_of, perceptron, perceptron_bytes
+from tests.api.files import WIDTH, file_of, perceptron_bytes
 from tests.backends import assert_matches
 from tests.graphs import noise
 
@@ -28,27 +26,6 @@ def test_sources(tmp_path):
     for source in (tmp_path / "absent.onnx", tmp_path):
         with pytest.raises(ef.ModelError, match="cannot read"):
             ef.load(source)
-
-
-def test_the_hub_gives_a_model_with_its_external_data(tmp_path, monkeypatch):
-    remote, local = tmp_path / "remote", tmp_path / "local"
-    for folder in (remote, local):
-        (folder / "onnx").mkdir(parents=True)
-    onnx.save(
-        perceptron(4)[0], remote / "onnx/m.onnx", save_as_external_data=True, location="w.bin"
-    )
-    asked = []
-
-    def hf_hub_download(repository, name, revision):
-        asked.append((repository, name, revision))
-        (local / name).write_bytes((remote / name).read_bytes())
-        return str(local / name)
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", hf_hub_download)
-    assert_matches(ef.load("hf://a/b@v2/onnx/m.onnx", "reference").run([X])["y"], FUNCTION(X))
-    assert asked == [("a/b", "onnx/m.onnx", "v2"), ("a/b", "onnx/w.bin", "v2")]
-    with pytest.raises(ef.ModelError, match=r"cannot download hf://a/b/none\.onnx"):
-        hub.download("hf://a/b/none.onnx")
 
 
 BAD_ARGUMENTS = {

@@ -1,28 +1,48 @@
-"""Models on the Hugging Face Hub: `hf://owner/repo/file`, or `hf://owner/repo@revision/file`."""
+"""Models on the Hugging Face Hub: `hf://owner/repo/file`, in any form that the Hub's client reads.
+
+For example, `hf://datasets/owner/repo@refs/pr/3/folder/model.onnx`.
+"""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
-from urllib.parse import unquote
+
+import huggingface_hub
+from huggingface_hub import HfUri
+from huggingface_hub.errors import HfUriError
 
 from edgefuse.errors import InputError, ModelError
 
 
-def download(address: str) -> Path:
-    """The file's place in the Hub's own cache."""
-    parts = address.removeprefix("hf://").split("/", 2)
-    if len(parts) < 3 or not all(parts):
-        raise InputError(f'"{address}" is not of the form hf://owner/repo/file')
-    owner, (repository, _, revision), file = parts[0], parts[1].partition("@"), parts[2]
-    from huggingface_hub import hf_hub_download
+def _parse(address: str) -> HfUri:
+    expected = f'"{address}" is not of the form hf://owner/repo/file'
+    try:
+        place = huggingface_hub.parse_hf_uri(address)
+    except HfUriError as error:
+        raise InputError(f"{expected}: {error.msg}") from error
+    if place.is_bucket:
+        raise InputError(f"{expected}: it is in a bucket. Download it, and load it by its path")
+    if not place.path_in_repo:
+        raise InputError(f"{expected}: it names no file")
+    return place
 
+
+def _fetch(place: HfUri, shown: str) -> Path:
     try:
         return Path(
-            hf_hub_download(f"{owner}/{repository}", file, revision=unquote(revision) or None)
+            huggingface_hub.hf_hub_download(
+                place.id, place.path_in_repo, repo_type=place.type, revision=place.revision
+            )
         )
     except Exception as error:  # Each version of the client raises its own HTTP library's errors.
-        raise ModelError(f"cannot download {address}: {error}") from error
+        raise ModelError(f"cannot download {shown}: {error}") from error
+
+
+def download(address: str) -> Path:
+    """The file's place in the Hub's own cache."""
+    return _fetch(_parse(address), address)
 
 
 def download_external_data(address: str, data: memoryview) -> bool:
@@ -47,6 +67,8 @@ def download_external_data(address: str, data: memoryview) -> bool:
                 pending += [value] if isinstance(value, Message) else value
     paths = [PurePosixPath(location) for location in sorted(locations)]
     inside = [path for path in paths if not path.is_absolute() and ".." not in path.parts]
+    model = _parse(address)
     for path in inside:
-        download(f"{address.rpartition('/')[0]}/{path}")
+        beside = PurePosixPath(model.path_in_repo).parent / path
+        _fetch(replace(model, path_in_repo=str(beside)), f"{path}, the external data of {address}")
     return bool(inside)
