@@ -11,7 +11,7 @@ from edgefuse.api.device import Device, device, devices
 from edgefuse.api.loading import load
 from edgefuse.api.model import Model
 from edgefuse.api.tensor import Mapping, Tensor
-from edgefuse.errors import DeviceError, Error, InputError, ModelError
+from edgefuse.errors import DeviceError, Error, InputError, InternalError, ModelError
 
 if TYPE_CHECKING:
     from edgefuse import ops
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "Arena", "Builder", "Device", "DeviceError", "Error", "InputError", "Mapping", "Model",
-    "ModelError", "Tensor", "device", "devices", "host_op", "load", "ops",
+    "Arena", "Builder", "Device", "DeviceError", "Error", "InputError", "InternalError",
+    "Mapping", "Model", "ModelError", "Tensor", "device", "devices", "host_op", "load", "ops",
 ]  # fmt: skip
 
 

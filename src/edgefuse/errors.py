@@ -17,6 +17,10 @@ class DeviceError(Error):
     """A driver or device failed, is missing, or has too little memory."""
 
 
+class InternalError(Error):
+    """A fault in edgefuse itself. The exception behind it is its `__cause__`."""
+
+
 class NeedsDataError(Exception):
     """The graph's shapes depend on input data, and the trace was given none.
 

@@ -3,8 +3,8 @@
     python -m tests.fuzzing.campaign --cases 100000 --corpus build/seeds --keep build/faults
 
 A case depends only on the seeds, `--seed` and its number. Every mutant meets `reference`, and a
-share of those that load meet `cpu` too. The exit status is 1 after any crash, hang, or exception
-that is not an `ef.Error`.
+share of those that load meet `cpu` too. The exit status is 1 after any crash, hang,
+`ef.InternalError`, or exception that is not an `ef.Error`.
 """
 
 import argparse

@@ -42,3 +42,14 @@ campaign.mutate = lambda rng, kind, seed: seed
     assert result.returncode == 1
     for fault in ("crash: SIGABRT", "MemoryError", "hang", "KeyError"):
         assert fault in result.stdout, result.stdout + result.stderr
+
+
+def test_a_bug_in_an_importer_is_no_clean_refusal():
+    preamble = """
+from edgefuse.importers.onnx import tracer
+tracer.Tracer._attributes = lambda self, node, scope: node.misspelt
+campaign.mutate = lambda rng, kind, seed: seed
+"""
+    result = fuzz("--cases", "4", preamble=preamble)
+    assert result.returncode == 1
+    assert "AttributeError in importers/onnx/tracer.py" in result.stdout, result.stdout

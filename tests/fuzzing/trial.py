@@ -47,6 +47,8 @@ def _load_and_run(rng, data, backend):
     try:
         model = ef.load(data, backend, cache=False, threads=1)
         dict(open_model(memoryview(data), Request()).metadata)
+    except ef.InternalError:
+        raise
     except ef.Error:
         return "refused at load"
     feeds = [_feed(rng, spec) for spec in model.inputs]
@@ -54,6 +56,8 @@ def _load_and_run(rng, data, backend):
         return "too large to feed"
     try:
         model.run(feeds)
+    except ef.InternalError:
+        raise
     except ef.Error:
         return "refused at run"
     return "ran"
@@ -77,6 +81,9 @@ def attempt(rng, data, backend):
         loops = _LOOPS.intersection(open_model(memoryview(data), Request()).operators)
         return "endless loop stopped" if loops else f"hang in {_where(error)}"
     except Exception as error:
-        return f"{type(error).__name__} in {_where(error)}"
+        fault = error
+        while isinstance(fault, ef.InternalError):
+            fault = fault.__cause__
+        return f"{type(fault).__name__} in {_where(fault)}"
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)

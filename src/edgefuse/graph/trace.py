@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from edgefuse.dtypes import Array
-from edgefuse.errors import Error, ModelError
+from edgefuse.errors import Error, InternalError, ModelError, NeedsDataError
 from edgefuse.expr import Symbols
 
 if TYPE_CHECKING:
@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 
 class NotInLoopError(Exception):
     """The body of a `Loop` needs the host, or its shapes change; it must be unrolled."""
+
+
+_PASSED_ON = NeedsDataError, NotInLoopError, MemoryError, Warning
+"""Exceptions that steer the trace, or that are nobody's mistake."""
 
 
 @dataclass(eq=False)
@@ -73,8 +77,8 @@ def tracing(trace: Trace) -> Iterator[Trace]:
 def model_node(name: str, operator: str) -> Iterator[None]:
     """Marks what is built inside as coming from one of the model's nodes, errors included.
 
-    An importer indexes lists and unpacks tuples on the word of the file, so the exceptions that
-    those raise mean that the file is wrong.
+    Importers check what a file says, and raise `ModelError`. An exception that is no `Error` has
+    therefore slipped past them, and is edgefuse's fault whether or not the file is sound.
     """
     trace = current_trace()
     outer, trace.origin = trace.origin, (name,)
@@ -82,7 +86,24 @@ def model_node(name: str, operator: str) -> Iterator[None]:
         yield
     except Error as error:
         raise type(error)(f'node "{name}" ({operator}): {error}') from error
-    except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
-        raise ModelError(f'node "{name}" ({operator}) is malformed: {error}') from error
+    except _PASSED_ON:
+        raise
+    except Exception as error:
+        raise InternalError(
+            f'node "{name}" ({operator}): {type(error).__name__}: {error}. This is a fault in '
+            "edgefuse; please report it, with the model if you can"
+        ) from error
     finally:
         trace.origin = outer
+
+
+def call_supplied(function: Callable[..., Any], /, *inputs: Any, **attributes: Any) -> Any:
+    """Calls a function from `custom_ops`, whose mistakes must not pass for edgefuse's own."""
+    try:
+        return function(*inputs, **attributes)
+    except (Error, *_PASSED_ON):
+        raise
+    except Exception as error:
+        raise ModelError(
+            f"its function in custom_ops raised {type(error).__name__}: {error}"
+        ) from error

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from edgefuse import operators as ops
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value
+from edgefuse.importers.expectations import exactly, shape_as
 from edgefuse.importers.tflite import products
 from edgefuse.importers.tflite.quantization import Activation, activate, real_value
 from edgefuse.importers.tflite.recurrence import Weights, over_time, state_activation
@@ -35,7 +36,7 @@ def _as_output(node: Node, y: Value) -> Value:
     note="quantized tensors are computed in float32",
 )
 def instance_norm(node: Node, *inputs: Value) -> Value:
-    x, gamma, beta = _reals(node, *inputs)
+    x, gamma, beta = _reals(node, *exactly(3, inputs, "inputs"))
     if x.ndim not in (3, 4):
         raise ModelError(f"it takes (N, H, W, C) or (N, C, L), not {x.shape}")
     axes, line = ((1, 2), (-1,)) if x.ndim == 4 else ((2,), (-1, 1))
@@ -51,7 +52,7 @@ def instance_norm(node: Node, *inputs: Value) -> Value:
     note="quantized tensors are computed in float32",
 )
 def rms_norm(node: Node, *inputs: Value) -> Value:
-    x, gamma = _reals(node, *inputs)
+    x, gamma = _reals(node, *exactly(2, inputs, "inputs"))
     return _as_output(node, ops.normalize(x, [-1], node.options.epsilon, center=False) * gamma)
 
 
@@ -76,9 +77,10 @@ def rope(node: Node, x: Value, sin: Value, cos: Value) -> Value:
     note="time is the first axis; each run starts from the given state",
 )
 def gru(node: Node, *inputs: Value | None) -> Value:
-    x, _, bias, _, recurrent_bias, first = inputs
+    x, _, bias, _, recurrent_bias, first = exactly(6, inputs, "inputs")
     if x is None or first is None:
         raise ModelError("it needs an input and a state")
+    shape_as(first, "... width")
     from_input, from_state = (Weights.of(node, inputs, [n], asymmetric=False) for n in (1, 3))
     # Converters leave the option unset for the usual tanh.
     activation = node.options.fused_activation_function or Activation.TANH
@@ -105,9 +107,9 @@ _KEYS, _VALUES = 8, 9
     note="caches that are variables are kept; those that are inputs are read and not written",
 )
 def attention(node: Node, *inputs: Value) -> Value:
-    x, _, _, _, _, cos, sin, mask, _, _, position = inputs
-    batch, capacity, groups, depth = inputs[_KEYS].shape
-    tokens = x.shape[1]
+    x, _, _, _, _, cos, sin, mask, _, _, position = exactly(11, inputs, "inputs")
+    batch, capacity, groups, depth = shape_as(inputs[_KEYS], "batch capacity groups depth")
+    _, tokens, _ = shape_as(x, "batch tokens width")
 
     def projected(y: Value, weights: int) -> Value:
         return Weights.of(node, inputs, [weights], asymmetric=False).times(y)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from importlib import import_module
 from typing import Any, TypeVar
 
+from edgefuse.errors import ModelError
+from edgefuse.graph import Value
 from edgefuse.importers.flatbuffer import Layout, Table
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -17,6 +20,12 @@ ANY = ""
 FLOAT = "float32"
 QUANTIZED = "uint8 int8 int16"
 FLOAT_OR_QUANTIZED = f"{FLOAT} {QUANTIZED}"
+_INPUT_KINDS: dict[str, type | tuple[type, ...]] = {
+    "Value": Value,
+    "Value | None": (Value, type(None)),
+    "str": str,
+    "Any": object,
+}
 
 
 class Options(Layout):
@@ -49,6 +58,22 @@ class Operator:
     note: str
     """For the list of operators in the docs."""
 
+    @cached_property
+    def _parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.function).parameters.values())[1:]
+
+    def check_inputs(self, inputs: Sequence[Any]) -> None:
+        """Refuses inputs whose number or kinds do not fit the function's annotated parameters."""
+        named = [p for p in self._parameters if p.kind is not p.VAR_POSITIONAL]
+        others = self._parameters[len(named) :] * (len(inputs) - len(named))
+        if len(inputs) > len(named) + len(others):
+            raise ModelError(f"it has {len(inputs)} inputs, and takes {len(named)}")
+        for position, parameter in enumerate(named + others):
+            x = inputs[position] if position < len(inputs) else None
+            if not isinstance(x, _INPUT_KINDS[parameter.annotation]):
+                found = "missing" if x is None else f"of the wrong kind, {x}"
+                raise ModelError(f"input {position} ({parameter.name}) is {found}")
+
 
 _operators: dict[str, Operator] = {}
 
@@ -65,6 +90,7 @@ def operator(
     """Registers the builtin or custom operator `name`.
 
     The function takes a `Node` and then a Value for each input, or None for one that is left out.
+    The inputs are checked against its annotations before it is called.
     It returns a Value, or a sequence with one for each output.
     """
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -121,6 +122,7 @@ class Tracer:
             if name not in known_operators():
                 refuse_missing("the model", [(name, node.operation.name)])
             known = known_operators()[name]
+            known.check_inputs(inputs)
             if known.types and node.input(known.typed).type not in known.types:
                 raise ModelError(
                     f"it takes {', '.join(known.types)}, not {node.input(known.typed).type}"
@@ -159,6 +161,13 @@ def _check_type(tensor: Tensor, value: Any) -> None:
         raise ModelError(f'tensor "{tensor.name}" is declared as {tensor.type}, and gets {value}')
 
 
+def _number(name: str, found: object) -> float:
+    if not isinstance(found, int | float) or not math.isfinite(found):
+        state = "is missing" if found is None else "must be a finite number"
+        raise ModelError(f'its option "{name}" {state}')
+    return found
+
+
 @dataclass(frozen=True)
 class Node:
     """What an operator's function knows besides the Values of its inputs."""
@@ -179,6 +188,19 @@ class Node:
         """A custom operator's options."""
         return read_attributes(self.operation.custom_options)
 
+    def number(self, name: str, default: float | None = None) -> float:
+        """One of a custom operator's options. Without a default, the file must have it."""
+        return _number(name, self.attributes.get(name, default))
+
+    def integer(self, name: str, default: int | None = None) -> int:
+        return int(self.number(name, default))
+
+    def integers(self, name: str) -> list[int]:
+        found = self.attributes.get(name)
+        if not isinstance(found, list):
+            raise ModelError(f'its option "{name}" must be a list of numbers')
+        return [int(_number(name, item)) for item in found]
+
     def custom_keywords(self) -> dict[str, Any]:
         """The attributes, or the bytes themselves as `options` if they are in a private format."""
         try:
@@ -189,6 +211,8 @@ class Node:
     @property
     def output(self) -> Tensor:
         """The declaration of the first output."""
+        if not self.operation.outputs:
+            raise ModelError("it has no output")
         return self.operation.outputs[0]
 
     def input(self, position: int) -> Tensor:

@@ -23,7 +23,9 @@ _AUTO_PADS: dict[str, Padding | None] = {
 
 
 def padding_of(auto_pad: str, pads: Ints) -> Padding:
-    half = len(pads) // 2
+    half, odd = divmod(len(pads), 2)
+    if odd:
+        raise ModelError(f"pads {list(pads)} must hold a start and an end for each axis")
     explicit = list(zip(pads[:half], pads[half:], strict=True))
     return choose("auto_pad", auto_pad, _AUTO_PADS) or explicit or "valid"
 

@@ -11,6 +11,7 @@ from edgefuse import operators as ops
 from edgefuse.dtypes import F32, I32, Array
 from edgefuse.errors import InputError, ModelError
 from edgefuse.graph import Value
+from edgefuse.importers.expectations import exactly, shape_as
 from edgefuse.importers.tflite.quantization import real_value
 from edgefuse.importers.tflite.registry import operator
 from edgefuse.importers.tflite.suppression import Suppression, soft_select
@@ -80,17 +81,17 @@ def _real(node: Node, position: int, x: Value) -> Value:
 
 
 def _detector(node: Node, columns: int) -> _Detector:
-    options, tensor = node.attributes, node.input(1)
-    most = int(options["max_detections"])
-    per_class = int(options.get("detections_per_class", _DETECTIONS_PER_CLASS))
+    tensor = node.input(1)
+    most = node.integer("max_detections")
+    per_class = node.integer("detections_per_class", _DETECTIONS_PER_CLASS)
     suppression = Suppression(
-        float(np.float32(options.get("nms_score_threshold", 0))),
-        float(np.float32(options["nms_iou_threshold"])),
+        float(np.float32(node.number("nms_score_threshold", 0))),
+        float(np.float32(node.number("nms_iou_threshold"))),
         most,
-        per_class if options.get("use_regular_nms") else most,
+        per_class if node.attributes.get("use_regular_nms") else most,
     )
-    scales = np.array([options[f"{name}_scale"] for name in "yxhw"], np.float32)
-    classes, per_box = int(options["num_classes"]), int(options["max_classes_per_detection"])
+    scales = np.array([node.number(f"{name}_scale") for name in "yxhw"], np.float32)
+    classes, per_box = node.integer("num_classes"), node.integer("max_classes_per_detection")
     if not 0 < classes <= columns <= classes + 1:
         raise ModelError(f"its scores have {columns} columns for {classes} classes")
     if not 0 < suppression.most_overlap <= 1 or min(per_box, suppression.most_per_class) < 1:
@@ -109,7 +110,7 @@ def _detector(node: Node, columns: int) -> _Detector:
 def detection_post_process(
     node: Node, encodings: Value, scores: Value, anchors: Value
 ) -> tuple[Value, ...]:
-    count, columns = anchors.shape[0], int(scores.shape[-1])
+    count, columns = shape_as(anchors, "boxes 4")[0], int(shape_as(scores, "1 boxes classes")[-1])
     if (
         anchors.shape != (count, 4)
         or scores.shape != (1, count, columns)
@@ -137,7 +138,7 @@ def _suppress(
     """The positions chosen and their scores, both padded with zeros to `limit`, and their count."""
     if scores.ndim != 1 or boxes.shape != (scores.shape[0], 4):
         raise ModelError(f"boxes {boxes} and scores {scores} do not fit")
-    (size,) = ops.sizes_of(limit)
+    (size,) = exactly(1, ops.sizes_of(limit), "limits")
 
     def choose(corners: Array, values: Array, most: Array, *rest: Array) -> list[Array]:
         count, (overlap, score, sigma) = most.item(), (x.item() for x in rest)
@@ -166,5 +167,5 @@ def hard_suppression(
 def soft_suppression(
     node: Node, boxes: Value, scores: Value, limit: Value, *thresholds: Value
 ) -> tuple[Value, ...]:
-    overlap, score, sigma = thresholds
+    overlap, score, sigma = exactly(3, thresholds, "thresholds")
     return _suppress(node, boxes, scores, limit, (overlap, score, sigma))

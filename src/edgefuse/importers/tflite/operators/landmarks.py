@@ -18,7 +18,7 @@ _NOTE = "MediaPipe, version 2"
 
 
 def _crop_size(node: Node) -> tuple[int, int]:
-    width, height = (int(node.attributes[f"output_{side}"]) for side in ("width", "height"))
+    width, height = (node.integer(f"output_{side}") for side in ("width", "height"))
     if min(width, height) < 1:
         raise ModelError(f"its crop of {width} by {height} is empty")
     return width, height
@@ -42,11 +42,10 @@ def _mapped(matrix: Value, x: Value, y: Value) -> list[Value]:
 @operator("Landmarks2TransformMatrix", types=FLOAT, note=_NOTE)
 def crop_around(node: Node, points: Value) -> Value:
     """The box around some landmarks, turned so that a line between two has a given slope."""
-    options = node.attributes
     width, height = _crop_size(node)
     x, y, _ = _coordinates(points, (3,))
-    ends = [int(options[f"{side}_rotation_idx"]) for side in ("left", "right")]
-    subset = [int(n) for n in options["subset_idxs"]]
+    ends = [node.integer(f"{side}_rotation_idx") for side in ("left", "right")]
+    subset = node.integers("subset_idxs")
     if not subset or not all(0 <= n < int(x.size) for n in ends + subset):
         raise ModelError(f"its options must choose among its {x.size} landmarks")
 
@@ -54,7 +53,7 @@ def crop_around(node: Node, points: Value) -> Value:
         return ops.take(values, constant(np.array(places, np.int32)), 0)
 
     rise, run = (chosen(values, ends[1]) - chosen(values, ends[0]) for values in (y, x))
-    tilt = ops.binary("atan2", rise, run) - float(options.get("target_rotation_radians", 0))
+    tilt = ops.binary("atan2", rise, run) - node.number("target_rotation_radians", 0)
     cos, sin = ops.unary("cos", tilt), ops.unary("sin", tilt)
     x, y = chosen(x, subset), chosen(y, subset)
 
@@ -62,7 +61,7 @@ def crop_around(node: Node, points: Value) -> Value:
     starts, steps = [], []
     for along, name, pixels in ((cos * x + sin * y, "x", width), (cos * y - sin * x, "y", height)):
         low, high = (ops.reduce(kind, along, keepdims=False) for kind in ("min", "max"))
-        side = (high - low) * float(options[f"scale_{name}"])
+        side = (high - low) * node.number(f"scale_{name}")
         starts.append((low + high - side) * 0.5)
         steps.append(side / pixels)
     row, column = (ops.iota((1, 4, 4), axis, I32) for axis in (1, 2))

@@ -11,6 +11,7 @@ from edgefuse.errors import ModelError
 from edgefuse.expr import Expr
 from edgefuse.graph import Value, apply
 from edgefuse.graph.primitives import Index, Window
+from edgefuse.importers.expectations import shape_as
 from edgefuse.importers.tflite.products import add_bias
 from edgefuse.importers.tflite.quantization import activate
 from edgefuse.importers.tflite.registry import FLOAT, operator
@@ -30,8 +31,11 @@ def _fields(node: Node, count: int) -> list[int]:
 @operator("Convolution2DTransposeBias", types=FLOAT, note="MediaPipe")
 def transpose_conv_with_bias(node: Node, x: Value, w: Value, bias: Value) -> Value:
     padding, *steps = _fields(node, 3)
+    sides, kernel = shape_as(x, "N H W C")[1:-1], shape_as(w, "O H W C")[1:-1]
     stride, before, extents = steps[::-1], [], []
-    for extent, size, step in zip(x.shape[1:-1], w.shape[1:-1], stride, strict=True):
+    for extent, size, step in zip(sides, kernel, stride, strict=True):
+        if step < 1:
+            raise ModelError(f"its strides {stride} must be positive")
         cut = E.larger(size - 1 - (extent - 1) % step, 0) if padding_named(padding) == "same" else 0
         before.append(int(cut) // 2)
         extents.append(step * (extent - 1) + size - int(cut))
@@ -67,7 +71,7 @@ def max_unpool(node: Node, x: Value, taps: Value) -> Value:
     _, stride_w, stride_h, width, height = _fields(node, 5)
     if (stride_h, stride_w) != (height, width) or taps.shape != x.shape:
         raise ModelError("its stride must equal its window, and its two inputs' shapes must agree")
-    batch, rows, columns, channels = x.shape
+    batch, rows, columns, channels = shape_as(x, "N H W C")
     shape = (batch, rows, height, columns, width, channels)
     here = ops.iota(shape, 2, I32) * width + ops.iota(shape, 4, I32)
     spread = apply(

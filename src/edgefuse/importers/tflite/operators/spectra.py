@@ -10,6 +10,7 @@ from edgefuse.dtypes import F32, Array
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim
 from edgefuse.graph import Value, constant
+from edgefuse.importers.expectations import exactly, shape_as
 from edgefuse.importers.tflite.registry import FLOAT, operator
 from edgefuse.importers.tflite.tracer import Node
 from edgefuse.operators.fourier import Complex, dft, resized
@@ -58,10 +59,10 @@ def magnitude(node: Node, x: Value) -> Value:
 
 @operator("AudioSpectrogram", types=FLOAT)
 def spectrogram(node: Node, audio: Value) -> Value:
-    size, stride = (int(node.attributes[name]) for name in ("window_size", "stride"))
+    size, stride = node.integer("window_size"), node.integer("stride")
     _check_length("its window", size)
     _check_length("its stride", stride)
-    samples, channels = audio.shape
+    samples, channels = shape_as(audio, "samples channels")
     count = E.larger((samples - size) // stride + 1, 0)
     frames = ops.gather(
         audio, (channels, count, size), [], lambda at, _: (at[1] * stride + at[2], at[0])
@@ -88,13 +89,16 @@ def _mel_filters(bins: int, rate: int, bands: int, low: int, high: int) -> Array
 @operator("Mfcc", types=FLOAT)
 def cepstrum(node: Node, power: Value, sample_rate: Value) -> Value:
     low, high, bands, count = (
-        int(node.attributes[name])
+        node.integer(name)
         for name in (
             *("lower_frequency_limit", "upper_frequency_limit"),
             *("filterbank_channel_count", "dct_coefficient_count"),
         )
     )
-    (rate,), bins = map(int, ops.sizes_of(sample_rate)), int(power.shape[-1])
+    (rate,) = map(int, exactly(1, ops.sizes_of(sample_rate), "sample rates"))
+    bins = int(shape_as(power, "... bins")[-1])
+    if bins < 2:
+        raise ModelError(f"its spectrum has {bins} bins, and needs two or more")
     if not (0 <= low < high <= rate / 2 and 0 < count <= bands):
         raise ModelError(
             f"{count} coefficients of {bands} bands from {low} to {high} Hz do not fit a sample "
