@@ -94,8 +94,8 @@ def contenders(name, path, feeds, threads):
     return runs
 
 
-def race(runs, rounds):
-    """Milliseconds for each: the median run of a turn, in its median turn."""
+def take_turns(runs, rounds):
+    """For each, the seconds of every run of every turn."""
     turns = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
@@ -106,8 +106,13 @@ def race(runs, rounds):
                 start = time.perf_counter()
                 run()
                 times.append(time.perf_counter() - start)
-            turns[name].append(statistics.median(times))
-    return {name: 1e3 * statistics.median(times) for name, times in turns.items()}
+            turns[name].append(times)
+    return turns
+
+
+def typical(turns):
+    """Milliseconds: the median run of a turn, in the median turn."""
+    return 1e3 * statistics.median(map(statistics.median, turns))
 
 
 def table(names, threads, rounds, scratch):
@@ -120,7 +125,8 @@ def table(names, threads, rounds, scratch):
         if path is None:
             print(f"{name}: skipped; set EDGEFUSE_MODELS to the folder with it", file=sys.stderr)
             continue
-        times = race(contenders(name, path, make_feeds(path), threads), rounds)
+        timed = take_turns(contenders(name, path, make_feeds(path), threads), rounds)
+        times = {runtime: typical(turns) for runtime, turns in timed.items()}
         best = min(times[peer] for peer in columns[2:] if peer in times)
         ratios = [times[mode] / best for mode in columns[:2] if mode in times]
         for kind, ratio in zip(list(shares)[name in INTEGER :], ratios, strict=False):

@@ -38,7 +38,10 @@ class Network:
     def serialize(self, inputs, output, shape, opset):
         self.nodes[-1].output[0] = output
         outputs = [helper.make_tensor_value_info(output, TensorProto.FLOAT, shape)]
-        graph = helper.make_graph(self.nodes, output, inputs, outputs, self.weights)
+        return self.model(inputs, outputs, opset)
+
+    def model(self, inputs, outputs, opset):
+        graph = helper.make_graph(self.nodes, outputs[0].name, inputs, outputs, self.weights)
         opsets = [helper.make_opsetid("", opset)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
 

@@ -58,9 +58,13 @@ def whisper():
 
 
 def distilgpt2():
-    model = transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
+    return with_past(transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2"), 12)
+
+
+def with_past(model, heads):
+    """A language model of six layers, whose heads have 64 features."""
     names = [f"{layer}.{part}" for layer in range(6) for part in ("key", "value")]
-    past = [torch.rand(1, 12, 5, 64) for _ in names]
+    past = [torch.rand(1, heads, 5, 64) for _ in names]
     example = torch.arange(3)[None], torch.ones(1, 8, dtype=torch.int64), past
     axes = {"input_ids": {1: "tokens"}, "attention_mask": {1: "total"}}
     axes |= {f"past.{name}": {2: "past"} for name in names}

@@ -24,6 +24,8 @@ from onnx import numpy_helper
 import edgefuse as ef
 
 LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
+MINILM = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
+PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 TOLERANCE = 1e-4
 
 
@@ -71,23 +73,24 @@ def sentence(length):
 
 
 def minilm():
-    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    return path, map(sentence, (7, 16, 61, 128))
+    return hf_hub_download(*MINILM), map(sentence, (7, 16, 61, 128))
+
+
+def phonemes(length):
+    ids = np.random.default_rng(length).integers(14, 60, (1, length))
+    scales = np.array([0, 1, 0], np.float32)  # Noise, length, and noise in the lengths.
+    return {"input": ids, "input_lengths": np.array([length]), "scales": scales}
 
 
 def piper():
-    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-    scales = np.array([0, 1, 0], np.float32)  # Noise, length, and noise in the lengths.
-    phonemes = (np.random.default_rng(n).integers(14, 60, (1, n)) for n in range(11, 51))
-    feeds = [{"input": x, "input_lengths": np.array([x.size]), "scales": scales} for x in phonemes]
-    return hf_hub_download("rhasspy/piper-voices", voice), feeds
+    return hf_hub_download(*PIPER), [phonemes(length) for length in range(11, 51)]
 
 
-def decoding(steps):
+def decoding(steps, prompt=(464, 2068, 7586, 21831), heads=12):
     """Feeds for a prompt and then `steps` single tokens. Send it each run's outputs."""
     names = [f"{layer}.{part}" for layer in range(6) for part in ("key", "value")]
-    past = {f"past.{name}": np.zeros((1, 12, 0, 64), np.float32) for name in names}
-    tokens = np.array([[464, 2068, 7586, 21831]])
+    past = {f"past.{name}": np.zeros((1, heads, 0, 64), np.float32) for name in names}
+    tokens = np.array([prompt])
     for _ in range(steps + 1):
         mask = np.ones((1, past["past.0.key"].shape[2] + tokens.size), np.int64)
         outputs = yield {"input_ids": tokens, "attention_mask": mask, **past}
