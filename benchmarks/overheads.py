@@ -71,25 +71,6 @@ def runs(_):
     print(f"100,000 runs: {megabytes('VmRSS:') - before:+.1f} MB")
 
 
-def lengths(_):
-    model = ef.load(networks.encoder("tokens"), "cpu", threads=1)
-
-    def seconds(length):
-        feeds = [np.ones((1, length), np.int64)] * 3
-        start = time.process_time()
-        model.run(feeds)
-        return time.process_time() - start
-
-    for length in (16, 24, 511, *range(25, 65)):
-        seconds(length)
-    extra = [seconds(length) - seconds(length) for length in (*range(2, 16), *range(65, 85))]
-    print(f"an unseen length of a BERT adds {np.median(extra) * 1e3:.1f} ms (median)")
-    before = megabytes("VmRSS:")
-    for length in range(2, 502):
-        seconds(length)
-    print(f"500 lengths: {megabytes('VmRSS:') - before:+.1f} MB")
-
-
 def peaks(folder):
     path = folder / "resnet50.onnx"
     path.write_bytes(networks.resnet50())
@@ -117,7 +98,7 @@ def planner(_):
 
 
 def main():
-    parts = {part.__name__: part for part in (starts, runs, lengths, peaks, planner)}
+    parts = {part.__name__: part for part in (starts, runs, peaks, planner)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     names = parser.parse_args().only

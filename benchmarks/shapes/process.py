@@ -15,7 +15,7 @@ from pathlib import Path
 @dataclass(frozen=True)
 class Record:
     load: float
-    """Seconds, with the import of the runtime and of the application."""
+    """Seconds, with the import of the runtime and of the application, but not of NumPy."""
     runs: list
     compiled: int
     """How many of the runs compiled."""
@@ -31,7 +31,8 @@ def replay(opener, runtime, path, feeds, cache):
             for item in ((opener, runtime, path), *feeds, None):
                 pickle.dump(item, file)
         command = [sys.executable, "-m", __name__, job, result]
-        subprocess.run(command, env={**os.environ, "EDGEFUSE_CACHE": str(cache)}, check=True)
+        environment = {**os.environ, "EDGEFUSE_CACHE": str(cache)}
+        subprocess.run(command, env=environment, check=True)
         return Record(*pickle.loads(result.read_bytes()))
 
 

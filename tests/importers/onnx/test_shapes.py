@@ -5,14 +5,15 @@ import pytest
 
 from benchmarks import networks
 from conformance.onnx_models import sentence, uniform
-from conformance.onnx_shapes import compilations
+from edgefuse import progress
 from tests.backends import assert_matches
 from tests.importers.onnx.builder import Graph, check, normal, session
 
 
 def assert_stays_symbolic(source, first, later):
     model, oracle = check(source, "cpu", *first), session(source)
-    with compilations() as compiled:
+    compiled = []
+    with progress.watching(lambda text, *_: compiled.append(text)):
         for feeds in later:
             for pair in zip(model.run(feeds).values(), oracle.run(None, feeds), strict=True):
                 assert_matches(*pair)
