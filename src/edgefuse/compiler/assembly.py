@@ -18,7 +18,7 @@ from edgefuse.options import Options
 from edgefuse.printers import print_kernel
 from edgefuse.program import Code, GroupRecord, Launch, Loop, Program, Role, Step, TensorRecord
 from edgefuse.target import Target
-from edgefuse.templates.site import Backing, Packed, Site
+from edgefuse.templates.context import Backing, KernelContext, Packed
 
 _UNNAMED = "unnamed_kernel"
 
@@ -158,18 +158,18 @@ class _Assembler:
         choices, position = self.options.choices, len(self.groups)
         choice = choices[position] if position < len(choices) else 0
         room = self.fused.room((*group.reads, *group.stored))
-        site = Site(group, self.storage, self.target, self.options, choice, room)
-        templates.emit(site)
-        self.conditions.update(dict.fromkeys(site.conditions))
+        context = KernelContext(group, self.storage, self.target, self.options, choice, room)
+        templates.emit(context)
+        self.conditions.update(dict.fromkeys(context.conditions))
         launches = [
             Launch(
                 self._code(kernel),
-                tuple(self._tensor(site.backing[buffer]) for buffer in kernel.parameters),
+                tuple(self._tensor(context.backing[buffer]) for buffer in kernel.parameters),
                 kernel.symbols,
                 kernel.grid,
                 len(self.groups),
             )
-            for kernel in site.kernels
+            for kernel in context.kernels
         ]
         nodes = [node for part in group.chain() for node in part.nodes]
         wholes = [
@@ -184,15 +184,15 @@ class _Assembler:
         )
         used = {t for launch in launches for t in launch.tensors}
         traffic += sum(self.constants[t].nbytes for t in used if t in self.constants)
-        name = "+".join(dict.fromkeys(kernel.name for kernel in site.kernels))
-        buffers = [buffer for kernel in site.kernels for buffer in kernel.parameters]
-        writes = {self.ids[site.backing[buffer]] for buffer in buffers if buffer.writable}
+        name = "+".join(dict.fromkeys(kernel.name for kernel in context.kernels))
+        buffers = [buffer for kernel in context.kernels for buffer in kernel.parameters]
+        writes = {self.ids[context.backing[buffer]] for buffer in buffers if buffer.writable}
         work = E.as_expr(sum(map(_flops, nodes))), E.as_expr(traffic)
         self.groups.append(
             GroupRecord(name, origins, *work, tuple(sorted(used - writes)), tuple(sorted(writes)))
         )
         # Keys would keep every packed array alive, even those that `keep` has replaced.
-        for backing in site.backing.values():
+        for backing in context.backing.values():
             if isinstance(backing, Packed):
                 self.ids.pop(backing, None)
         return launches

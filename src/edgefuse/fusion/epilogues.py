@@ -22,25 +22,25 @@ MOST_BUFFERS = 20
 
 
 @dataclass
-class Growth:
+class AnchorGroups:
     groups: list[Group] = field(default_factory=list)
     """By rank. One that was postponed stands here again, and its last place counts."""
     owner: dict[Value, Group] = field(default_factory=dict)
     rank: dict[Value, int] = field(default_factory=dict)
 
 
-def grow(placement: Placement, *, fuse: bool) -> Growth:
-    grower = _Grower(placement, fuse)
+def fuse_epilogues(placement: Placement, *, fuse: bool) -> AnchorGroups:
+    fuser = _EpilogueFuser(placement, fuse)
     for node in placement.graph.nodes:
         if not all(y.is_constant for y in node.outputs):
-            grower.visit(node)
-    return grower.result
+            fuser.visit(node)
+    return fuser.result
 
 
-class _Grower:
+class _EpilogueFuser:
     def __init__(self, placement: Placement, fuse: bool) -> None:
         self.placement, self.fuse = placement, fuse
-        self.result = Growth()
+        self.result = AnchorGroups()
         self._buffers: dict[Group, int] = {}
 
     def _rank(self, value: Value) -> int:

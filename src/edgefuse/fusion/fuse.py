@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from edgefuse import expr as E
 from edgefuse.dtypes import I32, INDEX
 from edgefuse.fusion.chains import Chaining, link_chains
-from edgefuse.fusion.epilogues import grow
+from edgefuse.fusion.epilogues import fuse_epilogues
 from edgefuse.fusion.group import Fused, Step, SubTensor
-from edgefuse.fusion.inlining import settle
+from edgefuse.fusion.inlining import inline_producers
 from edgefuse.fusion.merging import merge_elementwise
 from edgefuse.fusion.ordering import order_for_memory
 from edgefuse.fusion.overwriting import overwrite_carried, overwrite_dead_inputs
-from edgefuse.fusion.placement import Placement, copy_of, place, turned_outputs
+from edgefuse.fusion.placement import Placement, copy_of, place, transposed_outputs
 from edgefuse.graph import Graph, Node, Value, add_node, rewrite
 from edgefuse.graph import primitives as P
 from edgefuse.options import Options
@@ -22,8 +22,8 @@ from edgefuse.target import Target
 
 
 def fuse(graph: Graph, target: Target, options: Options, chaining: Chaining) -> Fused:
-    turned = turned_outputs(graph) if options.fuse and not target.has_work_groups else set()
-    placement = place(graph, turned, fuse=options.fuse)
+    transposed = transposed_outputs(graph) if options.fuse and not target.has_work_groups else set()
+    placement = place(graph, transposed, fuse=options.fuse)
     fused = Fused(graph.inputs, placement.graph.outputs)
     fused.steps = _Fuser(fused, target, options, chaining).steps(placement)
     return fused
@@ -38,7 +38,9 @@ class _Fuser:
         fused.nodes += placement.graph.nodes
         for node in placement.placed:
             self._place_pieces(node)
-        groups, in_memory = settle(placement, grow(placement, fuse=merge), self.target)
+        groups, in_memory = inline_producers(
+            placement, fuse_epilogues(placement, fuse=merge), self.target
+        )
         fused.in_memory |= in_memory
         if merge:
             groups = merge_elementwise(groups, fused, placement.forced)

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from edgefuse import expr as E
-from edgefuse.fusion.epilogues import MOST_BUFFERS, Growth
+from edgefuse.fusion.epilogues import MOST_BUFFERS, AnchorGroups
 from edgefuse.fusion.group import Group, Path
 from edgefuse.fusion.placement import Placement
 from edgefuse.graph import Node, Value
@@ -47,30 +47,32 @@ def _ratio(a: Value, b: Value) -> float:
     return E.hint(a.size) / max(E.hint(b.size), 1)
 
 
-def settle(placement: Placement, growth: Growth, target: Target) -> tuple[list[Group], set[Value]]:
+def inline_producers(
+    placement: Placement, anchored: AnchorGroups, target: Target
+) -> tuple[list[Group], set[Value]]:
     """All groups, each after those that it reads, and the tensors that are in memory."""
-    settler = _Settler(placement, growth, target)
+    inliner = _Inliner(placement, anchored, target)
     for node in reversed(placement.graph.nodes):
         if not all(y.is_constant for y in node.outputs):
-            settler.visit(node)
+            inliner.visit(node)
     for value in placement.graph.inputs:
-        settler.keep(value)
+        inliner.keep(value)
     after: dict[int, list[Group]] = defaultdict(list)
-    for rank, group in reversed(settler.roots):
+    for rank, group in reversed(inliner.roots):
         after[rank].append(group)
     groups = list(after[-1])
-    last_place = {group: rank for rank, group in enumerate(growth.groups)}
-    for rank, group in enumerate(growth.groups):
+    last_place = {group: rank for rank, group in enumerate(anchored.groups)}
+    for rank, group in enumerate(anchored.groups):
         groups += [group, *after[rank]] if last_place[group] == rank else []
     for group in groups:
         group.nodes.reverse()
         group.stored.reverse()
-    return groups, settler.in_memory
+    return groups, inliner.in_memory
 
 
-class _Settler:
-    def __init__(self, placement: Placement, growth: Growth, target: Target) -> None:
-        self.placement, self.growth, self.target = placement, growth, target
+class _Inliner:
+    def __init__(self, placement: Placement, anchored: AnchorGroups, target: Target) -> None:
+        self.placement, self.anchored, self.target = placement, anchored, target
         self.roots: list[tuple[int, Group]] = []
         self.in_memory: set[Value] = set()
         self._demands: dict[Value, _Demand] = defaultdict(_Demand)
@@ -84,7 +86,7 @@ class _Settler:
                 self._note_width(node)
 
     def _note_width(self, node: Node) -> None:
-        y, owner = node.output, self.growth.owner
+        y, owner = node.output, self.anchored.owner
         moving = [x for x in node.inputs if not x.is_constant]
         if len(moving) == 1 and y in owner and owner.get(moving[0]) is owner[y]:
             narrowest = self._narrowest.get(moving[0], E.hint(moving[0].nbytes))
@@ -99,7 +101,7 @@ class _Settler:
             more = 0, E.hint(x.nbytes)
             if (
                 x in self._costs
-                and x not in self.growth.owner
+                and x not in self.anchored.owner
                 and x not in placement.forced
                 and not isinstance(x.op, P.View | P.Concat)
                 and placement.graph.is_private(x)
@@ -123,7 +125,7 @@ class _Settler:
             self.keep(node.output)
             return
         y = node.output
-        group = self.growth.owner.get(y)
+        group = self.anchored.owner.get(y)
         demand = self._demands[y]
         if group is not None and isinstance(node.op, P.Broadcast):
             self._ask(node, demand)  # Other groups broadcast for themselves.
@@ -139,7 +141,7 @@ class _Settler:
             self._ask(node, demand)
         else:
             group = Group([], y.shape, {y: P.axes_of(y.shape)})
-            self.roots.append((self.growth.rank[y], group))
+            self.roots.append((self.anchored.rank[y], group))
             self.keep(y, group)
             self._ask(node, _Demand({(group, ()): 1}))
 

@@ -18,7 +18,7 @@ from edgefuse.graph import primitives as P
 _MOST_PIECES = 8
 """A concatenation with more is never read piecewise."""
 _WORTH_TURNING = 1 << 15
-_NARROWEST_TURNED = 8
+_NARROWEST_TRANSPOSED = 8
 
 
 @dataclass
@@ -44,10 +44,10 @@ def copy_of(value: Value, origin: tuple[str, ...] | None = None) -> Value:
 
 
 class _Placer:
-    def __init__(self, graph: Graph, fuse: bool, turned: Set[Value]) -> None:
+    def __init__(self, graph: Graph, fuse: bool, transposed: Set[Value]) -> None:
         self.graph, self.fuse = graph, fuse
         self.result = Placement(graph)
-        self._returned = set(graph.outputs) - turned
+        self._returned = set(graph.outputs) - transposed
         self._claimed: set[Value] = set()
         self._anchored: set[Value] = set()
         """Values that some anchor's kernel is likely to store."""
@@ -143,31 +143,31 @@ class _Placer:
         return new.outputs
 
 
-def turned_outputs(graph: Graph) -> set[Value]:
+def transposed_outputs(graph: Graph) -> set[Value]:
     """Large outputs, such as channels-first images, that an anchor would store lane by lane.
 
     On a processor it is several times faster to store them as they come, and turn them in tiles.
     """
-    orders, turned = natural_orders(graph.nodes), set()
+    orders, transposed = natural_orders(graph.nodes), set()
     for y in graph.outputs:
         extents = E.hints(y.shape)
         axes = [n for n in orders.get(y, ()) if extents[n] > 1]
         if E.hint(y.size) >= _WORTH_TURNING and axes and axes[-1] != max(axes):
             narrowest = min(extents[axes[-1]], extents[max(axes)])
-            if narrowest >= _NARROWEST_TURNED and y.dtype is not BOOL and not y.dtype.is_narrow:
-                turned.add(y)
-    return turned
+            if narrowest >= _NARROWEST_TRANSPOSED and y.dtype is not BOOL and not y.dtype.is_narrow:
+                transposed.add(y)
+    return transposed
 
 
-def place(graph: Graph, turned: Set[Value], *, fuse: bool) -> Placement:
+def place(graph: Graph, transposed: Set[Value], *, fuse: bool) -> Placement:
     """Afterwards each output is a different tensor, computed by the graph, and in no other."""
-    placer = _Placer(graph, fuse, turned)
+    placer = _Placer(graph, fuse, transposed)
     new = rewrite(graph, placer.rule)
     outputs = []
     for old, y in zip(graph.outputs, new.outputs, strict=True):
-        outputs.append(placer.claim(copy_of(y) if old in turned else y))
+        outputs.append(placer.claim(copy_of(y) if old in transposed else y))
         outputs[-1].name = outputs[-1].name or old.name
-        if old in turned and (copy := outputs[-1].node):
+        if old in transposed and (copy := outputs[-1].node):
             placer.result.apart.add(copy)
     placer.result.graph = Graph(new.inputs, tuple(outputs))
     return placer.result

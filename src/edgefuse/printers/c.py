@@ -12,7 +12,7 @@ from edgefuse.expr import Expr
 from edgefuse.kernel import ir
 from edgefuse.printers.c_dialects import Cuda, OpenCL, images_of
 from edgefuse.printers.c_instructions import AWAIT_INPUTS, spell_instruction
-from edgefuse.printers.c_lanes import Splitter
+from edgefuse.printers.c_lanes import LaneSplitter
 from edgefuse.printers.c_operations import PREFIX, SUM, Operations, Text, repeats_operands
 from edgefuse.program import Code
 from edgefuse.target import Target
@@ -42,7 +42,7 @@ class _Printer:
         self.kernel = kernel
         self.dialect = (Cuda if target.dialect == "cuda" else OpenCL)(target, kernel.wide)
         self.operations = Operations(self.dialect)
-        self.split = Splitter()
+        self.split = LaneSplitter()
         self.lines: list[str] = []
         self.depth = 1
         self.temporaries = 0

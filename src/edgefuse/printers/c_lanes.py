@@ -30,7 +30,7 @@ class Access:
     values: Lanes
 
 
-class Splitter:
+class LaneSplitter:
     """Gives the scalar expression of each lane."""
 
     def __init__(self) -> None:

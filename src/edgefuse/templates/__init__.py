@@ -8,7 +8,7 @@ from edgefuse.fusion import Chaining
 from edgefuse.options import Options
 from edgefuse.target import Target
 from edgefuse.templates import cpu, generic, gpu
-from edgefuse.templates.site import Site
+from edgefuse.templates.context import KernelContext
 
 
 def chaining(target: Target, options: Options) -> Chaining:
@@ -20,6 +20,6 @@ def chaining(target: Target, options: Options) -> Chaining:
     )
 
 
-def emit(site: Site) -> None:
-    if not (gpu if site.target.has_work_groups else cpu).emit(site):
-        generic.emit(site)
+def emit(context: KernelContext) -> None:
+    if not (gpu if context.target.has_work_groups else cpu).emit(context):
+        generic.emit(context)

@@ -10,38 +10,38 @@ from edgefuse.graph import primitives as P
 from edgefuse.graph.elements import bindings
 from edgefuse.kernel import ir
 from edgefuse.operators import with_axis
+from edgefuse.templates.context import KernelContext
 from edgefuse.templates.rows import emit_rows
-from edgefuse.templates.site import Site
 from edgefuse.templates.sort import emit_sort
 from edgefuse.templates.sweep import sweep
 
 
-def emit(site: Site) -> None:
-    match site.group.op:
+def emit(context: KernelContext) -> None:
+    match context.group.op:
         case None:
-            _elementwise(site)
+            _elementwise(context)
         case P.Reduce():
-            emit_rows(site)
+            emit_rows(context)
         case P.Contract() | P.Pool():
-            _windows(site, site.group.anchors[0])
+            _windows(context, context.group.anchors[0])
         case P.Scan():
-            _scan(site, site.group.anchors[0])
+            _scan(context, context.group.anchors[0])
         case P.Scatter():
-            _scatter(site, site.group.anchors[0])
+            _scatter(context, context.group.anchors[0])
         case _:
-            emit_sort(site)
+            emit_sort(context)
 
 
-def _elementwise(site: Site) -> None:
-    group = site.group
+def _elementwise(context: KernelContext) -> None:
+    group = context.group
     cost = sum(map(operations, group.nodes))
-    order = site.storage.order(group.stored[-1])
-    lanes = site.target.lanes
+    order = context.storage.order(group.stored[-1])
+    lanes = context.target.lanes
     sweep(
-        site,
+        context,
         "map" if cost else "copy",
         group.domain,
-        site.store,
+        context.store,
         order=order,
         lanes=lanes,
         cost=cost + 2,
@@ -59,77 +59,82 @@ def window_taps(
     return (point[0], *places), valid
 
 
-def _windows(site: Site, node: Node) -> None:
+def _windows(context: KernelContext, node: Node) -> None:
     op, x, dtype = node.op, node.inputs[0], node.output.dtype
     assert isinstance(op, P.Contract | P.Pool)
     kind = op.kind if isinstance(op, P.Pool) else "add"
     depth = 1 if isinstance(op, P.Pool) else x.shape[-1]
 
     def body(point: P.Index) -> None:
-        builder = site.builder
+        builder = context.builder
         total = builder.register("total", E.identity(kind, dtype))
         with builder.loops("tap", op.window.size) as taps:
             place, valid = window_taps(op.window, x.shape, point, taps)
             with builder.when(valid), builder.loop("channel", depth) as c:
                 if isinstance(op, P.Pool):
-                    builder.assign(total, E.binary(kind, total, site.load(x, (*place, point[-1]))))
+                    builder.assign(
+                        total, E.binary(kind, total, context.load(x, (*place, point[-1])))
+                    )
                 else:
-                    a = site.load(x, (*place, point[-2], c)).cast(dtype) - op.x_zero
-                    b = site.load(node.inputs[1], (*point[-2:], *taps, c)).cast(dtype) - op.w_zero
+                    a = context.load(x, (*place, point[-2], c)).cast(dtype) - op.x_zero
+                    b = (
+                        context.load(node.inputs[1], (*point[-2:], *taps, c)).cast(dtype)
+                        - op.w_zero
+                    )
                     builder.assign(total, E.fma(a, b, total))
-        site.store(point, builder.let("result", total))
+        context.store(point, builder.let("result", total))
 
     name = "pool" if isinstance(op, P.Pool) else "contract"
-    sweep(site, name, node.output.shape, body, cost=E.hint(E.volume(op.window.size) * depth))
+    sweep(context, name, node.output.shape, body, cost=E.hint(E.volume(op.window.size) * depth))
 
 
-def _scan(site: Site, node: Node) -> None:
+def _scan(context: KernelContext, node: Node) -> None:
     op, (x,) = node.op, node.inputs
     assert isinstance(op, P.Scan)
 
     def body(row: P.Index) -> None:
         lanes = max(position.lanes for position in row)
-        total = site.builder.register("total", E.identity(op.kind, x.dtype), lanes)
-        with site.builder.loop("at", x.shape[op.axis]) as n:
+        total = context.builder.register("total", E.identity(op.kind, x.dtype), lanes)
+        with context.builder.loop("at", x.shape[op.axis]) as n:
             point = (*row[: op.axis], n, *row[op.axis + 1 :])
-            site.builder.assign(total, E.binary(op.kind, total, site.load(x, point)))
-            site.store(point, total)
+            context.builder.assign(total, E.binary(op.kind, total, context.load(x, point)))
+            context.store(point, total)
 
-    order = [n for n in site.storage.order(node.output) if x.shape[n] != 1]
-    across = order[-1:] != [op.axis] and not site.target.has_work_groups
+    order = [n for n in context.storage.order(node.output) if x.shape[n] != 1]
+    across = order[-1:] != [op.axis] and not context.target.has_work_groups
     rows, cost = with_axis(x.shape, op.axis, 1), E.hint(x.shape[op.axis])
-    lanes = site.target.vector_bytes // 2 if across else 1
-    sweep(site, "scan", rows, body, order=order, lanes=lanes, cost=cost)
+    lanes = context.target.vector_bytes // 2 if across else 1
+    sweep(context, "scan", rows, body, order=order, lanes=lanes, cost=cost)
 
 
-def _scatter(site: Site, node: Node) -> None:
+def _scatter(context: KernelContext, node: Node) -> None:
     op, (data, updates, *_), y = node.op, node.inputs, node.output
     assert isinstance(op, P.Scatter)
     sweep(
-        site,
+        context,
         "scatter_start",
         y.shape,
-        lambda point: site.store(point, site.load(data, point)),
-        order=site.storage.order(y),
-        lanes=site.target.lanes,
+        lambda point: context.store(point, context.load(data, point)),
+        order=context.storage.order(y),
+        lanes=context.target.lanes,
     )
     # Updates that differ on an axis which the index merely copies cannot collide.
     free = [op.unique or axis in op.index for axis in P.axes_of(updates.shape)]
     serial = [1 if is_free else size for is_free, size in zip(free, updates.shape, strict=True)]
 
     def body(outer: P.Index) -> None:
-        with site.builder.loops("update", serial) as inner:
+        with context.builder.loops("update", serial) as inner:
             point = tuple(a + b for a, b in zip(outer, inner, strict=True))
-            known = bindings(node, 2, point, updates.shape, E.TRUE, site.load)
-            buffer, position = site.address(
+            known = bindings(node, 2, point, updates.shape, E.TRUE, context.load)
+            buffer, position = context.address(
                 y, [E.transform(n, known) for n in op.index], writable=True
             )
-            value = site.load(updates, point)
+            value = context.load(updates, point)
             if op.kind != "set":
                 value = E.binary(op.kind, ir.load(buffer, position).cast(y.dtype), value)
-            site.builder.store(buffer, position, value.cast(buffer.dtype))
+            context.builder.store(buffer, position, value.cast(buffer.dtype))
 
     parallel = tuple(
         size if is_free else 1 for is_free, size in zip(free, updates.shape, strict=True)
     )
-    sweep(site, "scatter", parallel, body, cost=4 * E.hint(E.volume(serial)))
+    sweep(context, "scatter", parallel, body, cost=4 * E.hint(E.volume(serial)))

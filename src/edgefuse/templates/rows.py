@@ -16,7 +16,7 @@ from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.kernel.builder import Builder
-from edgefuse.templates.site import Site
+from edgefuse.templates.context import KernelContext
 from edgefuse.templates.sweep import contiguous_axes, spread, sweep, vector_loop
 
 SUM_RUN = 256
@@ -32,29 +32,31 @@ def spans_row(group: Group, value: Value) -> bool:
     return not {axes[n] for n in group.op.axes}.isdisjoint(E.variables(*group.members[value]))
 
 
-def emit_rows(site: Site) -> None:
-    _Rows(site).emit()
+def emit_rows(context: KernelContext) -> None:
+    _Rows(context).emit()
 
 
 class _Rows:
-    def __init__(self, site: Site) -> None:
-        self.site, self.group, self.domain = site, site.group, site.group.domain
+    def __init__(self, context: KernelContext) -> None:
+        self.context, self.group, self.domain = context, context.group, context.group.domain
         assert isinstance(self.group.op, P.Reduce)
-        order = site.storage.order(self.group.anchors[0].inputs[0])
+        order = context.storage.order(self.group.anchors[0].inputs[0])
         self.order = [n for n in order if self.domain[n] != 1]
         self.axes = [n for n in self.order if n in self.group.op.axes]
-        native = site.target.lanes
+        native = context.target.lanes
         # Two vectors at a time hide the latency of the additions.
         self.along = self.across = 1
         self.inner: list[int] = []
         if self.order[-1] not in self.axes:
-            several = not site.target.has_work_groups and E.hint(self.domain[self.order[-1]]) >= 32
+            several = (
+                not context.target.has_work_groups and E.hint(self.domain[self.order[-1]]) >= 32
+            )
             self.across = native * (2 if several else 1)
-        elif not site.target.has_work_groups and self._are_short(native):
+        elif not context.target.has_work_groups and self._are_short(native):
             self.across = native
-        elif not site.target.has_work_groups:
+        elif not context.target.has_work_groups:
             self.inner = self.axes[
-                len(self.axes) - contiguous_axes(site, self.domain, self.axes, 4, self._probe) :
+                len(self.axes) - contiguous_axes(context, self.domain, self.axes, 4, self._probe) :
             ]
             length = E.hint(E.volume(self.domain[n] for n in self.inner))
             self.along = min(2 * native, 1 << max(length.bit_length() - 1, 0))
@@ -73,19 +75,19 @@ class _Rows:
             a.output: E.var(f"result{n}", a.output.dtype) for n, a in enumerate(self.group.anchors)
         }
         for anchor in self.group.anchors:
-            self.site.builder.let(
-                "x", self.site.evaluate(self.group, anchor.inputs[0], point, results)
+            self.context.builder.let(
+                "x", self.context.evaluate(self.group, anchor.inputs[0], point, results)
             )
-        self.site.store(point, results)
+        self.context.store(point, results)
 
     def emit(self) -> None:
         rows = self.group.anchors[0].output.shape
         length = E.hint(E.volume(self.domain[n] for n in self.axes))
         cost = length * (2 + sum(map(operations, self.group.nodes))) / self.along
-        sweep(self.site, "rows", rows, self._row, order=self.order, lanes=self.across, cost=cost)
+        sweep(self.context, "rows", rows, self._row, order=self.order, lanes=self.across, cost=cost)
 
     def _row(self, row: P.Index) -> None:
-        site, group = self.site, self.group
+        context, group = self.context, self.group
         results: dict[Value, Expr] = {}
         passes: list[list[Node]] = [[]]
         for anchor in group.anchors:  # Only a member can depend on an earlier reduction.
@@ -94,11 +96,11 @@ class _Rows:
             passes[-1].append(anchor)
         for anchors in passes:
             results.update(self._reduce(anchors, row, results))
-        site.store(row, results, lambda y: not spans_row(group, y))
+        context.store(row, results, lambda y: not spans_row(group, y))
 
         def finish(point: P.Index) -> None:
             known = {x: ir.load(kept, self._place(point)) for x, kept in self.kept.items()}
-            site.store(point, results | known, lambda y: spans_row(group, y))
+            context.store(point, results | known, lambda y: spans_row(group, y))
 
         if any(spans_row(group, y) for y in group.stored):
             self._walk(row, finish)
@@ -120,7 +122,7 @@ class _Rows:
             and x.dtype.is_float
             and operations(x.node) >= _DEAR
         ):
-            self.kept[x] = self.site.builder.array("kept", x.dtype, length)
+            self.kept[x] = self.context.builder.array("kept", x.dtype, length)
 
     def _walk(
         self,
@@ -129,7 +131,7 @@ class _Rows:
         flush: Callable[[], None] | None = None,
     ) -> None:
         """Visits the row's points, and calls `flush` after every `SUM_RUN` visits or fewer."""
-        builder, domain = self.site.builder, self.domain
+        builder, domain = self.context.builder, self.domain
         inner = self.inner or self.axes[-1:]
         outer = self.axes[: -len(inner)]
         length = E.as_expr(E.volume(domain[n] for n in inner))
@@ -164,7 +166,7 @@ class _Rows:
         self, anchors: list[Node], row: P.Index, results: dict[Value, Expr]
     ) -> dict[Value, Expr]:
         """One pass over the row, for reductions that do not depend on one another."""
-        builder = self.site.builder
+        builder = self.context.builder
         lanes = max([self.along, *(position.lanes for position in row)])
         terms = E.hint(E.volume(self.domain[n] for n in self.axes)) // self.along
         sums = [_Sum(builder, anchor, lanes, is_long=terms > 2 * SUM_RUN) for anchor in anchors]
@@ -172,7 +174,7 @@ class _Rows:
         def visit(point: P.Index) -> None:
             used = max(position.lanes for position in point)
             for each in sums:
-                term = self.site.evaluate(self.group, each.x, point, results)
+                term = self.context.evaluate(self.group, each.x, point, results)
                 if each.x in self.kept:
                     builder.store(self.kept[each.x], self._place(point), term)
                 if used < lanes:  # The end of the row: the other lanes take the identity.

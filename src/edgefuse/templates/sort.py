@@ -9,7 +9,7 @@ from edgefuse.dtypes import BOOL, I32, INDEX
 from edgefuse.expr import Expr
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
-from edgefuse.templates.site import Site
+from edgefuse.templates.context import KernelContext
 from edgefuse.templates.sweep import sweep
 
 Entry = tuple[Expr, Expr]
@@ -25,40 +25,40 @@ def _precedes(a: Entry, b: Entry, descending: bool) -> Expr:
     return above(first, second) | (~above(second, first) & (a[1] < b[1]))
 
 
-def emit_sort(site: Site) -> None:
-    (node,) = site.group.anchors
+def emit_sort(context: KernelContext) -> None:
+    (node,) = context.group.anchors
     assert isinstance(node.op, P.Sort)
     length = E.hint(node.inputs[0].shape[-1])
-    ranked = site.target.has_work_groups and length <= _LONGEST_RANKED
-    (_by_rank if ranked else _by_heap)(site, node.op.descending)
+    ranked = context.target.has_work_groups and length <= _LONGEST_RANKED
+    (_by_rank if ranked else _by_heap)(context, node.op.descending)
 
 
-def _by_rank(site: Site, descending: bool) -> None:
-    (x,), count = site.group.anchors[0].inputs, site.group.domain[-1]
+def _by_rank(context: KernelContext, descending: bool) -> None:
+    (x,), count = context.group.anchors[0].inputs, context.group.domain[-1]
 
     def body(point: P.Index) -> None:
-        builder = site.builder
-        own = (builder.let("key", site.load(x, point)), point[-1].cast(I32))
+        builder = context.builder
+        own = (builder.let("key", context.load(x, point)), point[-1].cast(I32))
         rank = builder.register("rank", E.ZERO)
         with builder.loop("other", x.shape[-1]) as n:
-            other = (site.load(x, (*point[:-1], n)), n.cast(I32))
+            other = (context.load(x, (*point[:-1], n)), n.cast(I32))
             builder.assign(rank, rank + _precedes(other, own, descending).cast(INDEX))
         with builder.when(rank < count):
-            site.store((*point[:-1], builder.let("place", rank, below=count)), own[1])
+            context.store((*point[:-1], builder.let("place", rank, below=count)), own[1])
 
-    sweep(site, "rank_sort", x.shape, body)
+    sweep(context, "rank_sort", x.shape, body)
 
 
-def _by_heap(site: Site, descending: bool) -> None:
+def _by_heap(context: KernelContext, descending: bool) -> None:
     """Keeps the best entries so far in a heap that has the worst of them on top."""
-    (x,), shape = site.group.anchors[0].inputs, site.group.domain
+    (x,), shape = context.group.anchors[0].inputs, context.group.domain
     count, total = shape[-1], E.volume(shape)
-    keys, places = site.scratch("keys", x.dtype, total), site.scratch("places", I32, total)
+    keys, places = context.scratch("keys", x.dtype, total), context.scratch("places", I32, total)
     last = math.nan if x.dtype.is_float else x.dtype.highest
     worst = (E.const(x.dtype.lowest if descending else last, x.dtype), E.const(I32.highest, I32))
 
     def body(row: P.Index) -> None:
-        builder, base = site.builder, E.flatten(row, E.exprs(shape))
+        builder, base = context.builder, E.flatten(row, E.exprs(shape))
 
         def get(slot: Expr) -> Entry:
             key, place = ir.load(keys, base + slot), ir.load(places, base + slot)
@@ -89,12 +89,12 @@ def _by_heap(site: Site, descending: bool) -> None:
         with builder.loop("slot", count) as slot:
             put(slot, worst)
         with builder.loop("at", x.shape[-1]) as n:
-            entry = (builder.let("key", site.load(x, (*row[:-1], n))), n.cast(I32))
+            entry = (builder.let("key", context.load(x, (*row[:-1], n))), n.cast(I32))
             with builder.when(_precedes(entry, get(E.ZERO), descending)):
                 replace_top(entry, E.as_expr(count))
         with builder.loop("done", count) as done:
             size = count - 1 - done
-            site.store((*row[:-1], size), get(E.ZERO)[1])
+            context.store((*row[:-1], size), get(E.ZERO)[1])
             replace_top(get(size), size)
 
-    sweep(site, "heap_sort", (*shape[:-1], 1), body, cost=8 * E.hint(x.shape[-1]))
+    sweep(context, "heap_sort", (*shape[:-1], 1), body, cost=8 * E.hint(x.shape[-1]))

@@ -10,7 +10,7 @@ from edgefuse.expr import Dim, Expr, Shape
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.kernel.builder import Builder
-from edgefuse.templates.site import Site
+from edgefuse.templates.context import KernelContext
 
 Body = Callable[[P.Index], None]
 _WORTH_A_THREAD = 12_000
@@ -24,9 +24,11 @@ def shape_text(shape: Sequence[Dim]) -> str:
     return "x".join(map(repr, E.exprs(shape))) or "scalar"
 
 
-def count_tasks(site: Site, work: float, units: Dim, per_thread: int = _TASKS_PER_THREAD) -> int:
+def count_tasks(
+    context: KernelContext, work: float, units: Dim, per_thread: int = _TASKS_PER_THREAD
+) -> int:
     """Into how many tasks to split `units` that together take `work` vector operations."""
-    threads = site.options.threads
+    threads = context.options.threads
     tasks = min(threads * per_thread, int(work / _WORTH_A_THREAD), E.hint(units))
     if threads == 1 or tasks < 2:
         return 1
@@ -72,13 +74,15 @@ def spread(index: list[Expr], axes: Sequence[int], position: Expr, shape: Shape)
     return tuple(result)
 
 
-def contiguous_axes(site: Site, shape: Shape, axes: Sequence[int], lanes: int, body: Body) -> int:
+def contiguous_axes(
+    context: KernelContext, shape: Shape, axes: Sequence[int], lanes: int, body: Body
+) -> int:
     """How many of the innermost `axes` a vector can run across with no division in any lane."""
     outer = list(P.axes_of(shape))
     for count in range(len(axes), 1, -1):
         inner = axes[-count:]
         vectors = E.as_expr(E.ceil_div(E.volume(shape[n] for n in inner), lanes) + 1)
-        with site.rehearsal() as builder:
+        with context.dry_run() as builder:
             body(
                 spread(outer, inner, E.coordinate("probe", vectors) * lanes + E.lane(lanes), shape)
             )
@@ -89,7 +93,7 @@ def contiguous_axes(site: Site, shape: Shape, axes: Sequence[int], lanes: int, b
 
 
 def sweep(
-    site: Site,
+    context: KernelContext,
     name: str,
     shape: Shape,
     body: Body,
@@ -104,17 +108,17 @@ def sweep(
     """
     axes = [n for n in (range(len(shape)) if order is None else order) if shape[n] != 1]
     comment = f"{name} over {shape_text(shape)}"
-    if site.target.has_work_groups:
-        _sweep_items(site, name, comment, shape, axes, body, lanes)
+    if context.target.has_work_groups:
+        _sweep_items(context, name, comment, shape, axes, body, lanes)
         return
-    builder, origin = site.builder, [E.ZERO] * len(shape)
-    split = len(axes) - (contiguous_axes(site, shape, axes, lanes, body) if lanes > 1 else 0)
+    builder, origin = context.builder, [E.ZERO] * len(shape)
+    split = len(axes) - (contiguous_axes(context, shape, axes, lanes, body) if lanes > 1 else 0)
     rows, line = (E.volume(shape[n] for n in part) for part in (axes[:split], axes[split:]))
     work = E.hint(rows * line) * cost / lanes
     blocks = 1
-    if site.options.threads > 1 and E.hint(rows) < 4 * site.options.threads:
-        blocks = count_tasks(site, work, E.ceil_div(line, max(lanes, int(_BLOCK / cost))))
-    tasks = count_tasks(site, work, rows * blocks)
+    if context.options.threads > 1 and E.hint(rows) < 4 * context.options.threads:
+        blocks = count_tasks(context, work, E.ceil_div(line, max(lanes, int(_BLOCK / cost))))
+    tasks = count_tasks(context, work, rows * blocks)
     with task_loop(builder, "row", tasks, rows * blocks) as unit:
         index = list(spread(origin, axes[:split], unit // blocks, shape))
 
@@ -134,21 +138,27 @@ def sweep(
                     builder.loop("at", line, start=vectors * lanes) as n,
                 ):
                     visit(n)
-    site.launch(name, comment, [tasks])
+    context.launch(name, comment, [tasks])
 
 
 def _sweep_items(
-    site: Site, name: str, comment: str, shape: Shape, axes: list[int], body: Body, lanes: int
+    context: KernelContext,
+    name: str,
+    comment: str,
+    shape: Shape,
+    axes: list[int],
+    body: Body,
+    lanes: int,
 ) -> None:
     if lanes > 1:
-        inner = axes[len(axes) - contiguous_axes(site, shape, axes, lanes, body) :]
+        inner = axes[len(axes) - contiguous_axes(context, shape, axes, lanes, body) :]
         while E.as_expr(E.volume(shape[n] for n in inner) % lanes) is not E.ZERO:
             lanes //= 2
     items = E.volume(shape) // lanes
-    size = min(128, site.target.max_group_size, site.target.max_group_shape[0])
+    size = min(128, context.target.max_group_size, context.target.max_group_shape[0])
     groups = E.as_expr(E.ceil_div(items, size))
     item = ir.group_id(0, groups) * size + ir.item_id(0, size)
-    with site.builder.when(item < items):
-        position = site.builder.let("item", item, below=items) * lanes + E.lane(lanes)
+    with context.builder.when(item < items):
+        position = context.builder.let("item", item, below=items) * lanes + E.lane(lanes)
         body(spread([E.ZERO] * len(shape), axes, position, shape))
-    site.launch(name, comment, [groups], [size])
+    context.launch(name, comment, [groups], [size])

@@ -9,6 +9,7 @@ from edgefuse.graph import primitives as P
 from edgefuse.options import Options
 from edgefuse.target import Target
 from edgefuse.templates.constants import is_expanded
+from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import attention, bands, dots, transposes
 from edgefuse.templates.cpu.bands import Bands
 from edgefuse.templates.cpu.layer import Layer
@@ -16,7 +17,6 @@ from edgefuse.templates.cpu.products import Products
 from edgefuse.templates.cpu.rings import least_ring_bytes
 from edgefuse.templates.cpu.winograd import Winograd, choose_scheme, has_room
 from edgefuse.templates.links import ends_attention
-from edgefuse.templates.site import Site
 
 _NARROW_IMAGE = 7
 _SMALL_WEIGHTS = 1 << 19
@@ -36,31 +36,31 @@ def chain_scratch(group: Group, target: Target, options: Options) -> int:
     return options.threads * sum(least_ring_bytes(Layer(part), target) for part in group.chain())
 
 
-def emit(site: Site) -> bool:
-    if site.group.op is None:
-        return transposes.emit(site)
-    if ends_attention(site.group):
-        attention.Attention(site).emit()
+def emit(context: KernelContext) -> bool:
+    if context.group.op is None:
+        return transposes.emit(context)
+    if ends_attention(context.group):
+        attention.Attention(context).emit()
         return True
-    if not isinstance(site.group.op, P.Contract | P.Pool):
+    if not isinstance(context.group.op, P.Contract | P.Pool):
         return False
-    layers = [Layer(group) for group in site.group.chain()]
+    layers = [Layer(group) for group in context.group.chain()]
     layer = layers[-1]
-    scheme = choose_scheme(layer, site.target)
-    if scheme and has_room(site, layer, scheme):
-        Winograd(site, layer, scheme).emit()
+    scheme = choose_scheme(layer, context.target)
+    if scheme and has_room(context, layer, scheme):
+        Winograd(context, layer, scheme).emit()
     elif len(layers) > 1 or (bands.suits(layer) and _prefers_bands(layer)):
-        Bands(site, layers).emit()
+        Bands(context, layers).emit()
     elif layer.is_depthwise:
         return False
     elif layer.w.is_constant and not _stays_quantized(layer):
-        Products(site, layer, packed=True).emit()
-    elif dots.suits(site, layer):
-        dots.emit(site, layer)
+        Products(context, layer, packed=True).emit()
+    elif dots.suits(context, layer):
+        dots.emit(context, layer)
     elif layer.is_tiny:
         return False
     else:
-        Products(site, layer, packed=False).emit()
+        Products(context, layer, packed=False).emit()
     return True
 
 

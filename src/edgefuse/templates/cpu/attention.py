@@ -15,18 +15,18 @@ from edgefuse.fusion import Group
 from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
+from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import tiles
-from edgefuse.templates.cpu.forms import Form
+from edgefuse.templates.cpu.formats import OperandFormat
 from edgefuse.templates.cpu.layer import Layer, Sink, expected, round_up
-from edgefuse.templates.cpu.operands import StagedWeights
+from edgefuse.templates.cpu.operands import CopiedPanels
 from edgefuse.templates.cpu.scratch import thread_room, thread_scratch
 from edgefuse.templates.cpu.sums import Product
 from edgefuse.templates.links import is_attention, row_point
 from edgefuse.templates.rows import spans_row
-from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import count_tasks, shape_text, share, task_loop, vector_loop
 
-_FORM = Form(F32, F32, F32)
+_FORMAT = OperandFormat(F32, F32, F32)
 _FEWEST_QUERIES = 5
 """With fewer, as when decoding, copying the keys into panels costs more than fusing saves."""
 
@@ -49,9 +49,9 @@ def accepts(first: Group, second: Group, tensor: Value) -> bool:
 
 
 class Attention:
-    def __init__(self, site: Site) -> None:
-        self.site, self.builder, self.lanes = site, site.builder, site.target.lanes
-        scoring, self.reductions, *mixing = site.group.chain()
+    def __init__(self, context: KernelContext) -> None:
+        self.context, self.builder, self.lanes = context, context.builder, context.target.lanes
+        scoring, self.reductions, *mixing = context.group.chain()
         self.layers = [Layer(group) for group in (scoring, *mixing)]
         self.queries, self.heads, self.keys = scoring.domain
         self.tile = self._tile(self.layers[0], None)
@@ -60,37 +60,37 @@ class Attention:
 
         heads, count, keys = map(expected, (self.heads, self.count, self.keys))
         work = heads * expected(self.queries) * keys * (expected(self.layers[0].depth) + 16) / 8
-        self.tasks = count_tasks(site, work, heads * count)
+        self.tasks = count_tasks(context, work, heads * count)
         fitting = max(
-            thread_room(site, site.target.l2_bytes // 4) // (4 * keys * self.tile.rows), 8
+            thread_room(context, context.target.l2_bytes // 4) // (4 * keys * self.tile.rows), 8
         )
         self.block = min(fitting, -(-count // -(-self.tasks // heads)))
         self.blocks = E.ceil_div(self.count, self.block)
         size = (self.block * self.tile.rows + 1) * self.pitch
-        self.scores, self.start = thread_scratch(site, "scores", F32, size, self.tasks)
+        self.scores, self.start = thread_scratch(context, "scores", F32, size, self.tasks)
 
     def _tile(self, layer: Layer, height: int | None) -> tiles.Tile:
         """The second product has tiles as high as the first's."""
         rows, columns = (tiles.covered(n) for n in (self.queries, layer.y.shape[-1]))
         heights = range(1, tiles.MOST_POINTERS + 1) if height is None else range(height, height + 1)
-        return tiles.choose_tile(self.site.target, _FORM, rows, columns, heights)
+        return tiles.choose_tile(self.context.target, _FORMAT, rows, columns, heights)
 
     def _position(self, query: Expr, key: Expr) -> Expr:
         """The row before the first holds the terms of the last reduction."""
         return self.start + (query - self._base + 1) * self.pitch + key
 
     def emit(self) -> None:
-        site, builder, scoring = self.site, self.builder, self.layers[0]
+        context, builder, scoring = self.context, self.builder, self.layers[0]
         with task_loop(builder, "unit", self.tasks, self.heads * self.blocks) as unit:
             self._head, block = E.unflatten(unit, E.exprs((self.heads, self.blocks)))
             self._tiles = [builder.let("tile", n) for n in share(block, self.blocks, self.count)]
-            self._base = tiles.first_row(site, self.tile, self._tiles[0], self.queries)
+            self._base = tiles.first_row(context, self.tile, self._tiles[0], self.queries)
 
             def keep(point: P.Index, total: Expr) -> None:
-                score = scoring.result(site, point, total)
+                score = scoring.result(context, point, total)
                 builder.store(self.scores, self._position(point[0], point[2]), score)
 
-            self._product(scoring, self.tile, lambda *at: site.load(scoring.x, at), keep)
+            self._product(scoring, self.tile, lambda *at: context.load(scoring.x, at), keep)
             last = E.minimum(self._tiles[1] * self.tile.rows, self.queries)
             with builder.loop("query", last, start=self._base) as query:
                 self._reduce(builder.let("query", query, below=self.queries))
@@ -99,21 +99,21 @@ class Attention:
                     layer,
                     self._tile(layer, self.tile.rows),
                     lambda query, _, key: ir.load(self.scores, self._position(query, key)),
-                    layer.store(site),
+                    layer.store(context),
                 )
         name = "attention" if self.layers[1:] else "matmul_rows"
-        site.launch(name, f"scores of {shape_text(self.reductions.domain)}", [self.tasks])
+        context.launch(name, f"scores of {shape_text(self.reductions.domain)}", [self.tasks])
 
     def _product(
         self, layer: Layer, tile: tiles.Tile, load: Callable[..., Expr], sink: Sink
     ) -> None:
-        weights, head = StagedWeights(self.site, layer, _FORM, tile, self.tasks), self._head
-        product = Product(self.site, _FORM, tile, weights, layer.y.shape[-1], (), layer.depth)
+        weights, head = CopiedPanels(self.context, layer, _FORMAT, tile, self.tasks), self._head
+        product = Product(self.context, _FORMAT, tile, weights, layer.y.shape[-1], (), layer.depth)
 
         def panel(column: Expr, width: Dim | Expr) -> None:
             with self.builder.loop("tile", self._tiles[1], start=self._tiles[0]) as n:
                 number = self.builder.let("tile", n, below=self.count)
-                query = tiles.tile_rows(self.site, tile, number, self.queries)
+                query = tiles.tile_rows(self.context, tile, number, self.queries)
                 totals = product.multiply(
                     lambda n, _, at: load(query(n), head, at), width, adjacent=False
                 )
@@ -124,7 +124,7 @@ class Attention:
         product.each_panel(head, E.ZERO, E.as_expr(product.panels), panel)
 
     def _reduce(self, query: Expr) -> None:
-        site, builder, group = self.site, self.builder, self.reductions
+        context, builder, group = self.context, self.builder, self.reductions
         results: dict[Value, Expr] = {}
         vectors, kept = E.ceil_div(self.keys, self.lanes), group.anchors[-1].inputs[0]
         if kept not in group.members or kept.dtype is not F32:
@@ -133,7 +133,7 @@ class Attention:
         def visit(keys: Expr, *, last: bool = False) -> tuple[P.Index, dict[Value, Expr]]:
             score = ir.load(self.scores, self._position(query, keys))
             assert self.layers[0].group.result is not None
-            site.supplied[self.layers[0].group.result] = lambda *_: score
+            context.supplied[self.layers[0].group.result] = lambda *_: score
             terms = {kept: ir.load(self.scores, self.start + keys)} if last else {}
             return row_point(group, (query, self._head, keys)), terms | results
 
@@ -143,7 +143,7 @@ class Attention:
             total = builder.register("total", E.identity(kind, x.dtype), self.lanes)
             with builder.loop("key", vectors) as n:
                 keys = n * self.lanes + E.lane(self.lanes)
-                term = builder.let("term", site.evaluate(group, x, *visit(keys)))
+                term = builder.let("term", context.evaluate(group, x, *visit(keys)))
                 if x is kept and anchor is group.anchors[-1]:
                     builder.store(self.scores, self.start + keys, term)
                 left = E.minimum(self.keys - n * self.lanes, self.lanes).cast(I32)
@@ -154,13 +154,13 @@ class Attention:
             results[anchor.output] = builder.let("result", ir.fold_lanes(kind, total))
 
         if group.result is None:
-            site.store(*visit(E.ZERO), lambda y: not spans_row(group, y))
+            context.store(*visit(E.ZERO), lambda y: not spans_row(group, y))
             vector_loop(
                 builder, "key", self.keys, self.lanes,
-                lambda at: site.store(*visit(at, last=True), lambda y: spans_row(group, y)),
+                lambda at: context.store(*visit(at, last=True), lambda y: spans_row(group, y)),
             )  # fmt: skip
             return
         with builder.loop("key", vectors) as n:
             keys = n * self.lanes + E.lane(self.lanes)
-            weight = site.evaluate(group, group.result, *visit(keys, last=True))
+            weight = context.evaluate(group, group.result, *visit(keys, last=True))
             builder.store(self.scores, self._position(query, keys), weight)

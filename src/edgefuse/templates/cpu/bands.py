@@ -14,15 +14,15 @@ from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.options import Options
 from edgefuse.target import Target
+from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu.dense import Dense, Narrow
 from edgefuse.templates.cpu.depthwise import Depthwise
 from edgefuse.templates.cpu.layer import Layer, Sink
+from edgefuse.templates.cpu.producers import RowProducer, WorkSplit
 from edgefuse.templates.cpu.products import split_work
 from edgefuse.templates.cpu.rings import padded_width
 from edgefuse.templates.cpu.scratch import thread_room
-from edgefuse.templates.cpu.stages import Division, Stage
 from edgefuse.templates.cpu.winograd import choose_scheme
-from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import count_tasks, shape_text, share, task_loop
 
 _LONGEST_CHAIN = 4
@@ -79,18 +79,18 @@ def accepts(first: Group, second: Group, tensor: Value, target: Target, options:
 
 
 class Bands:
-    def __init__(self, site: Site, layers: list[Layer]) -> None:
-        self.site, self.layers, last = site, layers, layers[-1]
+    def __init__(self, context: KernelContext, layers: list[Layer]) -> None:
+        self.context, self.layers, last = context, layers, layers[-1]
         batch, height = E.hints(last.y.shape[:2])
-        lanes = site.target.lanes
+        lanes = context.target.lanes
         work = sum(E.hint(layer.y.size * (layer.depth + 4)) for layer in layers) / lanes
-        shared = _shared_rows(layers) * site.options.threads
-        each = 3 if site.target.uneven_cores else 1 if shared > 0.02 else 2
-        self.tasks = count_tasks(site, work, batch * height * 8, each)
+        shared = _shared_rows(layers) * context.options.threads
+        each = 3 if context.target.uneven_cores else 1 if shared > 0.02 else 2
+        self.tasks = count_tasks(context, work, batch * height * 8, each)
         heavy = len(layers) == 1 and self._weight_bytes(last) > 2 * E.hint(last.x.nbytes)
         wanted = 1 if batch >= self.tasks else self.tasks
         self.bands, self.parts = split_work(
-            site, wanted, 1, E.hint(last.outputs) // (4 * lanes) or 1, heavy
+            context, wanted, 1, E.hint(last.outputs) // (4 * lanes) or 1, heavy
         )
         self.bands = min(self.bands, height)
         if len(layers) == 1 and last.is_depthwise:
@@ -99,21 +99,21 @@ class Bands:
             self.tasks = min(self.tasks, batch * self.bands * self.parts)
 
         rows = self._rows_at_a_time(-(-height // self.bands))
-        self.stages: list[Stage] = []
+        self.producers: list[RowProducer] = []
         for layer in reversed(layers):
-            kind: type[Stage] = Depthwise if layer.is_depthwise else Dense
+            kind: type[RowProducer] = Depthwise if layer.is_depthwise else Dense
             kind = Narrow if Narrow.suits(layer, lanes) else kind
-            division = Division(rows, self.parts, self.tasks)
-            self.stages.insert(0, kind(site, layer, division, layer is layers[0]))
+            split = WorkSplit(rows, self.parts, self.tasks)
+            self.producers.insert(0, kind(context, layer, split, layer is layers[0]))
             if rows > 1:
                 rows = (rows - 1) * layer.window.stride[0] + layer.window.span(0)
 
     def _channel_parts(self, wanted: int) -> int:
         """A depthwise layer alone can take a few channels at a time, for a smaller ring."""
-        (layer,), target = self.layers, self.site.target
+        (layer,), target = self.layers, self.context.target
         vectors = -(-int(layer.inputs) * 4 // target.vector_bytes)
         ring = layer.window.span(0) * E.hint(padded_width(layer)) * target.vector_bytes
-        fitting = max(thread_room(self.site, target.l2_bytes // 2) // ring, 1)
+        fitting = max(thread_room(self.context, target.l2_bytes // 2) // ring, 1)
         return -(-vectors // min(fitting, -(-vectors // wanted)))
 
     @staticmethod
@@ -122,7 +122,7 @@ class Bands:
 
     def _rows_at_a_time(self, height: int) -> int:
         """One, unless the weights do not stay in the cache from one row to the next."""
-        cache = self.site.target.l2_bytes
+        cache = self.context.target.l2_bytes
         if sum(map(self._weight_bytes, self.layers)) // self.parts <= cache // 4:
             return 1
         rows, growth, fixed = E.hint(self.layers[-1].y.shape[1]), 0, 0
@@ -131,48 +131,52 @@ class Bands:
             line = E.hint(padded_width(layer) * layer.inputs) * size
             growth += line * E.hint(layer.x.shape[1]) // rows
             fixed += line * (layer.window.span(0) - 1)
-        most = max((thread_room(self.site, cache * 3 // 4) - fixed) // max(growth, 1), 1)
+        most = max((thread_room(self.context, cache * 3 // 4) - fixed) // max(growth, 1), 1)
         return -(-height // -(-height // most))
 
     def emit(self) -> None:
-        site, builder, last = self.site, self.site.builder, self.layers[-1]
-        for stage in self.stages:
-            if stage.ring is not None:
-                stage.ring.prepare()
+        context, builder, last = self.context, self.context.builder, self.layers[-1]
+        for producer in self.producers:
+            if producer.ring is not None:
+                producer.ring.prepare()
         extents = (last.y.shape[0], self.parts, self.bands)
         with task_loop(builder, "unit", self.tasks, E.volume(extents)) as unit:
             self._batch, part, band = E.unflatten(unit, E.exprs(extents))
-            self.stages[-1].select(part)
-            self._filled = [builder.register("filled", E.ZERO) for _ in self.stages]
+            self.producers[-1].select(part)
+            self._filled = [builder.register("filled", E.ZERO) for _ in self.producers]
             start, stop = share(band, self.bands, last.y.shape[1])
-            self._compute(len(self.stages) - 1, start, stop, last.store(site))
+            self._compute(len(self.producers) - 1, start, stop, last.store(context))
         names = [
             "pool" if n.is_pool else "depthwise" if n.is_depthwise else "conv" for n in self.layers
         ]
         comment = "\n".join(
-            f"{name} {shape_text(stage.layer.window.size)} "
-            f"to {shape_text(stage.layer.y.shape)}, {stage}"
-            for name, stage in zip(names, self.stages, strict=True)
+            f"{name} {shape_text(producer.layer.window.size)} "
+            f"to {shape_text(producer.layer.y.shape)}, {producer}"
+            for name, producer in zip(names, self.producers, strict=True)
         )
-        site.launch("_".join(names), comment, [self.tasks])
+        context.launch("_".join(names), comment, [self.tasks])
 
     def _compute(self, position: int, start: Expr, stop: Expr, sink: Sink) -> None:
-        """Rows of one stage's output, with whatever they need of the stages before it."""
-        builder, stage = self.site.builder, self.stages[position]
-        window = stage.layer.window
-        with builder.loop("top", stop, start=start, step=stage.rows) as top:
-            end = top + 1 if stage.rows == 1 else E.minimum(top + stage.rows, stop)
-            if stage.ring is not None:
+        """Rows of one producer's output, with whatever they need of the producers before it."""
+        builder, producer = self.context.builder, self.producers[position]
+        window = producer.layer.window
+        with builder.loop("top", stop, start=start, step=producer.rows) as top:
+            end = top + 1 if producer.rows == 1 else E.minimum(top + producer.rows, stop)
+            if producer.ring is not None:
                 filled = self._filled[position]
                 first = builder.let("first", E.maximum(filled, top * window.stride[0]))
                 needed = (end - 1) * window.stride[0] + window.span(0)
                 self._fill(position, first - window.before[0], needed - window.before[0])
                 builder.assign(filled, needed)
-            stage.emit(self._batch, top, end, sink)
+            producer.emit(self._batch, top, end, sink)
 
     def _fill(self, position: int, start: Expr, stop: Expr) -> None:
-        """Puts rows of a stage's input, which may reach into the padding, into its ring."""
-        builder, ring, layer = self.site.builder, self.stages[position].ring, self.layers[position]
+        """Puts rows of a producer's input, which may reach into the padding, into its ring."""
+        builder, ring, layer = (
+            self.context.builder,
+            self.producers[position].ring,
+            self.layers[position],
+        )
         assert ring is not None
         height, window = layer.x.shape[1], layer.window
         if E.as_expr(window.before[0]) is not E.ZERO:
@@ -183,7 +187,7 @@ class Bands:
             before = self.layers[position - 1]
 
             def supply(point: P.Index, total: Expr) -> None:
-                x = before.result(self.site, point, total)
+                x = before.result(self.context, point, total)
                 ring.put(point[1], point[2], sum(point[3:], E.ZERO), x)
 
             self._compute(position - 1, first, last, supply)

@@ -10,73 +10,73 @@ from edgefuse.expr import Dim, Expr
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.reference import fold
+from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import tiles
 from edgefuse.templates.cpu.layer import Layer, Sink
 from edgefuse.templates.cpu.operands import pack
+from edgefuse.templates.cpu.producers import RowProducer, WorkSplit
 from edgefuse.templates.cpu.scratch import thread_scratch
-from edgefuse.templates.cpu.stages import Division, Stage
 from edgefuse.templates.cpu.sums import Product
-from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import share, vector_loop
 
 Place = Callable[[E.Operand], Expr]
 
 
-class Dense(Stage):
+class Dense(RowProducer):
     """A convolution of one group, with tiles that lie along a row."""
 
-    def __init__(self, site: Site, layer: Layer, division: Division, first: bool) -> None:
-        super().__init__(site, layer, division, first)
-        window, form, channels = layer.window, self.form, int(layer.inputs)
+    def __init__(self, context: KernelContext, layer: Layer, split: WorkSplit, first: bool) -> None:
+        super().__init__(context, layer, split, first)
+        window, format, channels = layer.window, self.format, int(layer.inputs)
         self.width, columns = layer.y.shape[2], int(layer.outputs)
         self.planar = self.ring is not None and self.ring.arrangement == "planes"
         joined = self.ring is not None and not self.planar and window.dilation[1] == 1
         taps, run = (
             (window.size[:1], window.size[1] * channels) if joined else (window.size, channels)
         )
-        heights = tiles.heights(self.width, channels * window.stride[1], form.x_type.itemsize)
+        heights = tiles.heights(self.width, channels * window.stride[1], format.x_type.itemsize)
         self.tile = tiles.choose_tile(
-            site.target, form, tiles.covered(self.width), columns, heights
+            context.target, format, tiles.covered(self.width), columns, heights
         )
-        weights = pack(site, layer, form, self.tile, run)
-        self.product = Product(site, form, self.tile, weights, columns, taps, run)
-        if form.w_zero:
+        weights = pack(context, layer, format, self.tile, run)
+        self.product = Product(context, format, self.tile, weights, columns, taps, run)
+        if format.w_zero:
             self.offsets = thread_scratch(
-                site, "offsets", form.total, self.rows * self.width, division.tasks
+                context, "offsets", format.total, self.rows * self.width, split.tasks
             )
 
     def __str__(self) -> str:
         return f"tiles of {self.tile}"
 
     def _reads_in_place(self) -> bool:
-        if not (self.layer.is_pointwise and self.form.total.is_float):
+        if not (self.layer.is_pointwise and self.format.total.is_float):
             return False
-        return self.site.load(self.layer.x, P.axes_of(self.layer.x.shape)).op == "load"
+        return self.context.load(self.layer.x, P.axes_of(self.layer.x.shape)).op == "load"
 
     def _input(self, batch: Expr, row: Expr, column: Expr, taps: P.Index, at: Expr) -> Expr:
         window, (down, across) = self.layer.window, (*taps, E.ZERO)[:2]
         row = row * window.stride[0] + down * window.dilation[0]
         column = column * window.stride[1] + across * window.dilation[1]
         if self.ring is None:
-            return self.site.load(self.layer.x, (batch, row, column, 0, at))
+            return self.context.load(self.layer.x, (batch, row, column, 0, at))
         return self.ring.get(row, column, at)
 
     def _columns(self, number: Expr) -> tuple[Place, Place]:
         """The column that each row of a tile reads at, and the one that it is stored to."""
         if self.ring is None:
-            column = tiles.tile_rows(self.site, self.tile, number, self.width)
+            column = tiles.tile_rows(self.context, self.tile, number, self.width)
             return column, column
-        start, place = tiles.tile_span(self.site, self.tile.rows, number, self.width)
+        start, place = tiles.tile_span(self.context, self.tile.rows, number, self.width)
         return lambda n: start + n, place
 
     def emit(self, batch: Expr, start: Expr, stop: Expr, sink: Sink) -> None:
-        builder, product = self.site.builder, self.product
+        builder, product = self.context.builder, self.product
         count, height = E.ceil_div(self.width, self.tile.rows), self.layer.y.shape[1]
 
         def offset_at(line: Expr, column: Expr) -> Expr:
             return self.offsets[1] + line * self.width + column
 
-        if self.form.w_zero:
+        if self.format.w_zero:
             with builder.loops("pixel", (stop - start, self.width)) as (line, column):
                 total = product.input_sum(lambda *at: self._input(batch, start + line, column, *at))
                 builder.store(self.offsets[0], offset_at(line, column), total)
@@ -88,7 +88,7 @@ class Dense(Stage):
                     read, place = self._columns(number)
                     offsets = [
                         ir.load(self.offsets[0], offset_at(line, place(n)))
-                        for n in range(self.tile.rows if self.form.w_zero else 0)
+                        for n in range(self.tile.rows if self.format.w_zero else 0)
                     ]
                     totals = product.multiply(
                         lambda n, *at: self._input(batch, row, read(n), *at),
@@ -107,18 +107,18 @@ class Dense(Stage):
         product.each_panel(E.ZERO, *share(self.part, self.parts, product.panels), panel)
 
 
-class Narrow(Stage):
+class Narrow(RowProducer):
     """A float convolution with too few outputs to fill a vector. Vectors lie along the window."""
 
-    def __init__(self, site: Site, layer: Layer, division: Division, first: bool) -> None:
-        super().__init__(site, layer, division, first=False)  # Its ring has channels innermost.
+    def __init__(self, context: KernelContext, layer: Layer, split: WorkSplit, first: bool) -> None:
+        super().__init__(context, layer, split, first=False)  # Its ring has channels innermost.
         self.columns, self.length = int(layer.outputs), layer.window.size[1] * int(layer.inputs)
         self.width = layer.y.shape[2]
-        fitting = (site.target.vector_registers - 2) // self.columns - 1
+        fitting = (context.target.vector_registers - 2) // self.columns - 1
         self.run = min(
             fitting, 8 // self.columns + 2, tiles.MOST_POINTERS, tiles.covered(self.width)
         )
-        self.weights = site.constant("weights", fold(layer.w), layer.w)
+        self.weights = context.constant("weights", fold(layer.w), layer.w)
 
     @staticmethod
     def suits(layer: Layer, lanes: int) -> bool:
@@ -135,11 +135,11 @@ class Narrow(Stage):
         return f"runs of {self.run}"
 
     def emit(self, batch: Expr, start: Expr, stop: Expr, sink: Sink) -> None:
-        builder, bias = self.site.builder, self.layer.biased[1]
+        builder, bias = self.context.builder, self.layer.biased[1]
         runs = E.ceil_div(self.width, self.run)
         with builder.loops("run", (stop - start, runs)) as (line, number):
             row = builder.let("row", start + line, below=self.layer.y.shape[1])
-            first, place = tiles.tile_span(self.site, self.run, number, self.width)
+            first, place = tiles.tile_span(self.context, self.run, number, self.width)
             sums = list(enumerate(self._sums(row, first)))
             for n, totals in reversed(sums):
                 point = (batch, row, place(n), E.ZERO)
@@ -151,7 +151,7 @@ class Narrow(Stage):
 
     def _sums(self, row: Expr, first: Expr) -> list[list[Expr]]:
         builder, window, ring, zero = (
-            self.site.builder,
+            self.context.builder,
             self.layer.window,
             self.ring,
             E.const(0, F32),

@@ -1,4 +1,4 @@
-"""The stage for layers that treat each channel apart."""
+"""The producer for layers that treat each channel apart."""
 
 from __future__ import annotations
 
@@ -10,25 +10,25 @@ from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.reference import fold
 from edgefuse.templates.constants import pad_axis
+from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import tiles
 from edgefuse.templates.cpu.layer import Layer, Sink, round_up
-from edgefuse.templates.cpu.stages import Division, Stage
-from edgefuse.templates.site import Site
+from edgefuse.templates.cpu.producers import RowProducer, WorkSplit
 from edgefuse.templates.sweep import vector_loop
 
 _UNROLLED_TAPS = 16
 
 
-class Depthwise(Stage):
+class Depthwise(RowProducer):
     """A depthwise convolution or a pooling. Neighbouring outputs share what they load."""
 
-    def __init__(self, site: Site, layer: Layer, division: Division, first: bool) -> None:
-        super().__init__(site, layer, division, first)
-        form, (height, across) = self.form, layer.window.size
-        self.levels = -(-height // form.pack)
+    def __init__(self, context: KernelContext, layer: Layer, split: WorkSplit, first: bool) -> None:
+        super().__init__(context, layer, split, first)
+        format, (height, across) = self.format, layer.window.size
+        self.levels = -(-height // format.pack)
         """Words from the top of a window to its bottom."""
         self.width = layer.y.shape[2]
-        self.run = most = tiles.MOST_POINTERS if site.target.vector_registers >= 32 else 5
+        self.run = most = tiles.MOST_POINTERS if context.target.vector_registers >= 32 else 5
         """Outputs at a time."""
         if isinstance(self.width, int):
             width = self.width
@@ -39,18 +39,18 @@ class Depthwise(Stage):
             order = (
                 np.minimum(np.arange(self.parts) * count, last)[:, None] + np.arange(count)
             ).ravel()
-            data, bias = form.weights(fold(layer.w))[order], layer.biased[1]
-            start = form.start(data, None if bias is None else bias[order])
+            data, bias = format.weights(fold(layer.w))[order], layer.biased[1]
+            start = format.start(data, None if bias is None else bias[order])
             if start is not None:
-                self.start = site.constant("bias", pad_axis(start.reshape(-1), 0, self.lanes))
+                self.start = context.constant("bias", pad_axis(start.reshape(-1), 0, self.lanes))
             # The oldest rows of the topmost word are above the window.
-            data = pad_axis(data.reshape(-1, height, across)[:, ::-1], 1, form.pack)[:, ::-1]
+            data = pad_axis(data.reshape(-1, height, across)[:, ::-1], 1, format.pack)[:, ::-1]
             data = pad_axis(data, 0, self.lanes).reshape(
-                -1, self.lanes, self.levels, form.pack, across
+                -1, self.lanes, self.levels, format.pack, across
             )
             data = data.transpose(0, 2, 4, 1, 3).copy()
-            self.weights = site.constant(
-                "weights", data.view("int32") if form.dot else data, layer.w
+            self.weights = context.constant(
+                "weights", data.view("int32") if format.dot else data, layer.w
             )
 
     def __str__(self) -> str:
@@ -65,18 +65,18 @@ class Depthwise(Stage):
         assert self.ring is not None
         self.part, last = part, int(self.layer.inputs) - self._channels()
         first = E.minimum(part * self._channels(), last)
-        self.ring.first_channel = self.site.builder.let("channel", first, below=last + 1)
+        self.ring.first_channel = self.context.builder.let("channel", first, below=last + 1)
 
     def emit(self, batch: Expr, start: Expr, stop: Expr, sink: Sink) -> None:
         assert self.ring is not None
-        builder, layer, offset = self.site.builder, self.layer, self.ring.first_channel
+        builder, layer, offset = self.context.builder, self.layer, self.ring.first_channel
         with builder.loop("line", stop - start) as line:
             row = builder.let("row", start + line, below=layer.y.shape[1])
 
             def sweep(channels: Expr) -> None:
                 vector = channels - E.lane(channels.lanes) + E.lane(self.lanes)
                 with builder.loop("run", E.ceil_div(self.width, self.run)) as number:
-                    first, place = tiles.tile_span(self.site, self.run, number, self.width)
+                    first, place = tiles.tile_span(self.context, self.run, number, self.width)
                     totals = list(enumerate(self._sums(row, first, self.run, vector)))
                     for n, total in totals if isinstance(self.width, int) else reversed(totals):
                         result = builder.let("y", ir.shuffle(total, range(channels.lanes)))
@@ -86,17 +86,17 @@ class Depthwise(Stage):
             vector_loop(builder, "channel", self._channels(), self.lanes, sweep)
 
     def _sums(self, row: Expr, first: Expr, count: int, channels: Expr) -> list[Expr]:
-        builder, op, form, ring = self.site.builder, self.layer.op, self.form, self.ring
+        builder, op, format, ring = self.context.builder, self.layer.op, self.format, self.ring
         assert ring is not None
         window, (height, across) = op.window, op.window.size
-        start = E.identity(op.kind if isinstance(op, P.Pool) else "add", form.total)
+        start = E.identity(op.kind if isinstance(op, P.Pool) else "add", format.total)
         packed = self.part * self._channels() + channels
         if self.start is not None:
             start = ir.load(self.start, packed)
         totals = [builder.register("sum", start, self.lanes) for _ in range(count)]
 
         def add(level: Expr, taps: list[Expr]) -> None:
-            down = (height - 1) % form.pack + level * form.pack
+            down = (height - 1) % format.pack + level * format.pack
             source = row * window.stride[0] + down * window.dilation[0]
             uses: dict[Expr, list[tuple[Expr, Expr]]] = {}
             for tap in taps:
@@ -104,14 +104,14 @@ class Depthwise(Stage):
                     column = (first + n) * window.stride[1] + tap * window.dilation[1]
                     uses.setdefault(column, []).append((total, tap))
             for column in sorted(uses, key=lambda at: E.terms_of(at)[1]):
-                x = builder.let("x", form.words(ring.get(source, column, channels)))
+                x = builder.let("x", format.words(ring.get(source, column, channels)))
                 for total, tap in uses[column]:
                     if isinstance(op, P.Pool):
                         builder.assign(total, E.binary(op.kind, total, x))
                         continue
                     place = (packed // self.lanes * self.levels + level) * across + tap
                     w = ir.load(self.weights, place * self.lanes + E.lane(self.lanes))
-                    builder.assign(total, form.accumulate(total, x, form.words(w)))
+                    builder.assign(total, format.accumulate(total, x, format.words(w)))
 
         taps = [E.const(n) for n in range(across)]
         if self.levels * across <= _UNROLLED_TAPS:

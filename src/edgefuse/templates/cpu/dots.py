@@ -9,31 +9,31 @@ from edgefuse import expr as E
 from edgefuse.expr import Expr
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
+from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu.layer import Layer, is_dense
-from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import sweep, vector_loop
 
 _MOST_ROWS = 4
 _COLUMNS = 4
 
 
-def suits(site: Site, layer: Layer) -> bool:
-    rows, lanes = E.as_expr(layer.y.shape[0]), site.target.lanes
+def suits(context: KernelContext, layer: Layer) -> bool:
+    rows, lanes = E.as_expr(layer.y.shape[0]), context.target.lanes
     if layer.rank or not rows.is_const or rows.value > _MOST_ROWS or E.hint(layer.depth) < lanes:
         return False
     group, column, step = P.axes_of((*layer.w.shape[:2], layer.depth // 2))
-    return is_dense(site.load(layer.w, (group, column, 2 * step + E.lane(2))))
+    return is_dense(context.load(layer.w, (group, column, 2 * step + E.lane(2))))
 
 
-def emit(site: Site, layer: Layer) -> None:
-    op, dtype, lanes = layer.op, layer.dtype, site.target.lanes
+def emit(context: KernelContext, layer: Layer) -> None:
+    op, dtype, lanes = layer.op, layer.dtype, context.target.lanes
     assert isinstance(op, P.Contract)
     rows, groups, columns = layer.y.shape
     height = int(rows)
     width = max(_COLUMNS // height, 2) if E.as_expr(columns).lo >= _COLUMNS else 1
 
     def body(point: P.Index) -> None:
-        builder, (group, block) = site.builder, point
+        builder, (group, block) = context.builder, point
         start = builder.let(
             "first", E.minimum(block * width, columns - width), below=columns - width + 1
         )
@@ -42,8 +42,8 @@ def emit(site: Site, layer: Layer) -> None:
 
         def step(at: Expr) -> None:
             for (row, column), total in zip(cells, totals, strict=True):
-                x = site.load(layer.x, (row, group, at)).cast(dtype) - op.x_zero
-                w = site.load(layer.w, (group, column, at)).cast(dtype) - op.w_zero
+                x = context.load(layer.x, (row, group, at)).cast(dtype) - op.x_zero
+                w = context.load(layer.w, (group, column, at)).cast(dtype) - op.w_zero
                 if at.lanes == lanes:
                     builder.assign(total, E.fma(x, w, total))
                 else:
@@ -53,7 +53,7 @@ def emit(site: Site, layer: Layer) -> None:
 
         vector_loop(builder, "k", layer.depth, lanes, step)
         for (row, column), total in zip(cells, totals, strict=True):
-            site.store((row, group, column), builder.let("y", ir.fold_lanes("add", total)))
+            context.store((row, group, column), builder.let("y", ir.fold_lanes("add", total)))
 
     cost = E.hint(layer.depth) * width * (height + 3) / lanes
-    sweep(site, "dots", (groups, E.ceil_div(columns, width)), body, cost=cost)
+    sweep(context, "dots", (groups, E.ceil_div(columns, width)), body, cost=cost)

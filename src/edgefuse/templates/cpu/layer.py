@@ -16,7 +16,7 @@ from edgefuse.graph import primitives as P
 from edgefuse.graph.elements import by_channel
 from edgefuse.kernel import ir
 from edgefuse.reference import fold
-from edgefuse.templates.site import Site
+from edgefuse.templates.context import KernelContext
 
 Sink = Callable[[P.Index, Expr], None]
 """Takes a point of a layer's output, and the sum there with the bias in it."""
@@ -103,13 +103,13 @@ class Layer:
             return None
         return np.broadcast_to(fold(others[0])[places], E.hints(self.y.shape[-2:]))
 
-    def result(self, site: Site, point: P.Index, total: Expr) -> Expr:
+    def result(self, context: KernelContext, point: P.Index, total: Expr) -> Expr:
         """For a layer inside another's kernel: the element that it hands on."""
         assert self.group.result is not None
-        return site.evaluate(self.group, self.group.result, point, {self.biased[0]: total})
+        return context.evaluate(self.group, self.group.result, point, {self.biased[0]: total})
 
-    def store(self, site: Site) -> Sink:
-        return lambda point, total: site.store(point, {self.biased[0]: total})
+    def store(self, context: KernelContext) -> Sink:
+        return lambda point, total: context.store(point, {self.biased[0]: total})
 
 
 def expected(size: Dim) -> int:

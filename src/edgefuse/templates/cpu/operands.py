@@ -14,18 +14,18 @@ from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.reference import fold
 from edgefuse.templates.constants import empty_aligned, is_expanded, pad_axis
-from edgefuse.templates.cpu.forms import Form
+from edgefuse.templates.context import KernelContext
+from edgefuse.templates.cpu.formats import OperandFormat
 from edgefuse.templates.cpu.layer import Layer, is_dense
 from edgefuse.templates.cpu.scratch import thread_scratch
 from edgefuse.templates.cpu.tiles import Tile
-from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import vector_loop
 
 _FEW_ROWS = 16
 """Up to this many rows, reading a weight costs more than widening it each time that it is used."""
 
 
-class Weights(ABC):
+class Panels(ABC):
     """The right operand, in panels as wide as a tile. `select` makes one current."""
 
     @abstractmethod
@@ -33,7 +33,7 @@ class Weights(ABC):
 
     @abstractmethod
     def load(self, step: Expr, columns: Expr) -> Expr:
-        """A vector of the panel's columns at one step of the sum, as the form's words."""
+        """A vector of the panel's columns at one step of the sum, as the format's words."""
 
     @abstractmethod
     def start(self, columns: Expr) -> Expr | None:
@@ -44,27 +44,27 @@ class Weights(ABC):
         return
 
 
-class PackedWeights(Weights):
-    """Constants as `[group][panel][step][column]`, with a word of the form at each place.
+class PackedPanels(Panels):
+    """Constants as `[group][panel][step][column]`, with a word of the format at each place.
 
     With an `offset`, each weight is held as a signed byte that is so much less than it.
     """
 
     def __init__(
         self,
-        site: Site,
-        form: Form,
+        context: KernelContext,
+        format: OperandFormat,
         words: Array,
         steps: int,
         start: Array | None,
         source: Value,
         offset: int | None = None,
     ) -> None:
-        self._site, self._form, self._steps, self._offset = site, form, steps, offset
+        self._context, self._format, self._steps, self._offset = context, format, steps, offset
         self._columns = words[0].size // steps
-        self._buffer = site.constant("weights", words, source)
-        self._start = None if start is None else site.constant("bias", start)
-        self._cold = words.nbytes > site.target.l2_bytes // 16
+        self._buffer = context.constant("weights", words, source)
+        self._start = None if start is None else context.constant("bias", start)
+        self._cold = words.nbytes > context.target.l2_bytes // 16
 
     def select(self, group: Expr, column: Expr, width: int) -> None:
         self._first, self._width = group * self._columns + column, width
@@ -74,7 +74,7 @@ class PackedWeights(Weights):
         held = ir.load(self._buffer, position)
         if self._offset is not None:
             held = E.bitcast(held, I8).cast(I16) + self._offset
-        return self._form.words(held)
+        return self._format.words(held)
 
     def start(self, columns: Expr) -> Expr | None:
         return None if self._start is None else ir.load(self._start, self._first + columns)
@@ -85,7 +85,7 @@ class PackedWeights(Weights):
             following = (self._first + self._width) * self._steps
             for offset in range(0, share * steps, line):
                 position = following + (tile * self._steps + step) * share + offset
-                self._site.builder.prefetch(self._buffer, position)
+                self._context.builder.prefetch(self._buffer, position)
 
 
 def _in_panels(data: Array, width: int) -> Array:
@@ -102,29 +102,31 @@ def _in_panels(data: Array, width: int) -> Array:
     return packed
 
 
-def _byte_offset(layer: Layer, form: Form, data: Array) -> int | None:
+def _byte_offset(layer: Layer, format: OperandFormat, data: Array) -> int | None:
     """What to take from weights that are multiplied in 16 bits, so that they are held in 8."""
-    if form.w_type is not I16 or E.hint(E.volume(layer.y.shape[:-2])) > _FEW_ROWS:
+    if format.w_type is not I16 or E.hint(E.volume(layer.y.shape[:-2])) > _FEW_ROWS:
         return None
     low, high = int(data.min()), int(data.max())
     offset = min(low + 128, 0) or max(high - 127, 0)
     return offset if high - low < 256 else None
 
 
-def pack(site: Site, layer: Layer, form: Form, tile: Tile, run: int) -> PackedWeights:
+def pack(
+    context: KernelContext, layer: Layer, format: OperandFormat, tile: Tile, run: int
+) -> PackedPanels:
     """The layer's weights for sums that go `run` terms at a time."""
-    data = form.weights(fold(layer.w)).reshape(*E.hints(layer.w.shape[:2]), -1, run)
-    start = form.start(data, layer.biased[1])
-    data = pad_axis(pad_axis(data, 3, form.pack), 1, tile.lanes)
+    data = format.weights(fold(layer.w)).reshape(*E.hints(layer.w.shape[:2]), -1, run)
+    start = format.start(data, layer.biased[1])
+    data = pad_axis(pad_axis(data, 3, format.pack), 1, tile.lanes)
     groups, columns = data.shape[:2]
-    if (offset := _byte_offset(layer, form, data)) is not None:
+    if (offset := _byte_offset(layer, format, data)) is not None:
         data = (data - offset).astype(np.int8)
-    if form.dot:
-        data = np.ascontiguousarray(data).view(f"i{form.pack * data.itemsize}")
+    if format.dot:
+        data = np.ascontiguousarray(data).view(f"i{format.pack * data.itemsize}")
     words = data.reshape(groups, columns, -1)
     packed, steps = _in_panels(words, tile.width), words.shape[2]
     start = None if start is None else pad_axis(start, 1, tile.lanes)
-    return PackedWeights(site, form, packed, steps, start, layer.w, offset)
+    return PackedPanels(context, format, packed, steps, start, layer.w, offset)
 
 
 def transposed(vectors: list[Expr]) -> list[Expr]:
@@ -156,17 +158,19 @@ def _integers_of(w: Value) -> tuple[Value, Array] | None:
     return source, data.reshape(*E.hints(w.shape[:2]), -1)
 
 
-class StagedWeights(Weights):
+class CopiedPanels(Panels):
     """For activations, and weights that stay quantized: copies each panel to the thread's scratch,
     unless it can be read where it is."""
 
-    def __init__(self, site: Site, layer: Layer, form: Form, tile: Tile, tasks: int) -> None:
-        self._site, self._layer, self._form, self._tile = site, layer, form, tile
+    def __init__(
+        self, context: KernelContext, layer: Layer, format: OperandFormat, tile: Tile, tasks: int
+    ) -> None:
+        self._context, self._layer, self._format, self._tile = context, layer, format, tile
         self._columns, self._depth = layer.w.shape[1], layer.w.shape[-1]
         self._integers: tuple[Value, ir.Buffer] | None = None
         if (found := _integers_of(layer.w)) is not None:
             panels = _in_panels(pad_axis(found[1], 1, tile.width), tile.width)
-            self._integers = found[0], site.constant("weights", panels, layer.w)
+            self._integers = found[0], context.constant("weights", panels, layer.w)
         count = E.ceil_div(self._columns, tile.width) + 1
         group, panel, step = P.axes_of((layer.w.shape[0], count, layer.depth))
         sample = self._element(group, panel * tile.width + E.lane(tile.lanes), step)
@@ -177,28 +181,28 @@ class StagedWeights(Weights):
         self._in_place = self._across and whole and (once or sample.op == "load")
         if not self._in_place:
             size = layer.depth * tile.width
-            self._buffer, self._base = thread_scratch(site, "panel", form.w_type, size, tasks)
+            self._buffer, self._base = thread_scratch(context, "panel", format.w_type, size, tasks)
         bias = layer.biased[1]
-        self._bias = None if bias is None else site.constant("bias", bias)
+        self._bias = None if bias is None else context.constant("bias", bias)
 
     def _element(self, group: Expr, column: Expr, step: Expr) -> Expr:
-        site, w = self._site, self._layer.w
+        context, w = self._context, self._layer.w
         index = (group, column, *E.unflatten(step, E.exprs(w.shape[2:])))
         if self._integers is None:
-            return self._form.weight(site.load(w, index))
+            return self._format.weight(context.load(w, index))
         (source, buffer), width = self._integers, self._tile.width
         panel = group * E.ceil_div(self._columns, width) + column // width
         held = ir.load(buffer, (panel * self._layer.depth + step) * width + column % width)
-        site.supplied[source] = lambda *_: held.cast(source.dtype)
-        element = site.load(w, index)
-        del site.supplied[source]
-        return self._form.weight(element)
+        context.supplied[source] = lambda *_: held.cast(source.dtype)
+        element = context.load(w, index)
+        del context.supplied[source]
+        return self._format.weight(element)
 
     def select(self, group: Expr, column: Expr, width: int) -> None:
         self._group, self._column = group, column
         if self._in_place:
             return
-        builder, lanes = self._site.builder, self._tile.lanes
+        builder, lanes = self._context.builder, self._tile.lanes
 
         def put(step: Expr, columns: Expr, value: Expr) -> None:
             builder.store(self._buffer, self._base + step * self._tile.width + columns, value)
@@ -207,7 +211,7 @@ class StagedWeights(Weights):
             used = E.minimum(self._columns - column, width)
             with builder.loop("k", self._layer.depth) as k:
                 if used.lo < width:
-                    put(k, E.lane(width), E.const(0, self._form.w_type))
+                    put(k, E.lane(width), E.const(0, self._format.w_type))
                 vector_loop(
                     builder, "column", used, lanes,
                     lambda at: put(k, at, self._element(group, column + at, k)),
@@ -235,8 +239,8 @@ class StagedWeights(Weights):
 
     def load(self, step: Expr, columns: Expr) -> Expr:
         if self._in_place:
-            return self._form.words(self._element(self._group, self._column + columns, step))
-        return self._form.words(
+            return self._format.words(self._element(self._group, self._column + columns, step))
+        return self._format.words(
             ir.load(self._buffer, self._base + step * self._tile.width + columns)
         )
 

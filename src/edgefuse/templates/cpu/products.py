@@ -6,67 +6,69 @@ from edgefuse import expr as E
 from edgefuse.expr import Dim, Expr
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
+from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import tiles
-from edgefuse.templates.cpu.forms import choose_form
+from edgefuse.templates.cpu.formats import choose_format
 from edgefuse.templates.cpu.layer import Layer, expected, round_up
-from edgefuse.templates.cpu.operands import StagedWeights, Weights, pack
+from edgefuse.templates.cpu.operands import CopiedPanels, Panels, pack
 from edgefuse.templates.cpu.scratch import thread_room, thread_scratch
 from edgefuse.templates.cpu.sums import Product
 from edgefuse.templates.generic import window_taps
-from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import count_tasks, shape_text, share, task_loop, vector_loop
 
 _FAIR_HEIGHT = 4
 """Rows of a tile from which wide tiles keep the multipliers busy."""
 
 
-def split_work(site: Site, tasks: int, blocks: int, panels: int, heavy: bool) -> tuple[int, int]:
+def split_work(
+    context: KernelContext, tasks: int, blocks: int, panels: int, heavy: bool
+) -> tuple[int, int]:
     """Into how many parts to cut rows and columns, given at least how many the rows need.
 
     Where the weights are the `heavy` operand, tasks divide the columns, so that each core reads
     only its own weights.
     """
-    threads = site.options.threads
+    threads = context.options.threads
     if tasks == 1:
         return blocks, 1
     if heavy:
-        parts = min(tasks if site.target.uneven_cores else threads, panels)
+        parts = min(tasks if context.target.uneven_cores else threads, panels)
         return max(blocks, -(-threads // parts)), parts
     return int(round_up(max(blocks, tasks), threads)), 1
 
 
 class Products:
-    def __init__(self, site: Site, layer: Layer, *, packed: bool) -> None:
-        self.site, self.layer = site, layer
-        self.form = form = choose_form(layer, site.target, packed=packed)
+    def __init__(self, context: KernelContext, layer: Layer, *, packed: bool) -> None:
+        self.context, self.layer = context, layer
+        self.format = format = choose_format(layer, context.target, packed=packed)
         self.groups, self.columns = layer.y.shape[-2:]
         self.pixels = E.volume(layer.y.shape[:-2])
-        self.pitch = round_up(layer.depth, form.pack)
-        """From one staged row to the next."""
+        self.pitch = round_up(layer.depth, format.pack)
+        """From one copied row to the next."""
         self.stride = self._direct_stride()
         stride = E.as_expr(self.pitch) if self.stride is None else self.stride
-        heights = tiles.heights(self.pixels, stride, form.x_type.itemsize)
+        heights = tiles.heights(self.pixels, stride, format.x_type.itemsize)
         if self.stride is None and isinstance(self.pixels * self.pitch, int):
             # On a short input, the windows of a high tile would outweigh the input itself.
-            fitting = max(site.room, E.hint(layer.x.nbytes)) // form.x_type.itemsize
+            fitting = max(context.room, E.hint(layer.x.nbytes)) // format.x_type.itemsize
             heights = heights[: max(fitting // int(self.pitch), _FAIR_HEIGHT)]
         rows, columns = tiles.covered(self.pixels), tiles.covered(self.columns)
-        self.tile = tiles.choose_tile(site.target, form, rows, columns, heights)
+        self.tile = tiles.choose_tile(context.target, format, rows, columns, heights)
         self.count = E.ceil_div(self.pixels, self.tile.rows)
         self._divide()
 
-        weights: Weights
+        weights: Panels
         if packed:
-            weights = pack(site, layer, form, self.tile, int(layer.depth))
+            weights = pack(context, layer, format, self.tile, int(layer.depth))
         else:
-            weights = StagedWeights(site, layer, form, self.tile, self.tasks)
-        self.product = Product(site, form, self.tile, weights, self.columns, (), layer.depth)
+            weights = CopiedPanels(context, layer, format, self.tile, self.tasks)
+        self.product = Product(context, format, self.tile, weights, self.columns, (), layer.depth)
         rows_held = self.block * self.tile.rows
         if self.stride is None:
             size = rows_held * self.pitch
-            self.rows = thread_scratch(site, "rows", form.x_type, size, self.tasks)
-        if form.w_zero:
-            self.offsets = thread_scratch(site, "offsets", form.total, rows_held, self.tasks)
+            self.rows = thread_scratch(context, "rows", format.x_type, size, self.tasks)
+        if format.w_zero:
+            self.offsets = thread_scratch(context, "offsets", format.total, rows_held, self.tasks)
 
     def _point(self, pixel: Expr) -> P.Index:
         return E.unflatten(pixel, E.exprs(self.layer.y.shape[:-2]))
@@ -74,11 +76,11 @@ class Products:
     def _input(self, pixel: Expr, group: Expr, channel: Expr) -> Expr:
         origin = (E.ZERO,) * self.layer.rank
         place, _ = window_taps(self.layer.window, self.layer.x.shape, self._point(pixel), origin)
-        return self.site.load(self.layer.x, (*place, group, channel))
+        return self.context.load(self.layer.x, (*place, group, channel))
 
     def _direct_stride(self) -> Expr | None:
         """The distance between pixels, if tiles can read the input where it is."""
-        if not (self.layer.is_pointwise and self.form.total.is_float):
+        if not (self.layer.is_pointwise and self.format.total.is_float):
             return None
         _, *rest = P.axes_of((1, *self.layer.x.shape[-2:]))
         pixel = E.coordinate("probe", E.as_expr(self.pixels) - 1)
@@ -89,21 +91,21 @@ class Products:
 
     def _divide(self) -> None:
         """Cuts the work into blocks of tiles whose inputs stay in the cache, and into tasks."""
-        site, tile, cache = self.site, self.tile, self.site.target.l2_bytes
+        context, tile, cache = self.context, self.tile, self.context.target.l2_bytes
         sizes = self.groups, self.columns, self.pixels, self.layer.depth
         groups, columns, pixels, depth = map(expected, sizes)
         count = -(-pixels // tile.rows)
-        size, panels = self.form.x_type.itemsize, -(-columns // tile.width)
+        size, panels = self.format.x_type.itemsize, -(-columns // tile.width)
         light = columns * depth * size <= cache // 4
         room = 16 << 10 if light and self.layer.w.is_constant else cache // 2
         if self.stride is None:
-            room = thread_room(site, room)
+            room = thread_room(context, room)
         block = max(room // (tile.rows * depth * size), 1)
-        work = groups * pixels * -(-columns // tile.lanes) * (depth / self.form.pack + 4)
-        self.tasks = count_tasks(site, work, groups * count * panels)
-        heavy = columns > 2 * pixels or count < site.options.threads
+        work = groups * pixels * -(-columns // tile.lanes) * (depth / self.format.pack + 4)
+        self.tasks = count_tasks(context, work, groups * count * panels)
+        heavy = columns > 2 * pixels or count < context.options.threads
         wanted = 1 if groups >= self.tasks else self.tasks
-        blocks, self.parts = split_work(site, wanted, -(-count // block), panels, heavy)
+        blocks, self.parts = split_work(context, wanted, -(-count // block), panels, heavy)
         self.block = -(-count // min(blocks, count))
         """The most tiles in a block."""
         if not isinstance(self.count, int):
@@ -115,17 +117,17 @@ class Products:
             self.tasks = min(self.tasks, groups * E.hint(self.blocks) * self.parts)
 
     def emit(self) -> None:
-        site, builder, tile = self.site, self.site.builder, self.tile
+        context, builder, tile = self.context, self.context.builder, self.tile
         extents = (self.groups, self.parts, self.blocks)
         with task_loop(builder, "unit", self.tasks, E.volume(extents)) as unit:
             group, part, block = E.unflatten(unit, E.exprs(extents))
             start, stop = (builder.let("tile", n) for n in share(block, self.blocks, self.count))
-            base = tiles.first_row(site, tile, start, self.pixels)
+            base = tiles.first_row(context, tile, start, self.pixels)
             if self.stride is None:
                 with builder.loop(
                     "pixel", E.minimum(stop * tile.rows, self.pixels), start=base
                 ) as n:
-                    self._stage(builder.let("pixel", n, below=self.pixels), group, n - base)
+                    self._copy_window(builder.let("pixel", n, below=self.pixels), group, n - base)
 
             def panel(column: Expr, width: Dim | Expr) -> None:
                 with builder.loop("tile", stop, start=start) as n:
@@ -135,46 +137,46 @@ class Products:
             self.product.each_panel(group, *share(part, self.parts, self.product.panels), panel)
         sizes = shape_text((self.groups, self.pixels, self.columns, self.layer.depth))
         name = "conv" if self.layer.rank else "matmul"
-        site.launch(name, f"{name} of {sizes} in tiles of {tile}", [self.tasks])
+        context.launch(name, f"{name} of {sizes} in tiles of {tile}", [self.tasks])
 
-    def _staged(self, row: Expr, at: Expr) -> Expr:
+    def _copied(self, row: Expr, at: Expr) -> Expr:
         return ir.load(self.rows[0], self.rows[1] + row * self.pitch + at)
 
-    def _stage(self, pixel: Expr, group: Expr, row: Expr) -> None:
-        site, builder, layer = self.site, self.site.builder, self.layer
+    def _copy_window(self, pixel: Expr, group: Expr, row: Expr) -> None:
+        context, builder, layer = self.context, self.context.builder, self.layer
         channels, zero = layer.x.shape[-1], getattr(layer.op, "x_zero", 0)
-        lanes = site.target.vector_bytes // self.form.x_type.itemsize
+        lanes = context.target.vector_bytes // self.format.x_type.itemsize
         with builder.loops("tap", layer.window.size) as taps:
             place, valid = window_taps(layer.window, layer.x.shape, self._point(pixel), taps)
             start = self.rows[1] + row * self.pitch
             start += E.flatten(taps, E.exprs(layer.window.size)) * channels
 
             def copy(at: Expr) -> None:
-                x = site.load_padded(layer.x, (*place, group, at), valid, zero)
-                builder.store(self.rows[0], start + at, self.form.input(x))
+                x = context.load_padded(layer.x, (*place, group, at), valid, zero)
+                builder.store(self.rows[0], start + at, self.format.input(x))
 
             vector_loop(builder, "channel", channels, lanes, copy)
-        if self.form.w_zero:
-            offset = self.product.input_sum(lambda _, at: self._staged(row, at))
+        if self.format.w_zero:
+            offset = self.product.input_sum(lambda _, at: self._copied(row, at))
             builder.store(self.offsets[0], self.offsets[1] + row, offset)
 
     def _tile(
         self, group: Expr, column: Expr, width: Dim | Expr, number: Expr, base: Expr, turn: Expr
     ) -> None:
-        pixel = tiles.tile_rows(self.site, self.tile, number, self.pixels)
+        pixel = tiles.tile_rows(self.context, self.tile, number, self.pixels)
 
         def rows(row: int, _: tuple[Expr, ...], at: Expr) -> Expr:
             if self.stride is None:
-                return self._staged(pixel(row) - base, at)
+                return self._copied(pixel(row) - base, at)
             return self._input(pixel(row), group, at)
 
         offsets = [
             ir.load(self.offsets[0], self.offsets[1] + pixel(row) - base)
-            for row in range(self.tile.rows if self.form.w_zero else 0)
+            for row in range(self.tile.rows if self.format.w_zero else 0)
         ]
         turns = min(self.block, E.hint(self.count))
         totals = self.product.multiply(rows, width, offsets=offsets, turn=(turn, turns))
-        sink = self.layer.store(self.site)
+        sink = self.layer.store(self.context)
         self.product.finish(
             totals,
             width,

@@ -1,4 +1,4 @@
-"""The few rows of a layer's input that its window needs, padded and in the layer's form.
+"""The few rows of a layer's input that its window needs, padded and in the layer's format.
 
 Rows are numbered with the padding above included, and take turns in a ring in the thread's scratch.
 """
@@ -13,11 +13,11 @@ from edgefuse.expr import Dim, Expr
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.target import Target
-from edgefuse.templates.cpu.forms import Form, choose_form
+from edgefuse.templates.context import KernelContext
+from edgefuse.templates.cpu.formats import OperandFormat, choose_format
 from edgefuse.templates.cpu.layer import Layer, is_dense, round_up
 from edgefuse.templates.cpu.scratch import thread_scratch
 from edgefuse.templates.cpu.tiles import MOST_POINTERS
-from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import vector_loop
 
 Arrangement = Literal["pixels", "planes", "vectors"]
@@ -29,33 +29,33 @@ def padded_width(layer: Layer) -> Dim:
     return window.before[1] + width + E.larger(window.after(1, width, layer.y.shape[2]), 0)
 
 
-def _is_stacked(layer: Layer, form: Form) -> bool:
+def _is_stacked(layer: Layer, format: OperandFormat) -> bool:
     """Whether each word holds a column's last few rows, the newest in its high bits, so that one
     dot product covers several taps of a depthwise window."""
-    return layer.is_depthwise and form.pack > 1
+    return layer.is_depthwise and format.pack > 1
 
 
-def _ring_rows(layer: Layer, form: Form, rows: int) -> tuple[DType, int]:
+def _ring_rows(layer: Layer, format: OperandFormat, rows: int) -> tuple[DType, int]:
     """The type and the number of a ring's rows, for `rows` of the output at a time."""
     window = layer.window
     count = (rows - 1) * window.stride[0] + window.span(0)
-    if not _is_stacked(layer, form):
-        return form.x_type, count
-    folded = (window.size[0] - 1) % form.pack * window.dilation[0]
+    if not _is_stacked(layer, format):
+        return format.x_type, count
+    folded = (window.size[0] - 1) % format.pack * window.dilation[0]
     return I32, max(count - folded, window.dilation[0] + 1)
 
 
 def least_ring_bytes(layer: Layer, target: Target) -> int:
-    dtype, rows = _ring_rows(layer, choose_form(layer, target, packed=True), 1)
+    dtype, rows = _ring_rows(layer, choose_format(layer, target, packed=True), 1)
     return rows * E.hint(padded_width(layer) * layer.inputs) * dtype.itemsize
 
 
 class Ring:
     def __init__(
         self,
-        site: Site,
+        context: KernelContext,
         layer: Layer,
-        form: Form,
+        format: OperandFormat,
         rows: int,
         channels: int,
         tasks: int,
@@ -63,25 +63,25 @@ class Ring:
     ) -> None:
         """For `rows` of the output and `channels` of the input at a time. The `first` ring of a
         chain is filled from memory."""
-        self.site, self.layer, self.form, window = site, layer, form, layer.window
-        self.lanes, self.channels = site.target.lanes, channels
+        self.context, self.layer, self.format, window = context, layer, format, layer.window
+        self.lanes, self.channels = context.target.lanes, channels
         self.first_channel = E.ZERO
         self.width = padded_width(layer)
-        self.stacked = _is_stacked(layer, form)
-        self.dtype, self.size = _ring_rows(layer, form, rows)
+        self.stacked = _is_stacked(layer, format)
+        self.dtype, self.size = _ring_rows(layer, format, rows)
         self.arrangement: Arrangement = "vectors" if layer.is_depthwise else "pixels"
-        if first and not layer.is_depthwise and form.pack == 1 and self._is_planar():
+        if first and not layer.is_depthwise and format.pack == 1 and self._is_planar():
             self.arrangement = "planes"
         held = round_up(self.channels, self.lanes) if layer.is_depthwise else self.channels
         self.pitch = round_up(held * self.width, 64 // self.dtype.itemsize)
         count = self.size * self.pitch
         if not isinstance(self.width, int):  # A tile may be wider than the image.
             count += MOST_POINTERS * window.stride[1] * held
-        self.buffer, self.base = thread_scratch(site, "ring", self.dtype, count, tasks)
+        self.buffer, self.base = thread_scratch(context, "ring", self.dtype, count, tasks)
 
     def _source(self, batch: Expr, row: Expr, column: Expr, channel: Expr) -> Expr:
         channels = self.layer.channel(self.first_channel + channel)
-        return self.site.load(self.layer.x, (batch, row, column, *channels))
+        return self.context.load(self.layer.x, (batch, row, column, *channels))
 
     def _is_planar(self) -> bool:
         batch, row, column, channel = P.axes_of((*self.layer.x.shape[:3], self.channels))
@@ -110,13 +110,13 @@ class Ring:
         self._write(row + top, column + left, channel, x)
 
     def _write(self, row: Expr, column: Expr, channel: Expr, x: Expr) -> None:
-        value = self.form.input(x)
+        value = self.format.input(x)
         if self.stacked:
-            bits = 32 // self.form.pack
+            bits = 32 // self.format.pack
             above = self.get(row + self.size - self.layer.window.dilation[0], column, channel)
-            newest = (x.cast(I32) - self.form.x_shift).cast(U32) << (32 - bits)
+            newest = (x.cast(I32) - self.format.x_shift).cast(U32) << (32 - bits)
             value = (newest | above.cast(U32) >> bits).cast(I32)
-        self.site.builder.store(self.buffer, self._position(row, column, channel), value)
+        self.context.builder.store(self.buffer, self._position(row, column, channel), value)
 
     def _padding(self) -> Expr:
         op, dtype = self.layer.op, self.layer.x.dtype
@@ -124,10 +124,10 @@ class Ring:
 
     def prepare(self) -> None:
         """Writes what no row ever overwrites: the padding at the sides, and the unused lanes."""
-        builder, left = self.site.builder, self.layer.window.before[1]
-        value = self.form.input(self._padding())
+        builder, left = self.context.builder, self.layer.window.before[1]
+        value = self.format.input(self._padding())
         if self.stacked:
-            bits = 32 // self.form.pack
+            bits = 32 // self.format.pack
             value = E.const(sum(value.value % (1 << bits) << n for n in range(0, 32, bits)), I32)
         if self.layer.is_depthwise and self.channels % self.lanes and self.dtype.is_float:
             last = self.channels // self.lanes * self.lanes + E.lane(self.lanes)
@@ -153,7 +153,7 @@ class Ring:
         self._fill_row(row, batch)
 
     def _fill_row(self, row: Expr, batch: Expr | None) -> None:
-        builder, width, channels = self.site.builder, self.layer.x.shape[2], self.channels
+        builder, width, channels = self.context.builder, self.layer.x.shape[2], self.channels
 
         def element(column: Expr, channel: Expr) -> Expr:
             return self._padding() if batch is None else self._source(batch, row, column, channel)
@@ -167,7 +167,7 @@ class Ring:
             return
         lanes = self.lanes
         if self.arrangement == "pixels":
-            lanes = self.site.target.vector_bytes // self.dtype.itemsize
+            lanes = self.context.target.vector_bytes // self.dtype.itemsize
             probe = E.coordinate(
                 "probe", E.as_expr(width * channels // lanes + 2)
             ) * lanes + E.lane(lanes)

@@ -6,23 +6,23 @@ from edgefuse import expr as E
 from edgefuse.dtypes import DType
 from edgefuse.expr import Dim, Expr
 from edgefuse.kernel import ir
+from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu.layer import round_up
-from edgefuse.templates.site import Site
 
 
-def thread_room(site: Site, wanted: int) -> int:
+def thread_room(context: KernelContext, wanted: int) -> int:
     """The `wanted` bytes of scratch for each thread, or as many as the arena has to spare."""
-    return min(wanted, site.room // site.options.threads)
+    return min(wanted, context.room // context.options.threads)
 
 
 def thread_scratch(
-    site: Site, stem: str, dtype: DType, count: Dim, tasks: int
+    context: KernelContext, stem: str, dtype: DType, count: Dim, tasks: int
 ) -> tuple[ir.Buffer, Expr]:
     """Scratch, and where this thread's `count` elements start. A vector may be read past them.
 
     `tasks` is the kernel's whole grid. If there are fewer than threads, each task has a share.
     """
-    threads, line = site.options.threads, 64 // dtype.itemsize
+    threads, line = context.options.threads, 64 // dtype.itemsize
     share = round_up(count, line) + line
     owner = ir.group_id(0, E.const(tasks)) if tasks < threads else ir.thread_id(threads)
-    return site.scratch(stem, dtype, share * min(tasks, threads)), owner * share
+    return context.scratch(stem, dtype, share * min(tasks, threads)), owner * share

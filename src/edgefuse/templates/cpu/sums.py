@@ -12,11 +12,11 @@ from edgefuse.dtypes import I8, I32
 from edgefuse.expr import Dim, Expr
 from edgefuse.kernel import ir
 from edgefuse.templates.constants import pad_axis
-from edgefuse.templates.cpu.forms import Form
+from edgefuse.templates.context import KernelContext
+from edgefuse.templates.cpu.formats import OperandFormat
 from edgefuse.templates.cpu.layer import round_up
-from edgefuse.templates.cpu.operands import Weights
+from edgefuse.templates.cpu.operands import Panels
 from edgefuse.templates.cpu.tiles import Tile, by_lane
-from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import vector_loop
 
 _UNROLLED_EPILOGUE = 48
@@ -32,10 +32,10 @@ Finish = Callable[[Expr, Expr, Expr], None]
 class Product:
     """Sums over `taps`, and at each over a `run` of neighbouring inputs."""
 
-    site: Site
-    form: Form
+    context: KernelContext
+    format: OperandFormat
     tile: Tile
-    weights: Weights
+    weights: Panels
     columns: Dim
     taps: tuple[int, ...]
     run: Dim
@@ -48,7 +48,7 @@ class Product:
         self, group: Expr, start: Expr, stop: Expr, body: Callable[[Expr, Dim | Expr], None]
     ) -> None:
         """Calls `body` with the first column and the width of the panels from `start` to `stop`."""
-        builder, width = self.site.builder, self.tile.width
+        builder, width = self.context.builder, self.tile.width
         static = isinstance(self.columns, int)
         whole = self.columns // width if static else self.panels
         if E.as_expr(whole) is not E.ZERO:
@@ -64,15 +64,15 @@ class Product:
 
     def input_sum(self, load: Callable[[tuple[Expr, ...], Expr], Expr]) -> Expr:
         """The part of one row's sums that the weights' zero point makes."""
-        builder, run = self.site.builder, int(self.run)
-        size = min(self.site.target.vector_bytes, max(16, 1 << (run - 1).bit_length()))
-        ones = self.site.constant("ones", pad_axis(np.ones(run, I8.numpy), 0, size))
+        builder, run = self.context.builder, int(self.run)
+        size = min(self.context.target.vector_bytes, max(16, 1 << (run - 1).bit_length()))
+        ones = self.context.constant("ones", pad_axis(np.ones(run, I8.numpy), 0, size))
         total = builder.register("inputs", E.const(0, I32), size // 4)
         with builder.loops("tap", self.taps) as tap, builder.loop("at", -(-run // size)) as n:
             at = n * size + E.lane(size)
-            pair = [self.form.words(x) for x in (load(tap, at), ir.load(ones, at))]
-            builder.assign(total, self.form.accumulate(total, *pair))
-        return ir.fold_lanes("add", total) * -self.form.w_zero
+            pair = [self.format.words(x) for x in (load(tap, at), ir.load(ones, at))]
+            builder.assign(total, self.format.accumulate(total, *pair))
+        return ir.fold_lanes("add", total) * -self.format.w_zero
 
     def multiply(
         self,
@@ -88,21 +88,21 @@ class Product:
         `adjacent` says that a run's inputs are next to each other in memory, `offsets` are added
         to each row, and `turn` says which of how many tiles that use the panel this is.
         """
-        builder, form, lanes = self.site.builder, self.form, self.tile.lanes
+        builder, format, lanes = self.context.builder, self.format, self.tile.lanes
         count = -(-width // lanes) if isinstance(width, int) else self.tile.vectors
         vectors = [n * lanes + E.lane(lanes) for n in range(count)]
         starts = [self.weights.start(v) for v in vectors]
         firsts = [
             [ir.splat(offset if first is None else first + offset, lanes) for first in starts]
-            for offset in offsets or [E.const(0, form.total)] * self.tile.rows
+            for offset in offsets or [E.const(0, format.total)] * self.tile.rows
         ]
-        if form.paired:
+        if format.paired:
             return self._multiply_pairs(rows, firsts, turn)
         totals = [[builder.register("sum", first) for first in line] for line in firsts]
-        steps = E.as_expr(E.ceil_div(self.run, form.pack))
-        unroll = 4 if adjacent and by_lane(self.site.target) and steps % 4 is E.ZERO else 1
+        steps = E.as_expr(E.ceil_div(self.run, format.pack))
+        unroll = 4 if adjacent and by_lane(self.context.target) and steps % 4 is E.ZERO else 1
         with builder.loops("tap", self.taps) as tap, builder.loop("k", steps // unroll) as k:
-            positions = k * unroll * form.pack + E.lane(unroll * form.pack)
+            positions = k * unroll * format.pack + E.lane(unroll * format.pack)
             step = E.flatten(tap, E.exprs(self.taps)) * steps + k * unroll
             self.weights.prefetch(step, unroll, *turn)
             inputs: dict[int, Expr] = {}
@@ -111,18 +111,24 @@ class Product:
                 for row, sums in enumerate(totals):
                     if row not in inputs:
                         loaded = rows(row, tap, positions)
-                        inputs[row] = builder.let("x", form.words(loaded) if form.dot else loaded)
+                        inputs[row] = builder.let(
+                            "x", format.words(loaded) if format.dot else loaded
+                        )
                     # Widening comes last, where it can be part of the multiply.
-                    x = ir.splat(ir.shuffle(inputs[row], [n]), lanes).cast(form.total)
+                    x = ir.splat(ir.shuffle(inputs[row], [n]), lanes).cast(format.total)
                     for total, w in zip(sums, weights, strict=True):
-                        builder.assign(total, form.accumulate(total, x, w))
+                        builder.assign(total, format.accumulate(total, x, w))
         return totals
 
     def _multiply_pairs(
         self, rows: Rows, firsts: list[list[Expr]], turn: tuple[Expr, int]
     ) -> list[list[Expr]]:
         """With Arm's matrix instruction, a register holds two rows by two columns."""
-        builder, words, halves = self.site.builder, self.form.words, ((0, 1, 4, 5), (2, 3, 6, 7))
+        builder, words, halves = (
+            self.context.builder,
+            self.format.words,
+            ((0, 1, 4, 5), (2, 3, 6, 7)),
+        )
         pairs = [(n, min(n + 1, len(firsts) - 1)) for n in range(0, len(firsts), 2)]
         totals = [
             [
@@ -154,8 +160,8 @@ class Product:
         self, totals: list[list[Expr]], width: Dim | Expr, body: Finish, *, backwards: bool = False
     ) -> None:
         """Hands on the first `width` columns of each row."""
-        builder, lanes = self.site.builder, self.tile.lanes
-        steps = E.hint(E.volume(self.taps) * self.run) // self.form.pack
+        builder, lanes = self.context.builder, self.tile.lanes
+        steps = E.hint(E.volume(self.taps) * self.run) // self.format.pack
         if isinstance(width, int) and (steps <= _UNROLLED_EPILOGUE or len(totals) == 1):
             for row, sums in list(enumerate(totals))[:: -1 if backwards else 1]:
                 for n, total in enumerate(sums):
@@ -163,7 +169,7 @@ class Product:
                     result = builder.let("y", ir.shuffle(total, range(used)))
                     body(E.const(row), n * lanes + E.lane(used), result)
             return
-        held = builder.array("sums", self.form.total, len(totals) * self.tile.width)
+        held = builder.array("sums", self.format.total, len(totals) * self.tile.width)
         for row, sums in enumerate(totals):
             for n, total in enumerate(sums):
                 builder.store(held, row * self.tile.width + n * lanes + E.lane(lanes), total)

@@ -9,8 +9,8 @@ from functools import lru_cache
 from edgefuse import expr as E
 from edgefuse.expr import Dim, Expr
 from edgefuse.target import Target
-from edgefuse.templates.cpu.forms import Form
-from edgefuse.templates.site import Site
+from edgefuse.templates.context import KernelContext
+from edgefuse.templates.cpu.formats import OperandFormat
 
 _MOST_ROWS = 14
 MOST_POINTERS = 8
@@ -50,19 +50,25 @@ def heights(extent: Dim, stride: Dim | Expr, itemsize: int) -> range:
 
 @lru_cache(maxsize=1024)
 def choose_tile(
-    target: Target, form: Form, rows: int, columns: int, heights: range, *, whole: bool = False
+    target: Target,
+    format: OperandFormat,
+    rows: int,
+    columns: int,
+    heights: range,
+    *,
+    whole: bool = False,
 ) -> Tile:
     """The tile that covers `rows` by `columns` in the fewest cycles, without spilling.
 
     With `whole`, the last panel is as wide as the others, whatever it needs.
     """
-    lanes = max(target.vector_bytes // max(form.total.itemsize, 4), 1)
+    lanes = max(target.vector_bytes // max(format.total.itemsize, 4), 1)
     vectors = -(-columns // lanes)
-    spare = 1 + (form.total.is_integer and not target.has_dot4) * (1 + by_lane(target))
+    spare = 1 + (format.total.is_integer and not target.has_dot4) * (1 + by_lane(target))
 
     def step(height: int, count: int) -> float:
         # Two multiplies and two loads a cycle, four cycles of latency, and the cache's traffic.
-        height += height % 2 * form.paired
+        height += height % 2 * format.paired
         bound = max(height * count / 2, (height + count) / 1.8, 4)
         return bound + 0.05 * height + 0.2 * count + 0.3 if count else 0
 
@@ -74,7 +80,7 @@ def choose_tile(
         )
 
     def registers(height: int, count: int) -> int:
-        if form.paired:
+        if format.paired:
             return (height + height % 2 + 2) * count + 3
         return (height + 1) * count + spare + height * by_lane(target)
 
@@ -87,17 +93,17 @@ def choose_tile(
     return min(candidates, key=cycles)
 
 
-def first_row(site: Site, tile: Tile, number: Expr, extent: Dim) -> Expr:
+def first_row(context: KernelContext, tile: Tile, number: Expr, extent: Dim) -> Expr:
     """Where the tile `number` starts in `range(extent)`."""
     start = number * tile.rows
     if isinstance(extent, int) and extent % tile.rows:
         last = extent - tile.rows
-        return site.builder.let("first", E.minimum(start, last), below=last + 1)
+        return context.builder.let("first", E.minimum(start, last), below=last + 1)
     return start
 
 
 def tile_span(
-    site: Site, rows: int, number: Expr, extent: Dim
+    context: KernelContext, rows: int, number: Expr, extent: Dim
 ) -> tuple[Expr, Callable[[E.Operand], Expr]]:
     """For inputs that may be read past their end: where a tile starts, and where its results go.
 
@@ -105,19 +111,21 @@ def tile_span(
     they must be stored backwards, for the true last row to overwrite them.
     """
     if isinstance(extent, int):
-        start = first_row(site, Tile(rows, 1, 1), number, extent)
+        start = first_row(context, Tile(rows, 1, 1), number, extent)
         return start, lambda row: start + row
-    let = site.builder.let
+    let = context.builder.let
     start = let("first", E.maximum(E.minimum(number * rows, extent - rows), 0), below=extent)
     return start, lambda row: let("place", E.minimum(start + row, extent - 1), below=extent)
 
 
-def tile_rows(site: Site, tile: Tile, number: Expr, extent: Dim) -> Callable[[E.Operand], Expr]:
+def tile_rows(
+    context: KernelContext, tile: Tile, number: Expr, extent: Dim
+) -> Callable[[E.Operand], Expr]:
     """Where each row of the tile `number` is in `range(extent)`. None is outside it: the last
     tile overlaps the one before or, if the extent is a symbol, repeats its last row."""
-    builder = site.builder
+    builder = context.builder
     if isinstance(extent, int):
-        start = first_row(site, tile, number, extent)
+        start = first_row(context, tile, number, extent)
         return lambda row: start + row
 
     def clamp(row: E.Operand) -> Expr:

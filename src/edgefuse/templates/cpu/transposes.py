@@ -12,16 +12,16 @@ from edgefuse.expr import Expr
 from edgefuse.fusion.inlining import operations
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
+from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu.operands import transposed
-from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import count_tasks, shape_text, spread, task_loop, vector_loop
 
 _FEWEST_ELEMENTS = 2048
 _SHORTEST_AXIS = 4
 
 
-def emit(site: Site) -> bool:
-    group = site.group
+def emit(context: KernelContext) -> bool:
+    group = context.group
     y, shape = group.stored[0], group.domain
     if (
         group.stored[1:]
@@ -30,44 +30,44 @@ def emit(site: Site) -> bool:
         or y.dtype is BOOL
     ):
         return False
-    *others, written = [n for n in site.storage.order(y) if shape[n] != 1]
+    *others, written = [n for n in context.storage.order(y) if shape[n] != 1]
     choices = [n for n in others if isinstance(shape[n], int) and shape[n] >= _SHORTEST_AXIS]
     if not choices or E.hint(shape[written]) < _SHORTEST_AXIS:
         return False
-    scattered = _scattered_loads(site, written)
+    scattered = _scattered_loads(context, written)
     if not scattered:
         return False
-    fewest, read = min((_scattered_loads(site, n), n) for n in choices)
+    fewest, read = min((_scattered_loads(context, n), n) for n in choices)
     if 2 * fewest > scattered:
         return False
-    _Tiles(site, read, written).emit([n for n in others if n != read])
+    _Tiles(context, read, written).emit([n for n in others if n != read])
     return True
 
 
-def _scattered_loads(site: Site, axis: int) -> int:
+def _scattered_loads(context: KernelContext, axis: int) -> int:
     """How many loads go lane by lane if vectors lie along `axis`."""
-    group = site.group
+    group = context.group
     point = list(P.axes_of(group.domain))
     vectors = E.as_expr(E.larger(group.domain[axis] // _SHORTEST_AXIS, 1))
     point[axis] = E.coordinate("probe", vectors) * _SHORTEST_AXIS + E.lane(_SHORTEST_AXIS)
-    loads = ir.loads(site.evaluate(group, group.stored[0], point, {}))
+    loads = ir.loads(context.evaluate(group, group.stored[0], point, {}))
     return sum(not ir.is_contiguous(load) for load in loads)
 
 
 class _Tiles:
-    def __init__(self, site: Site, read: int, written: int) -> None:
-        self.site, self.read, self.written = site, read, written
-        (self.y,), self.shape = site.group.stored, site.group.domain
-        self.side = site.target.lanes
-        self.tile = site.builder.array("tile", self.y.dtype, self.side * self.side)
+    def __init__(self, context: KernelContext, read: int, written: int) -> None:
+        self.context, self.read, self.written = context, read, written
+        (self.y,), self.shape = context.group.stored, context.group.domain
+        self.side = context.target.lanes
+        self.tile = context.builder.array("tile", self.y.dtype, self.side * self.side)
 
     def emit(self, outer: list[int]) -> None:
-        site, shape, side, builder = self.site, self.shape, self.side, self.site.builder
+        context, shape, side, builder = self.context, self.shape, self.side, self.context.builder
         whole, rest = divmod(int(shape[self.read]), side)
         strips = whole + bool(rest)
         units = E.volume(shape[n] for n in outer) * strips
-        cost = sum(map(operations, site.group.nodes))
-        tasks = count_tasks(site, E.hint(self.y.size) * (cost + 6) / side, units)
+        cost = sum(map(operations, context.group.nodes))
+        tasks = count_tasks(context, E.hint(self.y.size) * (cost + 6) / side, units)
         with task_loop(builder, "strip", tasks, units) as unit:
             index = spread([E.ZERO] * len(shape), outer, unit // strips, shape)
             strip = unit % strips
@@ -78,11 +78,11 @@ class _Tiles:
                 with builder.when(strip >= whole):
                     self._strip(index, E.const(whole * side), rest)
         comment = f"transpose over {shape_text(shape)}, in tiles of {side}x{side}"
-        site.launch("transposing_map" if cost else "copy", comment, [tasks])
+        context.launch("transposing_map" if cost else "copy", comment, [tasks])
 
     def _strip(self, index: P.Index, start: Expr, height: int) -> None:
         """`height` places from `start` on the axis that is read, and all of the other."""
-        site, side, builder = self.site, self.side, self.site.builder
+        context, side, builder = self.context, self.side, self.context.builder
 
         def point(read: Expr, written: Expr) -> P.Index:
             places = {self.read: read, self.written: written}
@@ -91,18 +91,20 @@ class _Tiles:
         def visit(along: Expr) -> None:
             width, first = along.lanes, along - E.lane(along.lanes)
             if 1 in (width, height):
-                site.store(point(start + E.lane(height), along))
+                context.store(point(start + E.lane(height), along))
                 return
             with builder.loop("line", width) as n:
                 at = point(start + E.lane(height), first + n)
-                value = site.evaluate(site.group, self.y, at, {})
+                value = context.evaluate(context.group, self.y, at, {})
                 builder.store(self.tile, n * side + E.lane(height), value)
             lines = [
                 builder.let("line", ir.load(self.tile, min(n, width - 1) * side + E.lane(side)))
                 for n in range(side)
             ]
             for place, column in enumerate(transposed(lines)[:height]):
-                buffer, position = site.address(self.y, point(start + place, along), writable=True)
+                buffer, position = context.address(
+                    self.y, point(start + place, along), writable=True
+                )
                 builder.store(buffer, position, ir.shuffle(column, range(width)).cast(buffer.dtype))
 
         vector_loop(builder, "at", self.shape[self.written], side, visit)

@@ -18,14 +18,14 @@ from edgefuse.kernel import ir
 from edgefuse.reference import fold
 from edgefuse.target import Target
 from edgefuse.templates.constants import empty_aligned, pad_axis
+from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import tiles
-from edgefuse.templates.cpu.forms import Form
+from edgefuse.templates.cpu.formats import OperandFormat
 from edgefuse.templates.cpu.layer import Layer
-from edgefuse.templates.cpu.operands import PackedWeights
+from edgefuse.templates.cpu.operands import PackedPanels
 from edgefuse.templates.cpu.products import split_work
 from edgefuse.templates.cpu.scratch import thread_room, thread_scratch
 from edgefuse.templates.cpu.sums import Product
-from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import count_tasks, shape_text, share, task_loop, vector_loop
 
 Transform = Callable[[Sequence[Expr]], list[Expr]]
@@ -102,10 +102,10 @@ def choose_scheme(layer: Layer, target: Target) -> Scheme | None:
     return best if cycles(best) < 0.75 * E.hint(layer.y.size) * 9 * inputs / lanes / 2 else None
 
 
-def has_room(site: Site, layer: Layer, scheme: Scheme) -> bool:
+def has_room(context: KernelContext, layer: Layer, scheme: Scheme) -> bool:
     """Whether a few transformed squares fit the arena. In a very small model they do not."""
     least = 8 * 4 * scheme.positions * (int(layer.inputs) + min(int(layer.outputs), 64))
-    return site.room >= min(site.options.threads, 2) * least
+    return context.room >= min(context.options.threads, 2) * least
 
 
 def _both_ways(transform: Transform, square: Sequence[Sequence[Expr]]) -> list[list[Expr]]:
@@ -114,26 +114,28 @@ def _both_ways(transform: Transform, square: Sequence[Sequence[Expr]]) -> list[l
 
 
 class Winograd:
-    def __init__(self, site: Site, layer: Layer, scheme: Scheme) -> None:
-        self.site, self.layer, self.scheme = site, layer, scheme
+    def __init__(self, context: KernelContext, layer: Layer, scheme: Scheme) -> None:
+        self.context, self.layer, self.scheme = context, layer, scheme
         self.inputs, self.outputs = int(layer.inputs), int(layer.outputs)
         self.squares = E.volume(scheme.squares(layer))
-        form, static = Form(F32, F32, F32), isinstance(self.squares, int)
+        format, static = OperandFormat(F32, F32, F32), isinstance(self.squares, int)
         rows, heights = tiles.covered(self.squares), tiles.heights(self.squares, self.inputs, 4)
         self.tile = tile = tiles.choose_tile(
-            site.target, form, rows, self.outputs, heights, whole=True
+            context.target, format, rows, self.outputs, heights, whole=True
         )
         self.panels = -(-self.outputs // tile.width)
         self.count = E.ceil_div(self.squares, tile.rows)
 
         count, row_bytes = E.hint(self.count), scheme.positions * self.inputs * 4
-        cache, squares = site.target.l2_bytes, E.hint(self.squares)
+        cache, squares = context.target.l2_bytes, E.hint(self.squares)
         # Weights that stay in the cache leave less of it; others are worth reading fewer times.
         room = cache // 8 if row_bytes * self.outputs <= cache else cache * 2 // 3
-        block = max(min(room, thread_room(site, 2 * room) // 2) // (tile.rows * row_bytes), 1)
-        self.tasks = count_tasks(site, squares * row_bytes * self.outputs / 64, count * self.panels)
+        block = max(min(room, thread_room(context, 2 * room) // 2) // (tile.rows * row_bytes), 1)
+        self.tasks = count_tasks(
+            context, squares * row_bytes * self.outputs / 64, count * self.panels
+        )
         heavy = self.outputs > 4 * squares
-        blocks, self.parts = split_work(site, self.tasks, -(-count // block), self.panels, heavy)
+        blocks, self.parts = split_work(context, self.tasks, -(-count // block), self.panels, heavy)
         self.blocks: E.Dim = min(blocks, count)
         self.block = -(-count // min(blocks, count))
         if static:
@@ -141,14 +143,16 @@ class Winograd:
         else:
             self.blocks = E.ceil_div(self.count, self.block)
 
-        weights = PackedWeights(site, form, self._transformed_weights(), self.inputs, None, layer.w)
-        self.product = Product(site, form, tile, weights, 0, (), self.inputs)
+        weights = PackedPanels(
+            context, format, self._transformed_weights(), self.inputs, None, layer.w
+        )
+        self.product = Product(context, format, tile, weights, 0, (), self.inputs)
         bias = layer.biased[1]
-        self.bias = None if bias is None else site.constant("bias", bias)
+        self.bias = None if bias is None else context.constant("bias", bias)
         # One more cache line keeps the positions of a square out of one set of the cache.
         self.pitches = [self.block * tile.rows * n + 16 for n in (self.inputs, tile.width)]
         self.before, self.after = (
-            thread_scratch(site, "squares", F32, scheme.positions * pitch, self.tasks)
+            thread_scratch(context, "squares", F32, scheme.positions * pitch, self.tasks)
             for pitch in self.pitches
         )
 
@@ -163,12 +167,12 @@ class Winograd:
         return result
 
     def emit(self) -> None:
-        builder, tile, positions = self.site.builder, self.tile, self.scheme.positions
+        builder, tile, positions = self.context.builder, self.tile, self.scheme.positions
         with task_loop(builder, "unit", self.tasks, self.parts * self.blocks) as unit:
             part, block = E.unflatten(unit, E.exprs((self.parts, self.blocks)))
             start, stop = (builder.let("tile", n) for n in share(block, self.blocks, self.count))
             first, last = start * tile.rows, E.minimum(stop * tile.rows, self.squares)
-            base = tiles.first_row(self.site, tile, start, self.squares)
+            base = tiles.first_row(self.context, tile, start, self.squares)
             with builder.loop("square", last, start=base) as n:
                 self._transform_inputs(n, n - base)
             lowest, highest = share(part, self.parts, self.panels)
@@ -182,33 +186,35 @@ class Winograd:
                 with builder.loop("square", last, start=first) as n:
                     self._transform_outputs(n, n - base, panel)
         size, shape = self.scheme.size, shape_text(self.layer.y.shape)
-        self.site.launch("winograd", f"squares of {size} to {shape}, tiles of {tile}", [self.tasks])
+        self.context.launch(
+            "winograd", f"squares of {size} to {shape}, tiles of {tile}", [self.tasks]
+        )
 
     def _corner(self, square: Expr) -> list[Expr]:
-        known = self.site.builder.let("square", square, below=self.squares)
+        known = self.context.builder.let("square", square, below=self.squares)
         batch, down, across = E.unflatten(known, E.exprs(self.scheme.squares(self.layer)))
         return [batch, down * self.scheme.size, across * self.scheme.size]
 
     def _transform_inputs(self, square: Expr, row: Expr) -> None:
-        site, x, side = self.site, self.layer.x, range(self.scheme.size + 2)
+        context, x, side = self.context, self.layer.x, range(self.scheme.size + 2)
         batch, top, left = self._corner(square)
         top, left = top - self.layer.window.before[0], left - self.layer.window.before[1]
 
         def transform(channels: Expr) -> None:
             def load(down: Expr, across: Expr) -> Expr:
                 valid = (down >= 0) & (down < x.shape[1]) & ((across >= 0) & (across < x.shape[2]))
-                return site.load_padded(x, (batch, down, across, 0, channels), valid)
+                return context.load_padded(x, (batch, down, across, 0, channels), valid)
 
             loaded = [[load(top + i, left + j) for j in side] for i in side]
             results = (y for line in _both_ways(self.scheme.inputs, loaded) for y in line)
             for position, y in enumerate(results):
                 at = self.before[1] + position * self.pitches[0] + row * self.inputs + channels
-                site.builder.store(self.before[0], at, y)
+                context.builder.store(self.before[0], at, y)
 
-        vector_loop(site.builder, "channel", self.inputs, self.tile.lanes, transform)
+        vector_loop(context.builder, "channel", self.inputs, self.tile.lanes, transform)
 
     def _multiply(self, position: Expr, number: Expr, base: Expr, turn: Expr) -> None:
-        square, tile = tiles.tile_rows(self.site, self.tile, number, self.squares), self.tile
+        square, tile = tiles.tile_rows(self.context, self.tile, number, self.squares), self.tile
         source = self.before[1] + position * self.pitches[0]
         totals = self.product.multiply(
             lambda n, _, at: ir.load(
@@ -220,12 +226,12 @@ class Winograd:
         for n, sums in enumerate(totals):
             start = self.after[1] + position * self.pitches[1] + (square(n) - base) * tile.width
             for v, total in enumerate(sums):
-                self.site.builder.store(
+                self.context.builder.store(
                     self.after[0], start + v * tile.lanes + E.lane(tile.lanes), total
                 )
 
     def _transform_outputs(self, square: Expr, row: Expr, panel: Expr) -> None:
-        builder, size, lanes = self.site.builder, self.scheme.size, self.tile.lanes
+        builder, size, lanes = self.context.builder, self.scheme.size, self.tile.lanes
         batch, top, left = self._corner(square)
         held, side = builder.array("outputs", F32, size * size * lanes), range(size + 2)
         (height, width), pitch = self.layer.y.shape[1:3], self.pitches[1]
@@ -259,7 +265,7 @@ class Winograd:
                         channels,
                     )
                     y = builder.let("y", ir.load(held, (i * size + j) * lanes + within))
-                    self.layer.store(self.site)(point, y)
+                    self.layer.store(self.context)(point, y)
 
         whole = E.minimum(self.outputs // lanes - panel * self.tile.vectors, self.tile.vectors)
         with builder.loop("vector", whole) as n:

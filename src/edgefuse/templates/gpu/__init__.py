@@ -11,12 +11,12 @@ from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.options import Options
 from edgefuse.target import Target
+from edgefuse.templates.context import KernelContext
 from edgefuse.templates.gpu.attention import accepts_attention, emit_attention
 from edgefuse.templates.gpu.contraction import accepts_depthwise, emit_contraction
 from edgefuse.templates.gpu.rows import emit_rows
 from edgefuse.templates.gpu.windows import emit_windows, is_depthwise
 from edgefuse.templates.links import ends_attention
-from edgefuse.templates.site import Site
 
 
 def accepts(first: Group, second: Group, tensor: Value, target: Target, options: Options) -> bool:
@@ -26,16 +26,16 @@ def accepts(first: Group, second: Group, tensor: Value, target: Target, options:
     )
 
 
-def emit(site: Site) -> bool:
-    group = site.group
+def emit(context: KernelContext) -> bool:
+    group = context.group
     if ends_attention(group):
-        emit_attention(site)
+        emit_attention(context)
     elif isinstance(group.op, P.Reduce):
-        return emit_rows(site)
+        return emit_rows(context)
     elif isinstance(group.op, P.Pool) or (group.anchors and is_depthwise(group.anchors[0])):
-        emit_windows(site, group.anchors[0])
+        emit_windows(context, group.anchors[0])
     elif isinstance(group.op, P.Contract):
-        emit_contraction(site)
+        emit_contraction(context)
     else:
         return False
     return True

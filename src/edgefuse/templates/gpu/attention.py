@@ -17,6 +17,7 @@ from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.options import Options
 from edgefuse.target import Target
+from edgefuse.templates.context import KernelContext
 from edgefuse.templates.gpu.arithmetic import choose_arithmetic
 from edgefuse.templates.gpu.grid import chosen, place_group
 from edgefuse.templates.gpu.operands import Operands, Upstream, common_width
@@ -24,7 +25,6 @@ from edgefuse.templates.gpu.product import Product, Store
 from edgefuse.templates.gpu.rows import Rows, Team
 from edgefuse.templates.gpu.tiles import Tile
 from edgefuse.templates.links import is_attention, row_point
-from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import shape_text
 
 _ITEMS = 128
@@ -65,18 +65,18 @@ def _tile(operands: Operands, queries: int) -> Tile:
 
 
 class _Attention:
-    def __init__(self, site: Site) -> None:
-        self.site = site
-        self.scoring, self.reductions, *self.mixing = site.group.chain()
+    def __init__(self, context: KernelContext) -> None:
+        self.context = context
+        self.scoring, self.reductions, *self.mixing = context.group.chain()
         self.rows, heads, keys = self.scoring.domain
-        self.operands = Operands(site, self.scoring.anchors[0])
-        plenty = E.hint(self.rows * heads) >= 64 * site.target.compute_units
+        self.operands = Operands(context, self.scoring.anchors[0])
+        plenty = E.hint(self.rows * heads) >= 64 * context.target.compute_units
         counts = [16, 8] if plenty else [8, 16]
-        self.queries = chosen(site, counts if self.operands.arithmetic.is_matrix else [8])
+        self.queries = chosen(context, counts if self.operands.arithmetic.is_matrix else [8])
         self.pitch = (-(-keys // 4) * 4 if isinstance(keys, int) else _MOST_KEYS) + 4
-        self.scores = self.site.builder.array("scores", F32, self.queries * self.pitch, "local")
+        self.scores = self.context.builder.array("scores", F32, self.queries * self.pitch, "local")
         (self.head, self.row_tile), self.grid = place_group(
-            site, (heads, E.ceil_div(self.rows, self.queries))
+            context, (heads, E.ceil_div(self.rows, self.queries))
         )
 
     def _position(self, query: Expr, key: Expr) -> Expr:
@@ -86,36 +86,38 @@ class _Attention:
         tile = _tile(operands, self.queries)
         product = Product(operands, tile)
         tiles: Dim = E.ceil_div(operands.columns, tile.columns)
-        with self.site.builder.loop("columns", tiles) as column_tile:
+        with self.context.builder.loop("columns", tiles) as column_tile:
             product.compute(self.head, self.row_tile, column_tile, store)
             if tile.slices > 1 and E.as_expr(tiles) is not E.ONE:
-                self.site.builder.barrier()
+                self.context.builder.barrier()
 
     def score(self) -> None:
         group = self.scoring
 
         def keep(point: P.Index, total: Expr) -> None:
             assert group.result is not None
-            value = self.site.evaluate(group, group.result, point, {group.anchors[0].output: total})
-            self.site.builder.store(self.scores, self._position(point[0], point[2]), value)
+            value = self.context.evaluate(
+                group, group.result, point, {group.anchors[0].output: total}
+            )
+            self.context.builder.store(self.scores, self._position(point[0], point[2]), value)
 
         self._product(self.operands, keep)
-        self.site.builder.barrier()
+        self.context.builder.barrier()
 
     def reduce(self) -> None:
-        site, group, size = self.site, self.reductions, _ITEMS // self.queries
+        context, group, size = self.context, self.reductions, _ITEMS // self.queries
         slot = ir.item_id(0, _ITEMS) // size
         number = self.row_tile * self.queries + slot
-        query = self.site.builder.let("query", E.minimum(number, self.rows - 1), below=self.rows)
+        query = self.context.builder.let("query", E.minimum(number, self.rows - 1), below=self.rows)
         row, exists = row_point(group, (query, self.head, E.ZERO)), number < self.rows
 
         def supply(point: P.Index) -> None:
             assert self.scoring.result is not None
             score = ir.load(self.scores, self._position(slot, point[-1]), exists)
-            site.supplied[self.scoring.result] = lambda *_: score
+            context.supplied[self.scoring.result] = lambda *_: score
 
         team = Team(size, 1, _ITEMS, common_width(group.domain[-1], 4))
-        rows = Rows(site, group, [len(group.domain) - 1], team, supply)
+        rows = Rows(context, group, [len(group.domain) - 1], team, supply)
         results = rows.reduce(row)
         if group.result is None:
             rows.store(row, exists, results)
@@ -123,12 +125,12 @@ class _Attention:
 
         def overwrite(point: P.Index, counts: Expr) -> None:
             assert group.result is not None
-            with self.site.builder.when(exists & counts):
-                value = site.evaluate(group, group.result, point, results)
-                self.site.builder.store(self.scores, self._position(slot, point[-1]), value)
+            with self.context.builder.when(exists & counts):
+                value = context.evaluate(group, group.result, point, results)
+                self.context.builder.store(self.scores, self._position(slot, point[-1]), value)
 
         rows.walk(row, overwrite)
-        self.site.builder.barrier()
+        self.context.builder.barrier()
 
     def mix(self) -> None:
         assert self.reductions.result is not None
@@ -140,14 +142,16 @@ class _Attention:
             return ir.load(self.scores, self._position(index[0], index[2]), exists)
 
         upstream = Upstream(self.reductions.result, at, 1)
-        self._product(Operands(self.site, self.mixing[0].anchors[0], upstream), self.site.store)
+        self._product(
+            Operands(self.context, self.mixing[0].anchors[0], upstream), self.context.store
+        )
 
 
-def emit_attention(site: Site) -> None:
-    kernel = _Attention(site)
+def emit_attention(context: KernelContext) -> None:
+    kernel = _Attention(context)
     kernel.score()
     kernel.reduce()
     if kernel.mixing:
         kernel.mix()
     comment = f"scores of {shape_text(kernel.reductions.domain)}, {kernel.queries} rows a group"
-    site.launch("attention" if kernel.mixing else "matmul_rows", comment, kernel.grid, [_ITEMS])
+    context.launch("attention" if kernel.mixing else "matmul_rows", comment, kernel.grid, [_ITEMS])

@@ -12,6 +12,7 @@ from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
 from edgefuse.options import Options
 from edgefuse.target import Target
+from edgefuse.templates.context import KernelContext
 from edgefuse.templates.gpu.arithmetic import choose_arithmetic
 from edgefuse.templates.gpu.grid import chosen, place_group
 from edgefuse.templates.gpu.operands import Operands, Upstream, piece_of
@@ -19,25 +20,24 @@ from edgefuse.templates.gpu.product import Product
 from edgefuse.templates.gpu.tiles import Problem, cycles, ranked
 from edgefuse.templates.gpu.windows import Windows, is_depthwise
 from edgefuse.templates.links import feeds_input
-from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import shape_text
 
 _MOST_TAPS = 25
 
 
-def emit_contraction(site: Site) -> None:
-    group = site.group
-    upstream = None if group.upstream is None else _depthwise(site, group.upstream)
-    operands = Operands(site, group.anchors[0], upstream)
+def emit_contraction(context: KernelContext) -> None:
+    group = context.group
+    upstream = None if group.upstream is None else _depthwise(context, group.upstream)
+    operands = Operands(context, group.anchors[0], upstream)
     problem = operands.problem()
-    tile = chosen(site, ranked(problem, site.target))
+    tile = chosen(context, ranked(problem, context.target))
     down, across = E.ceil_div(operands.rows, tile.rows), E.ceil_div(operands.columns, tile.columns)
-    (batch, row, column), grid = place_group(site, (operands.groups, down, across))
-    Product(operands, tile).compute(batch, row, column, site.store, first=True)
+    (batch, row, column), grid = place_group(context, (operands.groups, down, across))
+    Product(operands, tile).compute(batch, row, column, context.store, first=True)
     name = "conv" if operands.op.window.size else "gemv" if problem.rows == 1 else "matmul"
     sizes = f"{shape_text(operands.x.shape)} by {shape_text(operands.w.shape)}"
     comment = f"{name} of {sizes}\n{operands.arithmetic.name}, {tile}"
-    site.launch(f"depthwise_{name}" if upstream else name, comment, grid, [tile.items])
+    context.launch(f"depthwise_{name}" if upstream else name, comment, grid, [tile.items])
 
 
 def _depthwise_point(index: P.Index) -> P.Index:
@@ -45,15 +45,15 @@ def _depthwise_point(index: P.Index) -> P.Index:
     return (*index[:-2], index[-1], E.ZERO)
 
 
-def _depthwise(site: Site, group: Group) -> Upstream:
+def _depthwise(context: KernelContext, group: Group) -> Upstream:
     (anchor,), result = group.anchors, group.result
     assert result is not None
-    windows = Windows(site, anchor)
+    windows = Windows(context, anchor)
 
     def at(index: P.Index) -> Expr:
         point = _depthwise_point(index)
         (total,) = windows.compute(point[:-1])
-        return site.evaluate(group, result, point, {anchor.output: total})
+        return context.evaluate(group, result, point, {anchor.output: total})
 
     return Upstream(result, at, math.prod(windows.window.size), _work(anchor))
 

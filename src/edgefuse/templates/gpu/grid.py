@@ -10,24 +10,28 @@ from edgefuse import expr as E
 from edgefuse.expr import Dim, Expr
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
-from edgefuse.templates.site import Site
+from edgefuse.templates.context import KernelContext
 
 T = TypeVar("T")
 
 
-def unrolled(site: Site, stem: str, count: int, most: int = 256) -> AbstractContextManager[Expr]:
+def unrolled(
+    context: KernelContext, stem: str, count: int, most: int = 256
+) -> AbstractContextManager[Expr]:
     """A loop for the driver to unroll. One that runs on a processor would only build slowly."""
-    return site.builder.loop(stem, count, unroll=min(count, most) * (site.target.busy_items > 1))
+    return context.builder.loop(
+        stem, count, unroll=min(count, most) * (context.target.busy_items > 1)
+    )
 
 
-def place_group(site: Site, shape: Sequence[Dim]) -> tuple[P.Index, list[Expr]]:
+def place_group(context: KernelContext, shape: Sequence[Dim]) -> tuple[P.Index, list[Expr]]:
     """The work-group's index in `shape`, and the grid. Only a grid's first axis may be long."""
     count = E.as_expr(E.volume(shape))
     index = E.unflatten(ir.group_id(0, count), E.exprs(shape))
     pairs = zip(index, shape, strict=True)
-    return tuple(site.builder.let("tile", at, below=n) for at, n in pairs), [count]
+    return tuple(context.builder.let("tile", at, below=n) for at, n in pairs), [count]
 
 
-def chosen(site: Site, ways: Sequence[T]) -> T:
+def chosen(context: KernelContext, candidates: Sequence[T]) -> T:
     """The way that the tuner picked; by default, and if there are too few, the first."""
-    return ways[site.choice if site.choice < len(ways) else 0]
+    return candidates[context.choice if context.choice < len(candidates) else 0]

@@ -20,10 +20,10 @@ from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.reference import fold
 from edgefuse.templates.constants import is_expanded
+from edgefuse.templates.context import KernelContext
 from edgefuse.templates.generic import window_taps
 from edgefuse.templates.gpu.arithmetic import MMA_TF32, as_half, choose_arithmetic, signed_zero
 from edgefuse.templates.gpu.tiles import Problem
-from edgefuse.templates.site import Site
 
 _TF32_NUDGE = 1 + 0.72 * 2.0**-11
 """Tensor cores cut a float short. Growing it first by half a step, on average, rounds it."""
@@ -58,9 +58,11 @@ def _narrowed(x: Expr, dtype: DType) -> Expr:
 
 
 class Operands:
-    def __init__(self, site: Site, node: Node, upstream: Upstream | None = None) -> None:
+    def __init__(
+        self, context: KernelContext, node: Node, upstream: Upstream | None = None
+    ) -> None:
         assert isinstance(node.op, P.Contract)
-        self.site, self.node, self.op, self.upstream = site, node, node.op, upstream
+        self.context, self.node, self.op, self.upstream = context, node, node.op, upstream
         self.x, self.w = node.inputs
         self.groups, self.columns = self.w.shape[:2]
         self.rows = E.volume(node.output.shape[:-2])
@@ -75,12 +77,14 @@ class Operands:
             w_halves = self._is_half(self._sample(self.w, -1))
         else:
             w_halves = self.data.dtype == np.float16
-        x_halves = site.options.precision == "fp16" if x_sample is None else self._is_half(x_sample)
+        x_halves = (
+            context.options.precision == "fp16" if x_sample is None else self._is_half(x_sample)
+        )
         self.arithmetic = choose_arithmetic(
             node,
             E.hint(self.rows),
-            site.target,
-            site.options,
+            context.target,
+            context.options,
             halves=x_halves and w_halves,
             packs=self.data is not None,
         )
@@ -102,7 +106,7 @@ class Operands:
         self._loads = self._count_loads(x_sample)
 
     def _known_weights(self) -> Array | None:
-        w, options = self.w, self.site.options
+        w, options = self.w, self.context.options
         if not w.is_constant:
             return None
         if not is_expanded(w):
@@ -119,13 +123,13 @@ class Operands:
         index = list(P.axes_of(value.shape))
         if isinstance(size := value.shape[axis], E.Size) or size >= 4:
             index[axis] = E.coordinate("sample", E.as_expr(size // 4)) * 4 + E.lane(4)
-        return self.site.load(value, index)
+        return self.context.load(value, index)
 
     def _is_half(self, x: Expr) -> bool:
         if x.op == "cast" and x.args[0].dtype is F16:
             return True
         kinds = {load.dtype for load in ir.loads(x)}
-        return self.site.options.precision == "fp16" and F32 not in kinds and bool(kinds)
+        return self.context.options.precision == "fp16" and F32 not in kinds and bool(kinds)
 
     def _count_loads(self, sample: Expr | None) -> int:
         pieces = self.arithmetic.chunk // self.piece
@@ -141,7 +145,7 @@ class Operands:
         groups, rows, columns, chunks = E.hints((self.groups, self.rows, self.columns, self.chunks))
         copies = False
         if self._loads == 1 and self.data is not None and not self.upstream:
-            with self.site.rehearsal():
+            with self.context.dry_run():
                 row = self.locate(E.coordinate("row", E.as_expr(self.rows)))
                 group, chunk = (E.coordinate(f"n{n}", E.as_expr(size))
                                 for n, size in enumerate((self.groups, self.chunks)))  # fmt: skip
@@ -157,7 +161,7 @@ class Operands:
 
     def locate(self, row: Expr) -> P.Index:
         """A row's batch and spatial coordinates. A row past the end stands for the last."""
-        builder = self.site.builder
+        builder = self.context.builder
         row = builder.let("row", E.minimum(row, self.rows - 1), below=self.rows)
         shape = self.node.output.shape[:-2]
         place = E.unflatten(row, E.exprs(shape))
@@ -173,7 +177,7 @@ class Operands:
             valid = number < self.depth // self.piece
             if self.upstream and valid is not E.TRUE:
                 last = self.depth // self.piece
-                number = self.site.builder.let("piece", E.minimum(number, last - 1), below=last)
+                number = self.context.builder.let("piece", E.minimum(number, last - 1), below=last)
             *taps, first = E.unflatten(number, shape)
             channels = first * self.piece + E.lane(self.piece)
             if E.as_expr(self.pitch) is not E.as_expr(self.channels):
@@ -183,20 +187,20 @@ class Operands:
 
     def input_chunk(self, row: P.Index, group: Expr, chunk: Expr) -> Expr:
         """Four lanes. What lies outside the input, or past the last chunk, adds nothing."""
-        site, parts = self.site, []
+        context, parts = self.context, []
         for taps, channels, valid in self._pieces(chunk):
             place, inside = window_taps(self.op.window, self.x.shape, row, taps)
             index, valid = (*place, group, channels), inside & valid
             if self.upstream:
                 supplied = self.upstream.at(index)
-                site.supplied[self.upstream.tensor] = lambda *_, x=supplied: x
-            x = site.load(self.x, index, valid)
+                context.supplied[self.upstream.tensor] = lambda *_, x=supplied: x
+            x = context.load(self.x, index, valid)
             parts.append(self._piece(x, valid, self.op.x_zero, self.x_zero))
         return self._chunk(parts)
 
     def weight_chunks(self, group: Expr, first: Expr, count: int, chunk: Expr) -> list[Expr]:
         """Unpacked weights, for `count` columns from `first`, which is a multiple of it."""
-        builder, columns = self.site.builder, self.columns
+        builder, columns = self.context.builder, self.columns
         width = common_width(columns, count) if self.by_columns else 1
         result: list[Expr] = []
         for start in range(0, count, width):
@@ -205,13 +209,13 @@ class Operands:
             parts: list[list[Expr]] = [[] for _ in range(width)]
             for taps, channels, valid in self._pieces(chunk):
                 if width == 1:
-                    values = [self.site.load(self.w, (group, run, *taps, channels), valid)]
+                    values = [self.context.load(self.w, (group, run, *taps, channels), valid)]
                 else:
                     across, lines = run * width + E.lane(width), []
                     for n in range(self.piece):
                         one = {E.lane(self.piece): E.const(n)} if self.piece > 1 else {}
                         channel, exists = (E.substitute(x, one) for x in (channels, valid))
-                        line = self.site.load(self.w, (group, across, *taps, channel), exists)
+                        line = self.context.load(self.w, (group, across, *taps, channel), exists)
                         lines.append(_narrowed(line, self._held(self.w)))
                     values = [join([ir.shuffle(x, [n]) for x in lines]) for n in range(width)]
                 for part, value in zip(parts, values, strict=True):

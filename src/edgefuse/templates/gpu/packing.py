@@ -17,33 +17,40 @@ from edgefuse.expr import Expr
 from edgefuse.kernel import ir
 from edgefuse.templates.gpu import instructions
 from edgefuse.templates.gpu.arithmetic import MMA_TF32
+from edgefuse.templates.gpu.coordinates import ItemCoordinates
 from edgefuse.templates.gpu.operands import Operands
-from edgefuse.templates.gpu.seat import Seat
 from edgefuse.templates.gpu.tiles import STAGE_CHUNKS, Tile
 
 _TEXELS = (F16, F32, I32)
 
 
-class Weights:
-    def __init__(self, operands: Operands, tile: Tile, seat: Seat) -> None:
-        self.operands, self.tile, self.seat, self.site = operands, tile, seat, operands.site
+class TileWeights:
+    def __init__(self, operands: Operands, tile: Tile, coordinates: ItemCoordinates) -> None:
+        self.operands, self.tile, self.coordinates, self.context = (
+            operands,
+            tile,
+            coordinates,
+            operands.context,
+        )
         self._buffer: ir.Buffer | None = None
         self._sums: ir.Buffer | None = None
         if operands.data is None:
             return
         data = self._converted(operands.data)
         self._tiles = -(-data.shape[1] // tile.columns)
-        grain = STAGE_CHUNKS if tile.stages else seat.neighbours
+        grain = STAGE_CHUNKS if tile.stages else coordinates.neighbours
         self._slots = -(-E.hint(operands.chunks) // grain) * grain * tile.columns
         """Of one tile."""
-        self._buffer = self.site.constant("weights", self._packed(data), operands.w)
+        self._buffer = self.context.constant("weights", self._packed(data), operands.w)
         texels = self._slots * self._tiles * data.shape[0]
         self._is_image = (
-            tile.image and self._buffer.dtype in _TEXELS and texels <= self.site.target.max_texels
+            tile.image
+            and self._buffer.dtype in _TEXELS
+            and texels <= self.context.target.max_texels
         )
         if operands.arithmetic.is_packed and operands.x_zero:
             sums = data.reshape(*data.shape[:2], -1).sum(-1, np.int64) * -operands.x_zero
-            self._sums = self.site.constant("offsets", sums.astype(np.int32), operands.w)
+            self._sums = self.context.constant("offsets", sums.astype(np.int32), operands.w)
 
     def _converted(self, data: Array) -> Array:
         arithmetic = self.operands.arithmetic
@@ -70,7 +77,7 @@ class Weights:
             # Two columns share two slots, word about, as the instruction takes them.
             split = padded.reshape(*outer, tile.item_columns // 2, 2, chunks // 4, 4, 2, 2)
             return split.transpose(0, 4, 2, 6, 1, 5, 7, 3).copy()
-        near = self.seat.neighbours
+        near = self.coordinates.neighbours
         split = padded.reshape(*outer, tile.item_columns, chunks // near, near, 4)
         return split.transpose(0, 3, 2, 1, 4, 5).copy()
 
@@ -84,7 +91,7 @@ class Weights:
         first = (group * self._tiles + column_tile) * self._slots + number
         if self._is_image:
             inside = first - number + E.minimum(number, self._slots - 1)
-            texel = instructions.read_texel(self.site.builder, self._buffer, inside)
+            texel = instructions.read_texel(self.context.builder, self._buffer, inside)
             value = E.select(number < self._slots, texel, 0)
         else:
             value = ir.load(self._buffer, first * 4 + E.lane(4), number < self._slots)
@@ -95,9 +102,9 @@ class Weights:
 
     def columns(self, step: Expr, read: Callable[[Expr], Expr]) -> list[Expr]:
         """This work-item's chunk of each of its columns, given how to `read` a slot."""
-        tile, seat, near = self.tile, self.seat, self.seat.neighbours
-        chunk = step * tile.step_chunks + seat.chunk
-        first = chunk // near * near * tile.columns + seat.column * near + chunk % near
+        tile, coordinates, near = self.tile, self.coordinates, self.coordinates.neighbours
+        chunk = step * tile.step_chunks + coordinates.chunk
+        first = chunk // near * near * tile.columns + coordinates.column * near + chunk % near
         slots = [read(first + n * tile.column_items * near) for n in range(tile.item_columns)]
         if not (tile.is_matrix and self.is_packed):
             return slots
@@ -109,8 +116,8 @@ class Weights:
         tile = self.tile
         if self.is_packed:
             return self.columns(step, lambda number: self.slot(group, column_tile, number))
-        first = column_tile * tile.columns + self.seat.column * tile.item_columns
-        chunk = step * tile.step_chunks + self.seat.chunk
+        first = column_tile * tile.columns + self.coordinates.column * tile.item_columns
+        chunk = step * tile.step_chunks + self.coordinates.chunk
         return self.operands.weight_chunks(group, first, tile.item_columns, chunk)
 
     def correction(self, group: Expr, column: Expr, dtype: DType) -> Expr:

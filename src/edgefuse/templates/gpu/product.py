@@ -16,10 +16,10 @@ from edgefuse.expr import Expr
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.templates.gpu import instructions
+from edgefuse.templates.gpu.coordinates import item_coordinates
 from edgefuse.templates.gpu.grid import unrolled
 from edgefuse.templates.gpu.operands import Operands, common_width, join
-from edgefuse.templates.gpu.packing import Weights
-from edgefuse.templates.gpu.seat import seat_of
+from edgefuse.templates.gpu.packing import TileWeights
 from edgefuse.templates.gpu.staging import pipeline
 from edgefuse.templates.gpu.tiles import Tile
 
@@ -30,10 +30,12 @@ _ONES = 0x01010101
 
 class Product:
     def __init__(self, operands: Operands, tile: Tile) -> None:
-        self.operands, self.tile, self.site = operands, tile, operands.site
+        self.operands, self.tile, self.context = operands, tile, operands.context
         self.arithmetic = operands.arithmetic
-        self.seat = seat_of(tile, ir.item_id(0, tile.items), spread=operands.by_columns)
-        self.weights = Weights(operands, tile, self.seat)
+        self.coordinates = item_coordinates(
+            tile, ir.item_id(0, tile.items), spread=operands.by_columns
+        )
+        self.weights = TileWeights(operands, tile, self.coordinates)
         self._sums_rows = self.arithmetic.is_packed and bool(operands.w_zero)
         """The weights' zero point multiplies the sum of each row: one more column, of ones."""
         self._totals: list[list[Expr]] = []
@@ -42,7 +44,7 @@ class Product:
         self, group: Expr, row_tile: Expr, column_tile: Expr, store: Store, *, first: bool = False
     ) -> None:
         """One tile, by the whole work-group. If it is `first`, the kernel has read nothing yet."""
-        builder, tile = self.site.builder, self.tile
+        builder, tile = self.context.builder, self.tile
         span = 2 if tile.is_matrix else 1
         zero = E.const(
             0, self.arithmetic.total if self.arithmetic.is_packed else self.arithmetic.element
@@ -55,7 +57,7 @@ class Product:
             for _ in range(tile.item_rows)
         ]
         top, left = row_tile * tile.rows, column_tile * tile.columns
-        early = first and self.site.target.overlaps_launches
+        early = first and self.context.target.overlaps_launches
 
         if tile.stages:
             pipeline(self.operands, self.weights, group, top, column_tile, self._multiply, early)
@@ -72,9 +74,10 @@ class Product:
 
     def _stream(self, group: Expr, top: Expr, column_tile: Expr, early: bool) -> None:
         """Loads operands straight into registers."""
-        builder, tile, operands = self.site.builder, self.tile, self.operands
+        builder, tile, operands = self.context.builder, self.tile, self.operands
         rows = [
-            operands.locate(top + n * tile.row_items + self.seat.row) for n in range(tile.item_rows)
+            operands.locate(top + n * tile.row_items + self.coordinates.row)
+            for n in range(tile.item_rows)
         ]
         rounds = E.ceil_div(operands.chunks, tile.round_chunks)
         # Packed weights can be on their way while the kernel before this one still runs.
@@ -89,7 +92,7 @@ class Product:
             ]
             if preloads:
                 instructions.await_inputs(builder)
-            chunks = [step * tile.step_chunks + self.seat.chunk for step in steps]
+            chunks = [step * tile.step_chunks + self.coordinates.chunk for step in steps]
             inputs = [
                 [builder.let("x", operands.input_chunk(row, group, chunk)) for row in rows]
                 for chunk in chunks
@@ -99,7 +102,7 @@ class Product:
 
     def _multiply(self, xs: Sequence[Expr], ws: Sequence[Expr]) -> None:
         """One step: every row's chunk by every column's."""
-        builder, name = self.site.builder, self.arithmetic.name
+        builder, name = self.context.builder, self.arithmetic.name
         if self._sums_rows:
             ws = [*ws, *[ir.splat(E.const(_ONES, I32), 4)] * (1 + self.tile.is_matrix)]
         if not self.tile.is_matrix:
@@ -132,26 +135,31 @@ class Product:
     def _row_of(self, result: Expr) -> Expr:
         """The row of the tile that the work-item's result with this number is for."""
         span = 2 if self.tile.is_matrix else 1
-        return result // span * self.tile.row_items + self.seat.result_row + result % span
+        return result // span * self.tile.row_items + self.coordinates.result_row + result % span
 
     def _hand_over(self, finish: Callable[[Expr, Expr, Expr], None]) -> None:
         # Through an array, so that the epilogue is written once.
-        site, count, results = self.site, self.tile.item_columns, self._results()
-        held = site.builder.array("sums", results[0].dtype, len(results) * count)
-        site.builder.store(held, E.lane(len(results) * count), join(results))
+        context, count, results = self.context, self.tile.item_columns, self._results()
+        held = context.builder.array("sums", results[0].dtype, len(results) * count)
+        context.builder.store(held, E.lane(len(results) * count), join(results))
         width = common_width(self.operands.columns, count)
         with (
-            unrolled(site, "result", len(results)) as n,
-            unrolled(site, "run", count // width) as run,
+            unrolled(context, "result", len(results)) as n,
+            unrolled(context, "run", count // width) as run,
         ):
             column = run * width + E.lane(width)
             total = ir.load(held, n * count + column)
-            finish(self._row_of(n), self.seat.column * count + column, total)
+            finish(self._row_of(n), self.coordinates.column * count + column, total)
 
     def _join_slices(self, finish: Callable[[Expr, Expr, Expr], None]) -> None:
-        builder, tile, seat, results = self.site.builder, self.tile, self.seat, self._results()
+        builder, tile, coordinates, results = (
+            self.context.builder,
+            self.tile,
+            self.coordinates,
+            self._results(),
+        )
         parts = builder.array("parts", results[0].dtype, tile.slices * tile.slice_pitch, "local")
-        start = seat.slice * tile.slice_pitch + seat.column * tile.item_columns
+        start = coordinates.slice * tile.slice_pitch + coordinates.column * tile.item_columns
         for n, result in enumerate(results):
             at = start + self._row_of(E.const(n)) * tile.row_pitch
             builder.store(parts, at + E.lane(tile.item_columns), result)
@@ -159,19 +167,19 @@ class Product:
         share = max(1, tile.rows * tile.columns // tile.items)
         width = common_width(self.operands.columns, min(share, tile.item_columns, 4))
         runs = tile.rows * tile.columns // width
-        with unrolled(self.site, "turn", -(-runs // tile.items)) as turn:
+        with unrolled(self.context, "turn", -(-runs // tile.items)) as turn:
             run = turn * tile.items + ir.item_id(0, tile.items)
             with builder.when(run < runs):
                 row, first = E.unflatten(run * width, E.exprs((tile.rows, tile.columns)))
                 column = first + E.lane(width)
                 total = builder.register("sum", E.const(0, parts.dtype), width)
-                with unrolled(self.site, "slice", tile.slices, most=16) as number:
+                with unrolled(self.context, "slice", tile.slices, most=16) as number:
                     part = ir.load(parts, number * tile.slice_pitch + row * tile.row_pitch + column)
                     builder.assign(total, total + part)
                 finish(row, column, total)
 
     def _finish(self, group: Expr, row: Expr, column: Expr, total: Expr, store: Store) -> None:
-        builder, operands, width = self.site.builder, self.operands, column.lanes
+        builder, operands, width = self.context.builder, self.operands, column.lanes
         run, runs = (column - E.lane(width)) // width, operands.columns // width
         with builder.when((row < operands.rows) & (run < runs)):
             row = builder.let("row", row, below=operands.rows)

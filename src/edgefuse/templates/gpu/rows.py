@@ -12,11 +12,11 @@ from edgefuse.fusion import Group
 from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
+from edgefuse.templates.context import KernelContext
 from edgefuse.templates.gpu import instructions
 from edgefuse.templates.gpu.grid import chosen, place_group, unrolled
 from edgefuse.templates.gpu.operands import common_width
 from edgefuse.templates.rows import SUM_RUN, spans_row
-from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import shape_text, spread
 
 _HELD = 16
@@ -51,14 +51,20 @@ class Rows:
 
     def __init__(
         self,
-        site: Site,
+        context: KernelContext,
         group: Group,
         axes: Sequence[int],
         team: Team,
         prepare: Callable[[P.Index], None] = lambda point: None,
     ) -> None:
         """`prepare` is told of each point before anything is evaluated there."""
-        self.site, self.group, self.axes, self.team, self.prepare = site, group, axes, team, prepare
+        self.context, self.group, self.axes, self.team, self.prepare = (
+            context,
+            group,
+            axes,
+            team,
+            prepare,
+        )
         self.units = E.volume(group.domain[n] for n in axes) // team.lanes
         self.turns = E.ceil_div(self.units, team.size * team.parts)
         self._held: list[tuple[Expr, Expr]] = []
@@ -68,7 +74,7 @@ class Rows:
     def _unit(self, turn: Expr) -> tuple[Expr, Expr]:
         """This member's position at a turn, moved into the row, and whether it was inside."""
         unit = (turn * self.team.parts + self.team.part) * self.team.size + self.team.member
-        inside = self.site.builder.let("unit", E.minimum(unit, self.units - 1), below=self.units)
+        inside = self.context.builder.let("unit", E.minimum(unit, self.units - 1), below=self.units)
         return inside * self.team.lanes + E.lane(self.team.lanes), unit < self.units
 
     def walk(
@@ -89,7 +95,7 @@ class Rows:
                 at(*unit)
             flush()
             return
-        builder = self.site.builder
+        builder = self.context.builder
         runs = E.ceil_div(self.turns, SUM_RUN)
         with builder.loop("run", runs) as run:
             with builder.loop(
@@ -108,12 +114,12 @@ class Rows:
     def total(self, anchor: Node, row: P.Index, results: dict[Value, Expr]) -> Expr:
         """One anchor's reduction of the team's part of the row, given the earlier ones' results."""
         assert isinstance(anchor.op, P.Reduce)
-        builder, kind, (x,) = self.site.builder, anchor.op.kind, anchor.inputs
+        builder, kind, (x,) = self.context.builder, anchor.op.kind, anchor.inputs
         start, across = E.identity(kind, x.dtype), max(at.lanes for at in row)
         total, part = (builder.register(stem, start, across) for stem in ("total", "part"))
 
         def visit(point: P.Index, counts: Expr) -> None:
-            term = self.site.evaluate(self.group, x, point, results)
+            term = self.context.evaluate(self.group, x, point, results)
             if self.team.lanes > 1:
                 term = ir.fold_lanes(kind, ir.splat(term, self.team.lanes))
             builder.assign(part, E.binary(kind, part, E.select(counts, term, start)))
@@ -127,8 +133,8 @@ class Rows:
 
     def share(self, kind: str, total: Expr) -> Expr:
         """Combines the members' totals."""
-        builder, team, done = self.site.builder, self.team, 1
-        target = self.site.target
+        builder, team, done = self.context.builder, self.team, 1
+        target = self.context.target
         if target.has_shuffles and team.stride == total.lanes == 1 and total.dtype in (F32, I32):
             while done < min(team.size, target.subgroup_size):
                 other = instructions.exchange(builder, total, done)
@@ -143,20 +149,20 @@ class Rows:
             builder.barrier()
             builder.assign(total, E.identity(kind, total.dtype))
             first = item - team.member // done % count * done * team.stride
-            with unrolled(self.site, "member", count) as n:
+            with unrolled(self.context, "member", count) as n:
                 other = ir.load(shared, (first + n * done * team.stride) * lanes + E.lane(lanes))
                 builder.assign(total, E.binary(kind, total, other))
             done *= count
         return builder.let("result", total)
 
     def store(self, row: P.Index, exists: Expr, results: dict[Value, Expr]) -> None:
-        site, group = self.site, self.group
-        with site.builder.when(exists & (self.team.member + self.team.part).eq(0)):
-            site.store(row, results, lambda y: not spans_row(group, y))
+        context, group = self.context, self.group
+        with context.builder.when(exists & (self.team.member + self.team.part).eq(0)):
+            context.store(row, results, lambda y: not spans_row(group, y))
 
         def visit(point: P.Index, counts: Expr) -> None:
-            with site.builder.when(exists & counts):
-                site.store(point, results, lambda y: spans_row(group, y))
+            with context.builder.when(exists & counts):
+                context.store(point, results, lambda y: spans_row(group, y))
 
         if any(spans_row(group, y) for y in group.stored):
             self.walk(row, visit)
@@ -166,12 +172,12 @@ def _power_below(n: float) -> int:
     return 1 << max(int(n).bit_length() - 1, 0)
 
 
-def emit_rows(site: Site) -> bool:
+def emit_rows(context: KernelContext) -> bool:
     """False where one work-item to a row is best."""
-    group, target = site.group, site.target
+    group, target = context.group, context.target
     assert isinstance(group.op, P.Reduce)
     domain = group.domain
-    order = [n for n in site.storage.order(group.anchors[0].inputs[0]) if domain[n] != 1]
+    order = [n for n in context.storage.order(group.anchors[0].inputs[0]) if domain[n] != 1]
     axes, kept = ([n for n in order if (n in group.op.axes) == side] for side in (True, False))
     along = order[-1] in axes
     width = common_width(domain[order[-1]], 4)
@@ -195,10 +201,10 @@ def emit_rows(site: Site) -> bool:
     parts = min(wanted // (E.hint(rows) * size), units // (size * _FEWEST_TURNS), size)
     if parts < _FEWEST_PARTS or units < size * _FEWEST_TURNS * _FEWEST_PARTS * 2:
         sizes = (size // 2, size * 2, size // 4, size * 4, size // 8)
-        size, parts = chosen(site, [size, *(n for n in sizes if 2 <= n <= limit)]), 1
+        size, parts = chosen(context, [size, *(n for n in sizes if 2 <= n <= limit)]), 1
     items = max(size * side, min(64, most))
     team = Team(size, 1 if along else items // size, items, lanes, parts)
-    _Kernels(site, axes, kept, team, across).emit()
+    _Kernels(context, axes, kept, team, across).emit()
     return True
 
 
@@ -206,27 +212,33 @@ class _Kernels:
     """One kernel or, for rows in several parts, one for each reduction and then one that stores."""
 
     def __init__(
-        self, site: Site, axes: list[int], kept: list[int], team: Team, across: int
+        self, context: KernelContext, axes: list[int], kept: list[int], team: Team, across: int
     ) -> None:
-        self.site, self.axes, self.kept, self.team, self.across = site, axes, kept, team, across
-        self.rows = E.volume(site.group.domain[n] for n in kept) // across
+        self.context, self.axes, self.kept, self.team, self.across = (
+            context,
+            axes,
+            kept,
+            team,
+            across,
+        )
+        self.rows = E.volume(context.group.domain[n] for n in kept) // across
         self.partials: dict[Node, ir.Buffer] = {}
 
     def emit(self) -> None:
         if self.team.parts > 1:
-            for anchor in self.site.group.anchors:
+            for anchor in self.context.group.anchors:
                 self._kernel(anchor)
         self._kernel(None)
 
     def _kernel(self, pending: Node | None) -> None:
-        site, team, rows, across = self.site, self.team, self.rows, self.across
-        domain, count = site.group.domain, team.items // team.size
-        (first, part), grid = place_group(site, (E.ceil_div(rows, count), team.parts))
+        context, team, rows, across = self.context, self.team, self.rows, self.across
+        domain, count = context.group.domain, team.items // team.size
+        (first, part), grid = place_group(context, (E.ceil_div(rows, count), team.parts))
         item = ir.item_id(0, team.items)
         number = first * count + (item // team.size if team.stride == 1 else item % count)
-        inside = site.builder.let("row", E.minimum(number, rows - 1), below=rows)
+        inside = context.builder.let("row", E.minimum(number, rows - 1), below=rows)
         row = spread([E.ZERO] * len(domain), self.kept, inside * across + E.lane(across), domain)
-        template = Rows(site, site.group, self.axes, replace(team, part=part))
+        template = Rows(context, context.group, self.axes, replace(team, part=part))
 
         def place(part: Expr) -> Expr:
             return (part * rows + inside) * across + E.lane(across)
@@ -236,14 +248,16 @@ class _Kernels:
             assert isinstance(anchor.op, P.Reduce)
             has_one, start = team.member < team.parts, E.identity(anchor.op.kind, partials.dtype)
             partial = E.select(has_one, ir.load(partials, place(team.member), has_one), start)
-            total = site.builder.register("total", partial, across)
+            total = context.builder.register("total", partial, across)
             results[anchor.output] = template.share(anchor.op.kind, total)
         if pending is None:
             template.store(row, number < rows, results)
         else:
             total = template.total(pending, row, results)
-            self.partials[pending] = site.scratch("parts", total.dtype, team.parts * rows * across)
-            with site.builder.when((number < rows) & team.member.eq(0)):
-                site.builder.store(self.partials[pending], place(part), total)
+            self.partials[pending] = context.scratch(
+                "parts", total.dtype, team.parts * rows * across
+            )
+            with context.builder.when((number < rows) & team.member.eq(0)):
+                context.builder.store(self.partials[pending], place(part), total)
         comment = f"rows of {shape_text(domain)}, {team.size * team.parts} work-items each"
-        site.launch("rows", comment, grid, [team.items])
+        context.launch("rows", comment, grid, [team.items])

@@ -15,7 +15,7 @@ from edgefuse.kernel import ir
 from edgefuse.templates.gpu import instructions
 from edgefuse.templates.gpu.grid import unrolled
 from edgefuse.templates.gpu.operands import Operands, as_copy
-from edgefuse.templates.gpu.packing import Weights
+from edgefuse.templates.gpu.packing import TileWeights
 from edgefuse.templates.gpu.tiles import STAGE_CHUNKS
 
 Multiply = Callable[[Sequence[Expr], Sequence[Expr]], None]
@@ -25,7 +25,7 @@ _Move = tuple[Expr, Expr, Expr]
 
 def pipeline(
     operands: Operands,
-    weights: Weights,
+    weights: TileWeights,
     group: Expr,
     top: Expr,
     column_tile: Expr,
@@ -35,8 +35,8 @@ def pipeline(
     """Calls `multiply` with this work-item's chunks at every step."""
     stages = _Stages(operands, weights, group, top, column_tile)
     if early:
-        instructions.await_inputs(operands.site.builder)
-    if operands.problem().copies and operands.site.target.has_async_copies:
+        instructions.await_inputs(operands.context.builder)
+    if operands.problem().copies and operands.context.target.has_async_copies:
         stages.by_copies(multiply)
     else:
         stages.by_registers(multiply)
@@ -46,10 +46,10 @@ class _Stages:
     """A stage holds the chunks of each row in turn, and then the weights' slots."""
 
     def __init__(
-        self, operands: Operands, weights: Weights, group: Expr, top: Expr, column_tile: Expr
+        self, operands: Operands, weights: TileWeights, group: Expr, top: Expr, column_tile: Expr
     ) -> None:
         self.operands, self.weights, self.tile = operands, weights, weights.tile
-        self.builder, self.group, self.column_tile = operands.site.builder, group, column_tile
+        self.builder, self.group, self.column_tile = operands.context.builder, group, column_tile
         tile, arithmetic = self.tile, operands.arithmetic
         self.item = ir.item_id(0, tile.items)
         self.rounds = E.ceil_div(operands.chunks, STAGE_CHUNKS)
@@ -82,7 +82,7 @@ class _Stages:
 
     def _unpacked(self, slot: Expr) -> Expr:
         """Where a chunk goes that is number `slot` when each column's come in turn."""
-        tile, near = self.tile, self.weights.seat.neighbours
+        tile, near = self.tile, self.weights.coordinates.neighbours
         shape = (tile.column_items, tile.item_columns, STAGE_CHUNKS // near, near)
         run, column, outer, inner = E.unflatten(slot, E.exprs(shape))
         return (outer * tile.columns + column * tile.column_items + run) * near + inner
@@ -91,15 +91,15 @@ class _Stages:
         return (round_ % self.tile.stages * self.size + slot) * 4
 
     def _consume(self, round_: Expr, multiply: Multiply) -> None:
-        builder, tile, seat = self.builder, self.tile, self.weights.seat
+        builder, tile, coordinates = self.builder, self.tile, self.weights.coordinates
 
         def read(slot: Expr) -> Expr:
             return builder.let("v", ir.load(self.local, self._position(round_, slot) + E.lane(4)))
 
-        with unrolled(self.operands.site, "step", STAGE_CHUNKS // tile.step_chunks) as step:
+        with unrolled(self.operands.context, "step", STAGE_CHUNKS // tile.step_chunks) as step:
             ws = self.weights.columns(step, lambda slot: read(self.split + slot))
-            rows = [n * tile.row_items + seat.row for n in range(tile.item_rows)]
-            multiply([read(row * STAGE_CHUNKS + step + seat.chunk) for row in rows], ws)
+            rows = [n * tile.row_items + coordinates.row for n in range(tile.item_rows)]
+            multiply([read(row * STAGE_CHUNKS + step + coordinates.chunk) for row in rows], ws)
 
     def by_registers(self, multiply: Multiply) -> None:
         builder = self.builder

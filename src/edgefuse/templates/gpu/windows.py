@@ -14,10 +14,10 @@ from edgefuse.graph import Node
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.reference import fold
+from edgefuse.templates.context import KernelContext
 from edgefuse.templates.generic import window_taps
 from edgefuse.templates.gpu.grid import chosen, unrolled
 from edgefuse.templates.gpu.operands import common_width
-from edgefuse.templates.site import Site
 from edgefuse.templates.sweep import sweep
 
 _WIDEST = 7
@@ -33,9 +33,9 @@ def is_depthwise(node: Node) -> bool:
 
 
 class Windows:
-    def __init__(self, site: Site, node: Node) -> None:
+    def __init__(self, context: KernelContext, node: Node) -> None:
         assert isinstance(node.op, P.Contract | P.Pool)
-        self.site, self.node, self.op, self.window = site, node, node.op, node.op.window
+        self.context, self.node, self.op, self.window = context, node, node.op, node.op.window
         self.kind = node.op.kind if isinstance(node.op, P.Pool) else "add"
         self.tail = (E.ZERO,) * isinstance(node.op, P.Contract)
         """What follows the channel in an index."""
@@ -43,51 +43,51 @@ class Windows:
         self._packed: ir.Buffer | None = None
         if self.tail and node.inputs[1].is_constant:
             data = fold(node.inputs[1]).reshape(E.hint(self.shape[-1]), -1)
-            self._packed = site.constant("weights", np.ascontiguousarray(data.T), node.inputs[1])
+            self._packed = context.constant("weights", np.ascontiguousarray(data.T), node.inputs[1])
 
     def compute(self, point: P.Index, run: int = 1) -> list[Expr]:
         """The results at `point`, whose channel may have lanes, and at the positions after it."""
-        site, size, dtype = self.site, self.window.size, self.node.output.dtype
+        context, size, dtype = self.context, self.window.size, self.node.output.dtype
         start, lanes = E.identity(self.kind, dtype), point[-1].lanes
-        totals = [site.builder.register("total", start, lanes) for _ in range(run)]
+        totals = [context.builder.register("total", start, lanes) for _ in range(run)]
         written = size[-1] if size[-1] <= _WIDEST else 1
         with ExitStack() as loops:
             *outer, last = (
-                loops.enter_context(unrolled(site, "tap", n, _WIDEST))
+                loops.enter_context(unrolled(context, "tap", n, _WIDEST))
                 for n in (*size[:-1], size[-1] // written)
             )
             for n, total in enumerate(totals):
                 at, value = (*point[:-2], point[-2] + n, point[-1]), total
                 for tap in range(written):
                     value = self._add(value, at, (*outer, last + tap))
-                site.builder.assign(total, value)
+                context.builder.assign(total, value)
         return totals
 
     def _add(self, total: Expr, point: P.Index, taps: P.Index) -> Expr:
-        site, op, x, channel = self.site, self.op, self.node.inputs[0], point[-1]
+        context, op, x, channel = self.context, self.op, self.node.inputs[0], point[-1]
         place, valid = window_taps(self.window, x.shape, point, taps)
         index = (*place, channel, *self.tail)
         if isinstance(op, P.Pool):
             fill = E.identity(self.kind, total.dtype).value
-            return E.binary(self.kind, total, site.load_padded(x, index, valid, fill))
+            return E.binary(self.kind, total, context.load_padded(x, index, valid, fill))
         if self._packed is None:
-            w = site.load(self.node.inputs[1], (channel, E.ZERO, *taps, E.ZERO))
+            w = context.load(self.node.inputs[1], (channel, E.ZERO, *taps, E.ZERO))
         else:
             tap = E.flatten(taps, E.exprs(self.window.size))
             w = ir.load(self._packed, tap * self.shape[-1] + channel)
         if op.x_zero:
-            a = E.select(valid, site.load(x, index, valid).cast(total.dtype) - op.x_zero, 0)
+            a = E.select(valid, context.load(x, index, valid).cast(total.dtype) - op.x_zero, 0)
         else:
-            a = site.load_padded(x, index, valid).cast(total.dtype)
+            a = context.load_padded(x, index, valid).cast(total.dtype)
         return E.fma(a, w.cast(total.dtype) - op.w_zero, total)
 
 
-def _ways(site: Site, windows: Windows) -> list[tuple[int, int]]:
+def _candidates(context: KernelContext, windows: Windows) -> list[tuple[int, int]]:
     """Lanes and runs, from the largest that still leave the device enough work-items."""
-    target, shape = site.target, windows.shape
+    target, shape = context.target, windows.shape
     if target.busy_items == 1:
         return [(common_width(shape[-1], 4), 1)]
-    narrow = site.options.precision == "fp16" and target.fast_local_memory
+    narrow = context.options.precision == "fp16" and target.fast_local_memory
     widths = {common_width(shape[-1], most) for most in (2, 4, 4 + 4 * narrow)}
     overlaps = windows.window.stride[-1] < windows.window.size[-1] <= _WIDEST
     runs = [n for n in (1, 2, 4) if n == 1 or (overlaps and n <= E.hint(shape[-2]))]
@@ -100,21 +100,21 @@ def _ways(site: Site, windows: Windows) -> list[tuple[int, int]]:
     return sorted(((lanes, run) for lanes in widths for run in runs), key=misfit)
 
 
-def emit_windows(site: Site, node: Node) -> None:
-    windows = Windows(site, node)
-    lanes, run = chosen(site, _ways(site, windows))
+def emit_windows(context: KernelContext, node: Node) -> None:
+    windows = Windows(context, node)
+    lanes, run = chosen(context, _candidates(context, windows))
     *outer, width, channels = windows.shape
 
     def body(item: P.Index) -> None:
         extents = (*outer, E.ceil_div(width, run), channels // lanes)
         *line, first, vector = (
-            site.builder.let("at", at, below=n) for at, n in zip(item, extents, strict=True)
+            context.builder.let("at", at, below=n) for at, n in zip(item, extents, strict=True)
         )
         channel = vector * lanes + E.lane(lanes)
         for n, total in enumerate(windows.compute((*line, first * run, channel), run)):
-            with site.builder.when(first * run + n < width):
-                at = site.builder.let("at", first * run + n, below=width)
-                site.store((*line, at, channel, *windows.tail), total)
+            with context.builder.when(first * run + n < width):
+                at = context.builder.let("at", first * run + n, below=width)
+                context.store((*line, at, channel, *windows.tail), total)
 
     name = "depthwise" if windows.tail else "pool"
-    sweep(site, name, (*outer, E.ceil_div(width, run), channels // lanes), body)
+    sweep(context, name, (*outer, E.ceil_div(width, run), channels // lanes), body)

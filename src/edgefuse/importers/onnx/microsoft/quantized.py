@@ -176,13 +176,13 @@ def dynamic_matmul(
     return real_product(integers.quantize_by_range(a), quantized(b, b_scale, b_zero, -1), bias)
 
 
-def _quantized_weights(w: Value, scale: Value, zero: Value) -> recurrent.Weights:
+def _quantized_weights(w: Value, scale: Value, zero: Value) -> recurrent.GateMatrices:
     def multiply(x: Value, direction: int, rows: slice) -> Value:
         matrix, *parameters = (ops.unstack(part, 0)[direction] for part in (w, scale, zero))
         y = dynamic_matmul(x, matrix, parameters[0], parameters[1], None)
         return ops.slice_axis(y, -1, rows.start, rows.stop)
 
-    return recurrent.Weights(ops.move_axis(w, -1, 1).shape, multiply)
+    return recurrent.GateMatrices(ops.move_axis(w, -1, 1).shape, multiply)
 
 
 @operator("DynamicQuantizeLSTM", domain=MICROSOFT, attributes_of=recurrent.layer)

@@ -39,7 +39,7 @@ class Direction:
     """The parameters of one direction of a layer."""
 
     number: int
-    recurrent: Weights
+    recurrent: GateMatrices
     input_bias: Value
     state_bias: Value
     activations: Sequence[Activation]
@@ -53,7 +53,7 @@ class Direction:
 
 
 @dataclass(frozen=True)
-class Weights:
+class GateMatrices:
     """A layer's matrices, of shape `(directions, gates * hidden, inputs)`."""
 
     shape: Shape
@@ -61,12 +61,12 @@ class Weights:
     """`x` times the transpose of some rows of one direction's matrix."""
 
 
-def float_weights(w: Value) -> Weights:
+def float_weights(w: Value) -> GateMatrices:
     def multiply(x: Value, direction: int, rows: slice) -> Value:
         matrix = ops.strided_slice(ops.unstack(ops.widened(w), 0)[direction], [rows])
         return ops.matmul(x, ops.transpose(matrix))
 
-    return Weights(w.shape, multiply)
+    return GateMatrices(w.shape, multiply)
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,8 @@ _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, Tr
 def layer(
     kind: _Kind,
     x: Value,
-    w: Weights,
-    r: Weights,
+    w: GateMatrices,
+    r: GateMatrices,
     bias: Value | None,
     lengths: Value | None,
     initial: Sequence[Value | None],

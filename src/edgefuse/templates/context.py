@@ -47,7 +47,7 @@ _HUGE = 1 << 30
 """Bytes or elements from which a GPU needs 64-bit indices."""
 
 
-class Site:
+class KernelContext:
     def __init__(
         self,
         group: Group,
@@ -157,7 +157,7 @@ class Site:
         return buffer
 
     @contextmanager
-    def rehearsal(self) -> Iterator[Builder]:
+    def dry_run(self) -> Iterator[Builder]:
         """Lets a template write statements only to look at them."""
         real, self.builder = self.builder, Builder()
         try:
@@ -211,9 +211,9 @@ class _Reader:
     """Builds the expressions for one point of a group's domain."""
 
     def __init__(
-        self, site: Site, group: Group, point: P.Index, results: Mapping[Value, Expr]
+        self, context: KernelContext, group: Group, point: P.Index, results: Mapping[Value, Expr]
     ) -> None:
-        self._site, self._group = site, group
+        self._context, self._group = context, group
         self._members = group.members if len(point) == len(group.domain) else {}
         self._known: dict[object, Expr] = dict(results.items())
         self._point = P.bind_axes(group.domain, point) if point else {}
@@ -242,16 +242,16 @@ class _Reader:
         return element(value.node, index, E.TRUE, self.load)
 
     def _other(self, value: Value, index: P.Index, valid: Expr) -> Expr:
-        site = self._site
-        if value in site.supplied:
-            return site.supplied[value](value, index, valid)
+        context = self._context
+        if value in context.supplied:
+            return context.supplied[value](value, index, valid)
         if valid is E.FALSE or E.as_expr(value.size) is E.ZERO:
             return E.const(0, value.dtype)
         if value.is_constant and not is_expanded(value):
             if value.size == 1 and not value.dtype.is_narrow:
                 return E.const(fold(value).item(), value.dtype)
-        elif value not in site.storage.fused.in_memory:
+        elif value not in context.storage.fused.in_memory:
             assert value.node is not None
             return element(value.node, index, valid, self.load)
-        buffer, position = site.address(value, index)
+        buffer, position = context.address(value, index)
         return ir.load(buffer, position, valid).cast(value.dtype)

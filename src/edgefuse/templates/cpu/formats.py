@@ -20,7 +20,7 @@ Dot = Literal["s8s8", "u8s8", "s16s16"]
 
 
 @dataclass(frozen=True)
-class Form:
+class OperandFormat:
     """Operands are held as `x - x_shift` and `w - w_shift`, `pack` of them to a lane.
 
     `x_zero` and `w_zero` are the zero points that remain. With `n` terms, the wanted sum is
@@ -54,7 +54,7 @@ class Form:
         return shifted.astype(self.w_type.numpy, copy=False)
 
     def start(self, weights: Array, bias: Array | None) -> Array | None:
-        """What the sums start from, for `weights (G, M, ...)` in this form."""
+        """What the sums start from, for `weights (G, M, ...)` in this format."""
         if not self.x_zero:
             return bias
         terms = weights.reshape(*weights.shape[:2], -1)
@@ -83,11 +83,11 @@ def _fits(low: int, high: int, zero: int, dtype: DType) -> bool:
     return bool(dtype.lowest <= low - zero and high - zero <= dtype.highest)
 
 
-def choose_form(layer: Layer, target: Target, *, packed: bool) -> Form:
+def choose_format(layer: Layer, target: Target, *, packed: bool) -> OperandFormat:
     """`packed` says that the weights are constants, laid out before the run."""
     op, total = layer.op, layer.dtype
     if not isinstance(op, P.Contract) or total.is_float:
-        return Form(total, total, total)
+        return OperandFormat(total, total, total)
     x, w = layer.x.dtype, layer.w.dtype
     low, high = int(w.lowest), int(w.highest)
     if packed:
@@ -103,10 +103,10 @@ def choose_form(layer: Layer, target: Target, *, packed: bool) -> Form:
             zeros = op.x_zero - x_shift, op.w_zero - w_shift
             paired = target.has_feature("i8mm") and not layer.is_depthwise
             dot: Dot = "u8s8" if unsigned else "s8s8"
-            return Form(total, x_type, I8, dot, x_shift, w_shift, *zeros, paired)
+            return OperandFormat(total, x_type, I8, dot, x_shift, w_shift, *zeros, paired)
     short = _fits(int(x.lowest), int(x.highest), op.x_zero, I16) and _fits(
         low, high, op.w_zero, I16
     )
     held = I16 if short and total.bits >= 16 else total
     pairs = short and packed and total is I32 and target.has_feature("sse2")
-    return Form(total, held, held, "s16s16" if pairs else None, op.x_zero, op.w_zero)
+    return OperandFormat(total, held, held, "s16s16" if pairs else None, op.x_zero, op.w_zero)

@@ -10,7 +10,7 @@ from edgefuse.templates.gpu.tiles import Tile
 
 
 @dataclass(frozen=True)
-class Seat:
+class ItemCoordinates:
     row: Expr
     """Below `row_items`: the first row that it loads."""
     column: Expr
@@ -24,13 +24,15 @@ class Seat:
     """How many work-items in a row take consecutive chunks."""
 
 
-def seat_of(tile: Tile, item: Expr, *, spread: bool) -> Seat:
+def item_coordinates(tile: Tile, item: Expr, *, spread: bool) -> ItemCoordinates:
     """Neighbours share out a run of chunks, unless it is better to `spread` them over columns."""
     if tile.is_matrix:
         shape = (tile.slices, tile.row_items // 8, tile.column_items // 8, 8, 4)
         part, down, across, g, t = E.unflatten(item, E.exprs(shape))
-        return Seat(down * 8 + g, across * 8 + g, part, part * 4 + t, down * 8 + 2 * t, 4)
+        return ItemCoordinates(
+            down * 8 + g, across * 8 + g, part, part * 4 + t, down * 8 + 2 * t, 4
+        )
     neighbours = 1 if spread else tile.slices
     extents = (tile.slices // neighbours, tile.row_items, tile.column_items, neighbours)
     outer, row, column, inner = E.unflatten(item, E.exprs(extents))
-    return Seat(row, column, outer + inner, outer + inner, row, neighbours)
+    return ItemCoordinates(row, column, outer + inner, outer + inner, row, neighbours)

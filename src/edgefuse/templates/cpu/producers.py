@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 from edgefuse import expr as E
 from edgefuse.expr import Expr
-from edgefuse.templates.cpu.forms import choose_form
+from edgefuse.templates.context import KernelContext
+from edgefuse.templates.cpu.formats import choose_format
 from edgefuse.templates.cpu.layer import Layer, Sink
 from edgefuse.templates.cpu.rings import Ring
-from edgefuse.templates.site import Site
 
 
 @dataclass(frozen=True)
-class Division:
-    """How a stage's work is cut up."""
+class WorkSplit:
+    """How a producer's work is cut up."""
 
     rows: int
     """At a time."""
@@ -24,17 +24,17 @@ class Division:
     tasks: int
 
 
-class Stage(ABC):
+class RowProducer(ABC):
     """One layer of a band."""
 
-    def __init__(self, site: Site, layer: Layer, division: Division, first: bool) -> None:
-        self.site, self.layer, self.rows, self.parts = site, layer, division.rows, division.parts
-        self.form, self.part = choose_form(layer, site.target, packed=True), E.ZERO
-        self.lanes = site.target.lanes
+    def __init__(self, context: KernelContext, layer: Layer, split: WorkSplit, first: bool) -> None:
+        self.context, self.layer, self.rows, self.parts = context, layer, split.rows, split.parts
+        self.format, self.part = choose_format(layer, context.target, packed=True), E.ZERO
+        self.lanes = context.target.lanes
         self.ring = None
         if not (first and self._reads_in_place()):
             self.ring = Ring(
-                site, layer, self.form, self.rows, self._channels(), division.tasks, first
+                context, layer, self.format, self.rows, self._channels(), split.tasks, first
             )
 
     def _reads_in_place(self) -> bool:
