@@ -53,6 +53,11 @@ def is_contiguous(load: Expr) -> bool:
     return line is not None and line[1] in (0, 1)
 
 
+def is_dense(x: Expr) -> bool:
+    """Whether each vector that `x` loads is one stretch of memory."""
+    return all(map(is_contiguous, loads(x)))
+
+
 def splat(x: Expr, lanes: int) -> Expr:
     """`x` in every lane. Operations do this themselves to a scalar that meets a vector."""
     return (

@@ -1,9 +1,22 @@
-"""Plain loop nests that run any group, correctly, on any target."""
+"""Plain loop nests that run any group, correctly, on any target.
+
+Before, each node of `y = relu(a * b + c)` is a loop with a tensor of its own:
+
+    for i: t[i] = a[i] * b[i]
+    for i: u[i] = t[i] + c[i]
+    for i: y[i] = max(u[i], 0)
+
+After, the group is one loop, in the order that `y` lies in memory:
+
+    for i: y[i] = max(a[i] * b[i] + c[i], 0)
+
+An anchor, such as a convolution, a scan or a scatter, adds its own loops inside that one, just as
+its definition reads.
+"""
 
 from __future__ import annotations
 
 from edgefuse import expr as E
-from edgefuse.expr import Expr
 from edgefuse.fusion.inlining import operations
 from edgefuse.graph import Node
 from edgefuse.graph import primitives as P
@@ -11,6 +24,7 @@ from edgefuse.graph.elements import bindings
 from edgefuse.kernel import ir
 from edgefuse.operators import with_axis
 from edgefuse.templates.context import KernelContext
+from edgefuse.templates.layer import Layer
 from edgefuse.templates.rows import emit_rows
 from edgefuse.templates.sort import emit_sort
 from edgefuse.templates.sweep import sweep
@@ -23,7 +37,7 @@ def emit(context: KernelContext) -> None:
         case P.Reduce():
             emit_rows(context)
         case P.Contract() | P.Pool():
-            _windows(context, context.group.anchors[0])
+            _windows(context, Layer(context.group))
         case P.Scan():
             _scan(context, context.group.anchors[0])
         case P.Scatter():
@@ -48,44 +62,29 @@ def _elementwise(context: KernelContext) -> None:
     )
 
 
-def window_taps(
-    window: P.Window, x_shape: E.Shape, point: P.Index, taps: P.Index
-) -> tuple[P.Index, Expr]:
-    """The input's batch and spatial coordinates under `taps`, and whether they are inside it."""
-    places = [window.position(n, point[1 + n], tap) for n, tap in enumerate(taps)]
-    valid = E.TRUE
-    for place, extent in zip(places, x_shape[1:], strict=False):
-        valid &= (place >= 0) & (place < extent)
-    return (point[0], *places), valid
-
-
-def _windows(context: KernelContext, node: Node) -> None:
-    op, x, dtype = node.op, node.inputs[0], node.output.dtype
-    assert isinstance(op, P.Contract | P.Pool)
-    kind = op.kind if isinstance(op, P.Pool) else "add"
-    depth = 1 if isinstance(op, P.Pool) else x.shape[-1]
+def _windows(context: KernelContext, layer: Layer) -> None:
+    x, kind, dtype = layer.x, layer.kind, layer.dtype
 
     def body(point: P.Index) -> None:
         builder = context.builder
         total = builder.register("total", E.identity(kind, dtype))
-        with builder.loops("tap", op.window.size) as taps:
-            place, valid = window_taps(op.window, x.shape, point, taps)
-            with builder.when(valid), builder.loop("channel", depth) as c:
-                if isinstance(op, P.Pool):
-                    builder.assign(
-                        total, E.binary(kind, total, context.load(x, (*place, point[-1])))
-                    )
+        with builder.loops("tap", layer.window.size) as taps:
+            place, valid = layer.under(point, taps)
+            with (
+                builder.when(valid),
+                builder.loop("channel", 1 if layer.is_pool else x.shape[-1]) as c,
+            ):
+                if layer.is_pool:
+                    term = context.load(x, (*place, point[-1]))
+                    builder.assign(total, E.binary(kind, total, term))
                 else:
-                    a = context.load(x, (*place, point[-2], c)).cast(dtype) - op.x_zero
-                    b = (
-                        context.load(node.inputs[1], (*point[-2:], *taps, c)).cast(dtype)
-                        - op.w_zero
-                    )
+                    a = context.load(x, (*place, point[-2], c)).cast(dtype) - layer.x_zero
+                    b = context.load(layer.w, (*point[-2:], *taps, c)).cast(dtype) - layer.w_zero
                     builder.assign(total, E.fma(a, b, total))
         context.store(point, builder.let("result", total))
 
-    name = "pool" if isinstance(op, P.Pool) else "contract"
-    sweep(context, name, node.output.shape, body, cost=E.hint(E.volume(op.window.size) * depth))
+    name = "pool" if layer.is_pool else "contract"
+    sweep(context, name, layer.y.shape, body, cost=E.hint(layer.depth))
 
 
 def _scan(context: KernelContext, node: Node) -> None:

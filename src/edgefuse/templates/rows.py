@@ -1,7 +1,20 @@
-"""Reductions over rows, in a pass or a few, and a last pass for results as large as the input.
+"""Reductions over rows: softmax, every norm, arg-max and global pooling.
 
-This is softmax, every norm, arg-max and global pooling. On a CPU the vectors lie along the row if
-it is contiguous, and across neighbouring rows if it is not, or is very short.
+Before, each step of a softmax passes over the whole tensor:
+
+    for row, n: m[row] = max(m[row], x[row, n])
+    for row, n: s[row] += exp(x[row, n] - m[row])
+    for row, n: y[row, n] = exp(x[row, n] - m[row]) / s[row]
+
+After, all the passes over one row follow each other, while the row is in the cache:
+
+    for row:
+        for n: m = max(m, x[row, n])
+        for n: kept[n] = exp(x[row, n] - m); s += kept[n]
+        for n: y[row, n] = kept[n] / s
+
+On a CPU the vectors lie along the row if it is contiguous. If it is not, or is very short, they
+lie across neighbouring rows.
 """
 
 from __future__ import annotations

@@ -1,4 +1,20 @@
-"""Top-k and sorting: by counting ranks where a GPU has the items for it, else with a heap."""
+"""Top-k and sorting.
+
+Before, by the definition, the whole row is sorted and then cut:
+
+    y = argsort(x)[0:k]
+
+After, on a CPU, a heap holds the best `k` entries so far, with the worst of them on top:
+
+    for n: if x[n] precedes the heap's top: replace the top with (x[n], n)
+    for place from k - 1 down to 0: y[place] = pop the top
+
+On a GPU, unless the row is very long, each work-item finds the rank of one entry by counting:
+
+    for n:                              # work-items
+        rank = the number of entries that precede x[n]
+        if rank < k: y[rank] = n
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,18 @@
-"""Visits every point of an index space: in vectors on a CPU's threads, or as a GPU's work-items."""
+"""Visits every point of an index space: in vectors on a CPU's threads, or as a GPU's work-items.
+
+Before:
+
+    for i, j, k: body(i, j, k)
+
+After, on a CPU, the innermost axes that are contiguous in memory become one line of vectors:
+
+    for i in this task's share:
+        for at in steps of 8: body(i, (at:at+8) // K, (at:at+8) % K)    # the divisions cancel
+
+And on a GPU, where each work-item takes one vector:
+
+    if item < I * J * K / 4: body(*unflatten(4 * item : 4 * item + 4))
+"""
 
 from __future__ import annotations
 

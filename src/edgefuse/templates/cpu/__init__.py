@@ -12,10 +12,10 @@ from edgefuse.templates.constants import is_expanded
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import attention, bands, dots, transposes
 from edgefuse.templates.cpu.bands import Bands
-from edgefuse.templates.cpu.layer import Layer
 from edgefuse.templates.cpu.products import Products
 from edgefuse.templates.cpu.rings import least_ring_bytes
 from edgefuse.templates.cpu.winograd import Winograd, choose_scheme, has_room
+from edgefuse.templates.layer import Layer
 from edgefuse.templates.links import ends_attention
 
 _NARROW_IMAGE = 7

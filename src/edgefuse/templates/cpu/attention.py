@@ -1,7 +1,19 @@
 """A product, reductions over its rows, and a second product, as one kernel: attention.
 
-A task takes a block of one head's queries, whose scores exist only in its scratch. The second
-product may be missing, and the reductions need not be a softmax.
+Before, three kernels pass the scores of every head through memory:
+
+    for head, query, key: s[head, query, key] = dot(q[head, query], k[head, key])
+    for head, query: p[head, query] = softmax(s[head, query])
+    for head: y[head] = p[head] @ v[head]
+
+After, the scores of one block of queries exist only in a thread's scratch:
+
+    for head, block of queries:         # tasks share these out
+        scratch = q[head, block] @ transpose(k[head])
+        for query in block: scratch[query] = softmax(scratch[query])
+        y[head, block] = scratch @ v[head]
+
+The second product may be missing, and the reductions need not be a softmax.
 """
 
 from __future__ import annotations
@@ -17,11 +29,12 @@ from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import tiles
+from edgefuse.templates.cpu.extents import expected, round_up
 from edgefuse.templates.cpu.formats import OperandFormat
-from edgefuse.templates.cpu.layer import Layer, Sink, expected, round_up
 from edgefuse.templates.cpu.operands import CopiedPanels
 from edgefuse.templates.cpu.scratch import thread_room, thread_scratch
 from edgefuse.templates.cpu.sums import Product
+from edgefuse.templates.layer import Layer, Sink
 from edgefuse.templates.links import is_attention, row_point
 from edgefuse.templates.rows import spans_row
 from edgefuse.templates.sweep import count_tasks, shape_text, share, task_loop, vector_loop

@@ -1,8 +1,20 @@
 """Two-dimensional layers, alone or in a chain, run down the image a few rows at a time.
 
-A layer asks the one before it for just the rows that its window is about to reach. The tensors
-between them exist only as those rows, which stay in the cache. Each task takes a band of the
-image, and so computes again only the few rows that it shares with the band above.
+Before, a 1x1 layer writes all of `t` to memory, and a 3x3 layer then reads it back:
+
+    for row: t[row] = first(x[row])
+    for row: y[row] = second(t[row - 1], t[row], t[row + 1])
+
+After, the second layer asks the first for just the rows that its window is about to reach. `t`
+exists only as a ring of three rows, which stays in the cache:
+
+    for band of the image:              # tasks share these out
+        for row in band:
+            for r in the rows up to row + 1 that the ring lacks:
+                ring[r % 3] = first(x[r])
+            y[row] = second(ring[(row - 1) % 3], ring[row % 3], ring[(row + 1) % 3])
+
+Each band starts with an empty ring, so the few rows of `t` that two bands share are computed twice.
 """
 
 from __future__ import annotations
@@ -17,12 +29,12 @@ from edgefuse.target import Target
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu.dense import Dense, Narrow
 from edgefuse.templates.cpu.depthwise import Depthwise
-from edgefuse.templates.cpu.layer import Layer, Sink
 from edgefuse.templates.cpu.producers import RowProducer, WorkSplit
 from edgefuse.templates.cpu.products import split_work
 from edgefuse.templates.cpu.rings import padded_width
 from edgefuse.templates.cpu.scratch import thread_room
 from edgefuse.templates.cpu.winograd import choose_scheme
+from edgefuse.templates.layer import Layer, Sink
 from edgefuse.templates.sweep import count_tasks, shape_text, share, task_loop
 
 _LONGEST_CHAIN = 4

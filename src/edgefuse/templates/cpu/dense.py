@@ -1,4 +1,19 @@
-"""Stages for convolutions of one group."""
+"""The rows of a convolution of one group, for `bands`.
+
+Before, for one row of the output:
+
+    for column, m:
+        for i, j, c: y[column, m] += x[i, column + j, c] * w[m, i, j, c]
+
+After, in `Dense`, vectors lie along the outputs `m`. The ring holds the padding, so one line of a
+window is a single stretch of memory, and `j` and `c` become one loop `k`:
+
+    for panel of outputs, tile of columns:
+        for i, k: sums[tile, panel] += ring[i, tile's windows, k] * panel[i, k]
+
+`Narrow` is for too few outputs to fill a vector, as in the last layer of a mask. Its vectors lie
+along `k`, and their lanes are added up at the end.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +27,11 @@ from edgefuse.kernel import ir
 from edgefuse.reference import fold
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import tiles
-from edgefuse.templates.cpu.layer import Layer, Sink
 from edgefuse.templates.cpu.operands import pack
 from edgefuse.templates.cpu.producers import RowProducer, WorkSplit
 from edgefuse.templates.cpu.scratch import thread_scratch
 from edgefuse.templates.cpu.sums import Product
+from edgefuse.templates.layer import Layer, Sink
 from edgefuse.templates.sweep import share, vector_loop
 
 Place = Callable[[E.Operand], Expr]

@@ -1,4 +1,19 @@
-"""The producer for layers that treat each channel apart."""
+"""The rows of a depthwise convolution or a pooling, for `bands`.
+
+Before, each output loads its whole window:
+
+    for column, channel:
+        for i, j: y[column, channel] += x[i, column + j, channel] * w[i, j, channel]
+
+After, vectors lie along the channels, and a run of neighbouring outputs shares its loads. With a
+3x3 window, a run of five outputs loads 21 vectors of the input in place of 45:
+
+    for vector of channels, run of five columns:
+        for i in 0:3, at in 0:7:
+            v = ring[i, first + at, channels]
+            for j in 0:3: if 0 <= at - j < 5: sums[at - j] += v * w[i, j, channels]
+        store(sums)
+"""
 
 from __future__ import annotations
 
@@ -12,8 +27,9 @@ from edgefuse.reference import fold
 from edgefuse.templates.constants import pad_axis
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import tiles
-from edgefuse.templates.cpu.layer import Layer, Sink, round_up
+from edgefuse.templates.cpu.extents import round_up
 from edgefuse.templates.cpu.producers import RowProducer, WorkSplit
+from edgefuse.templates.layer import Layer, Sink
 from edgefuse.templates.sweep import vector_loop
 
 _UNROLLED_TAPS = 16
@@ -89,7 +105,7 @@ class Depthwise(RowProducer):
         builder, op, format, ring = self.context.builder, self.layer.op, self.format, self.ring
         assert ring is not None
         window, (height, across) = op.window, op.window.size
-        start = E.identity(op.kind if isinstance(op, P.Pool) else "add", format.total)
+        start = E.identity(self.layer.kind, format.total)
         packed = self.part * self._channels() + channels
         if self.start is not None:
             start = ir.load(self.start, packed)

@@ -1,6 +1,19 @@
 """Products with very few rows, as dot products along the depth.
 
-The right operand is read once, where it is: a decoder's keys, or weights that stay quantized.
+Before, one sum is taken a term at a time:
+
+    for column:
+        for k: y[column] += x[k] * w[column, k]
+
+After, vectors lie along `k`, and a few columns share each load of `x`:
+
+    for four columns:                   # tasks share these out
+        for k in steps of 8:
+            for n in 0:4: sums[n] += x[k:k+8] * w[column + n, k:k+8]
+        for n in 0:4: y[column + n] = add_lanes(sums[n])
+
+So the right operand is read once, where it is. That suits a decoder's keys, and weights that stay
+quantized: copying them into panels would cost as much as the product.
 """
 
 from __future__ import annotations
@@ -10,7 +23,7 @@ from edgefuse.expr import Expr
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.templates.context import KernelContext
-from edgefuse.templates.cpu.layer import Layer, is_dense
+from edgefuse.templates.layer import Layer
 from edgefuse.templates.sweep import sweep, vector_loop
 
 _MOST_ROWS = 4
@@ -22,12 +35,11 @@ def suits(context: KernelContext, layer: Layer) -> bool:
     if layer.rank or not rows.is_const or rows.value > _MOST_ROWS or E.hint(layer.depth) < lanes:
         return False
     group, column, step = P.axes_of((*layer.w.shape[:2], layer.depth // 2))
-    return is_dense(context.load(layer.w, (group, column, 2 * step + E.lane(2))))
+    return ir.is_dense(context.load(layer.w, (group, column, 2 * step + E.lane(2))))
 
 
 def emit(context: KernelContext, layer: Layer) -> None:
-    op, dtype, lanes = layer.op, layer.dtype, context.target.lanes
-    assert isinstance(op, P.Contract)
+    dtype, lanes = layer.dtype, context.target.lanes
     rows, groups, columns = layer.y.shape
     height = int(rows)
     width = max(_COLUMNS // height, 2) if E.as_expr(columns).lo >= _COLUMNS else 1
@@ -42,8 +54,8 @@ def emit(context: KernelContext, layer: Layer) -> None:
 
         def step(at: Expr) -> None:
             for (row, column), total in zip(cells, totals, strict=True):
-                x = context.load(layer.x, (row, group, at)).cast(dtype) - op.x_zero
-                w = context.load(layer.w, (group, column, at)).cast(dtype) - op.w_zero
+                x = context.load(layer.x, (row, group, at)).cast(dtype) - layer.x_zero
+                w = context.load(layer.w, (group, column, at)).cast(dtype) - layer.w_zero
                 if at.lanes == lanes:
                     builder.assign(total, E.fma(x, w, total))
                 else:

@@ -14,7 +14,7 @@ from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.reference import fold
 from edgefuse.target import Target
-from edgefuse.templates.cpu.layer import Layer
+from edgefuse.templates.layer import Layer
 
 Dot = Literal["s8s8", "u8s8", "s16s16"]
 

@@ -16,9 +16,9 @@ from edgefuse.reference import fold
 from edgefuse.templates.constants import empty_aligned, is_expanded, pad_axis
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu.formats import OperandFormat
-from edgefuse.templates.cpu.layer import Layer, is_dense
 from edgefuse.templates.cpu.scratch import thread_scratch
 from edgefuse.templates.cpu.tiles import Tile
+from edgefuse.templates.layer import Layer
 from edgefuse.templates.sweep import vector_loop
 
 _FEW_ROWS = 16
@@ -104,7 +104,7 @@ def _in_panels(data: Array, width: int) -> Array:
 
 def _byte_offset(layer: Layer, format: OperandFormat, data: Array) -> int | None:
     """What to take from weights that are multiplied in 16 bits, so that they are held in 8."""
-    if format.w_type is not I16 or E.hint(E.volume(layer.y.shape[:-2])) > _FEW_ROWS:
+    if format.w_type is not I16 or E.hint(layer.rows) > _FEW_ROWS:
         return None
     low, high = int(data.min()), int(data.max())
     offset = min(low + 128, 0) or max(high - 127, 0)
@@ -174,10 +174,10 @@ class CopiedPanels(Panels):
         count = E.ceil_div(self._columns, tile.width) + 1
         group, panel, step = P.axes_of((layer.w.shape[0], count, layer.depth))
         sample = self._element(group, panel * tile.width + E.lane(tile.lanes), step)
-        self._across = is_dense(sample)
+        self._across = ir.is_dense(sample)
         """Whether neighbouring columns are neighbours in memory."""
         whole = isinstance(self._columns, int) and self._columns % tile.lanes == 0
-        once = (E.as_expr(E.volume(layer.y.shape[:-2])) <= tile.rows) is E.TRUE
+        once = (E.as_expr(layer.rows) <= tile.rows) is E.TRUE
         self._in_place = self._across and whole and (once or sample.op == "load")
         if not self._in_place:
             size = layer.depth * tile.width
@@ -217,7 +217,7 @@ class CopiedPanels(Panels):
                     lambda at: put(k, at, self._element(group, column + at, k)),
                 )  # fmt: skip
             return
-        taps = E.volume(self._layer.window.size)
+        taps = self._layer.taps
         with builder.loops("block", (width // lanes, taps)) as (block, tap):
             last = self._columns - 1
             places = [E.minimum(column + block * lanes + n, last) for n in range(lanes)]

@@ -9,8 +9,8 @@ from edgefuse import expr as E
 from edgefuse.expr import Expr
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu.formats import choose_format
-from edgefuse.templates.cpu.layer import Layer, Sink
 from edgefuse.templates.cpu.rings import Ring
+from edgefuse.templates.layer import Layer, Sink
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class WorkSplit:
 
 
 class RowProducer(ABC):
-    """One layer of a band."""
+    """Computes the rows of one layer of a band, for the next layer or for the output."""
 
     def __init__(self, context: KernelContext, layer: Layer, split: WorkSplit, first: bool) -> None:
         self.context, self.layer, self.rows, self.parts = context, layer, split.rows, split.parts

@@ -1,4 +1,21 @@
-"""Matrix products, and any convolution as one: each pixel's window is a row of the left operand."""
+"""Matrix products, and any convolution as one: each pixel's window is a row of the left operand.
+
+Before, every multiplication loads both of its operands:
+
+    for row, column:
+        for k: y[row, column] += x[row, k] * w[column, k]
+
+After, a tile of sums stays in registers, so that each load serves a whole line of the tile. The
+weights are laid out in panels, each as wide as a tile. A block of rows is small enough to stay in
+the cache while all the panels pass over it:
+
+    for block of rows:                  # tasks share these out
+        copy the block's windows to scratch, unless x can be read where it is
+        for panel:
+            for tile in block:          # such as 6 rows by 4 vectors of columns
+                for k: sums[0:6, 0:4] += x[tile, k] * panel[k, 0:4]
+                store(sums)
+"""
 
 from __future__ import annotations
 
@@ -8,12 +25,12 @@ from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import tiles
+from edgefuse.templates.cpu.extents import expected, round_up
 from edgefuse.templates.cpu.formats import choose_format
-from edgefuse.templates.cpu.layer import Layer, expected, round_up
 from edgefuse.templates.cpu.operands import CopiedPanels, Panels, pack
 from edgefuse.templates.cpu.scratch import thread_room, thread_scratch
 from edgefuse.templates.cpu.sums import Product
-from edgefuse.templates.generic import window_taps
+from edgefuse.templates.layer import Layer
 from edgefuse.templates.sweep import count_tasks, shape_text, share, task_loop, vector_loop
 
 _FAIR_HEIGHT = 4
@@ -42,7 +59,7 @@ class Products:
         self.context, self.layer = context, layer
         self.format = format = choose_format(layer, context.target, packed=packed)
         self.groups, self.columns = layer.y.shape[-2:]
-        self.pixels = E.volume(layer.y.shape[:-2])
+        self.pixels = layer.rows
         self.pitch = round_up(layer.depth, format.pack)
         """From one copied row to the next."""
         self.stride = self._direct_stride()
@@ -70,12 +87,9 @@ class Products:
         if format.w_zero:
             self.offsets = thread_scratch(context, "offsets", format.total, rows_held, self.tasks)
 
-    def _point(self, pixel: Expr) -> P.Index:
-        return E.unflatten(pixel, E.exprs(self.layer.y.shape[:-2]))
-
     def _input(self, pixel: Expr, group: Expr, channel: Expr) -> Expr:
         origin = (E.ZERO,) * self.layer.rank
-        place, _ = window_taps(self.layer.window, self.layer.x.shape, self._point(pixel), origin)
+        place, _ = self.layer.under(self.layer.position(pixel), origin)
         return self.context.load(self.layer.x, (*place, group, channel))
 
     def _direct_stride(self) -> Expr | None:
@@ -144,10 +158,10 @@ class Products:
 
     def _copy_window(self, pixel: Expr, group: Expr, row: Expr) -> None:
         context, builder, layer = self.context, self.context.builder, self.layer
-        channels, zero = layer.x.shape[-1], getattr(layer.op, "x_zero", 0)
+        channels, zero = layer.x.shape[-1], layer.x_zero
         lanes = context.target.vector_bytes // self.format.x_type.itemsize
         with builder.loops("tap", layer.window.size) as taps:
-            place, valid = window_taps(layer.window, layer.x.shape, self._point(pixel), taps)
+            place, valid = layer.under(self.layer.position(pixel), taps)
             start = self.rows[1] + row * self.pitch
             start += E.flatten(taps, E.exprs(layer.window.size)) * channels
 
@@ -180,5 +194,5 @@ class Products:
         self.product.finish(
             totals,
             width,
-            lambda row, at, y: sink((*self._point(pixel(row)), group, column + at), y),
+            lambda row, at, y: sink((*self.layer.position(pixel(row)), group, column + at), y),
         )

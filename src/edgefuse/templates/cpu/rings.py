@@ -14,10 +14,11 @@ from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.target import Target
 from edgefuse.templates.context import KernelContext
+from edgefuse.templates.cpu.extents import round_up
 from edgefuse.templates.cpu.formats import OperandFormat, choose_format
-from edgefuse.templates.cpu.layer import Layer, is_dense, round_up
 from edgefuse.templates.cpu.scratch import thread_scratch
 from edgefuse.templates.cpu.tiles import MOST_POINTERS
+from edgefuse.templates.layer import Layer
 from edgefuse.templates.sweep import vector_loop
 
 Arrangement = Literal["pixels", "planes", "vectors"]
@@ -86,7 +87,7 @@ class Ring:
     def _is_planar(self) -> bool:
         batch, row, column, channel = P.axes_of((*self.layer.x.shape[:3], self.channels))
         across = self._source(batch, row, column, E.lane(min(self.channels, 2)))
-        return not is_dense(across) and is_dense(self._source(batch, row, E.lane(2), channel))
+        return not ir.is_dense(across) and ir.is_dense(self._source(batch, row, E.lane(2), channel))
 
     def _position(self, row: Expr, column: Expr, channel: Expr) -> Expr:
         start = self.base + row % self.size * self.pitch
@@ -172,7 +173,7 @@ class Ring:
                 "probe", E.as_expr(width * channels // lanes + 2)
             ) * lanes + E.lane(lanes)
             whole = element(probe // channels, probe % channels)
-            if is_dense(whole) and not any(
+            if ir.is_dense(whole) and not any(
                 n.op == "mod" and n.lanes > 1 for n in E.postorder([whole])
             ):
                 vector_loop(

@@ -7,7 +7,7 @@ from edgefuse.dtypes import DType
 from edgefuse.expr import Dim, Expr
 from edgefuse.kernel import ir
 from edgefuse.templates.context import KernelContext
-from edgefuse.templates.cpu.layer import round_up
+from edgefuse.templates.cpu.extents import round_up
 
 
 def thread_room(context: KernelContext, wanted: int) -> int:

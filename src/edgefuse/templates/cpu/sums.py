@@ -13,8 +13,8 @@ from edgefuse.expr import Dim, Expr
 from edgefuse.kernel import ir
 from edgefuse.templates.constants import pad_axis
 from edgefuse.templates.context import KernelContext
+from edgefuse.templates.cpu.extents import round_up
 from edgefuse.templates.cpu.formats import OperandFormat
-from edgefuse.templates.cpu.layer import round_up
 from edgefuse.templates.cpu.operands import Panels
 from edgefuse.templates.cpu.tiles import Tile, by_lane
 from edgefuse.templates.sweep import vector_loop

@@ -1,7 +1,16 @@
 """Elementwise work that reads along one axis and writes along another.
 
-A square tile is computed in vectors along the first, turned in registers, and stored in vectors
-along the second.
+Before, a vector of outputs gathers its inputs one at a time:
+
+    for i, j in steps of 8: y[i, j:j+8] = f(x[j:j+8, i])
+
+After, a square tile is computed in vectors along the input's innermost axis, transposed in
+registers, and stored in vectors along the output's:
+
+    for i in steps of 8, j in steps of 8:
+        for n in 0:8: tile[n] = f(x[j + n, i:i+8])
+        tile = transpose(tile)
+        for n in 0:8: y[i + n, j:j+8] = tile[n]
 """
 
 from __future__ import annotations

@@ -1,7 +1,18 @@
 """3x3 convolutions with up to four times fewer multiplications, by Winograd's minimal filtering.
 
-Squares of the input are transformed, multiplied by the transformed weights as one matrix product
-for each position in the square, and transformed back. The error is about 1e-5 of the output.
+Before, a 4x4 square of outputs takes 16 * 9 = 144 products for each pair of channels:
+
+    for pixel, m:
+        for tap, c: y[pixel, m] += x[pixel + tap, c] * w[m, tap, c]
+
+After, it takes 36. The weights are transformed once, when the model is compiled:
+
+    for block of squares:               # tasks share these out
+        for square, c: u[0:36, square, c] = transform(the square's 6x6 inputs in channel c)
+        for position in 0:36: v[position] = u[position] @ transformed_w[position]
+        for square, m: the square's 4x4 outputs in channel m = transform_back(v[0:36, square, m])
+
+Small images use 2x2 squares, with 16 products for 36. The error is about 1e-5 of the output.
 """
 
 from __future__ import annotations
@@ -21,11 +32,11 @@ from edgefuse.templates.constants import empty_aligned, pad_axis
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import tiles
 from edgefuse.templates.cpu.formats import OperandFormat
-from edgefuse.templates.cpu.layer import Layer
 from edgefuse.templates.cpu.operands import PackedPanels
 from edgefuse.templates.cpu.products import split_work
 from edgefuse.templates.cpu.scratch import thread_room, thread_scratch
 from edgefuse.templates.cpu.sums import Product
+from edgefuse.templates.layer import Layer
 from edgefuse.templates.sweep import count_tasks, shape_text, share, task_loop, vector_loop
 
 Transform = Callable[[Sequence[Expr]], list[Expr]]

@@ -12,10 +12,11 @@ from edgefuse.graph import primitives as P
 from edgefuse.options import Options
 from edgefuse.target import Target
 from edgefuse.templates.context import KernelContext
+from edgefuse.templates.gpu import windows
 from edgefuse.templates.gpu.attention import accepts_attention, emit_attention
 from edgefuse.templates.gpu.contraction import accepts_depthwise, emit_contraction
 from edgefuse.templates.gpu.rows import emit_rows
-from edgefuse.templates.gpu.windows import emit_windows, is_depthwise
+from edgefuse.templates.layer import Layer
 from edgefuse.templates.links import ends_attention
 
 
@@ -32,10 +33,10 @@ def emit(context: KernelContext) -> bool:
         emit_attention(context)
     elif isinstance(group.op, P.Reduce):
         return emit_rows(context)
-    elif isinstance(group.op, P.Pool) or (group.anchors and is_depthwise(group.anchors[0])):
-        emit_windows(context, group.anchors[0])
-    elif isinstance(group.op, P.Contract):
-        emit_contraction(context)
-    else:
+    elif not isinstance(group.op, P.Contract | P.Pool):
         return False
+    elif windows.suits(layer := Layer(group)):
+        windows.emit_windows(context, layer)
+    else:
+        emit_contraction(context, layer)
     return True

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from edgefuse import expr as E
 from edgefuse.dtypes import F16, F32, I8, I32, U8, Array, DType
-from edgefuse.graph import Node
-from edgefuse.graph import primitives as P
 from edgefuse.options import Options
 from edgefuse.target import Target, gpus
+from edgefuse.templates.layer import Layer
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,10 @@ _FEWEST_MATRIX_ROWS = 4
 
 
 def choose_arithmetic(
-    node: Node, rows: int, target: Target, options: Options, *, halves: bool, packs: bool
+    layer: Layer, target: Target, options: Options, *, halves: bool, packs: bool
 ) -> Arithmetic:
     """`halves` says that both operands may be float16; `packs`, that the weights are known."""
-    assert isinstance(node.op, P.Contract)
-    (x, w), total = node.inputs, node.output.dtype
+    x, w, total, rows = layer.x, layer.w, layer.dtype, E.hint(layer.rows)
     shapes = target.matrix_shapes if rows >= _FEWEST_MATRIX_ROWS else ()
     if total is F32 and gpus.MMA_FLOAT16 in shapes and halves:
         return MMA_F16
@@ -64,7 +63,7 @@ def choose_arithmetic(
         total is I32
         and target.has_dot4
         and {x.dtype, w.dtype} <= {I8, U8}
-        and (packs or not signed_zero(node.op.x_zero, x.dtype))
+        and (packs or not signed_zero(layer.x_zero, x.dtype))
     ):
         return MMA_S8 if gpus.MMA_INT8 in shapes else DOT4
     return Arithmetic("fma", total if total.itemsize >= 4 else I32, total)

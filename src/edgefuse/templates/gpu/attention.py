@@ -1,7 +1,19 @@
 """A product, reductions over its rows, and a second product, as one kernel: attention.
 
-A work-group takes a few queries of one head. Their scores never leave local memory. The second
-product may be missing, and the reductions need not be a softmax.
+Before, three launches pass the scores of every head through global memory:
+
+    s = q @ transpose(k)
+    p = softmax(s)
+    y = p @ v
+
+After, a work-group takes a few queries of one head, and their scores never leave local memory:
+
+    for head, eight queries:            # work-groups
+        local = q[head, queries] @ transpose(k[head]); barrier
+        for query: local[query] = softmax(local[query]); barrier
+        y[head, queries] = local @ v[head]
+
+The second product may be missing, and the reductions need not be a softmax.
 """
 
 from __future__ import annotations
@@ -21,9 +33,10 @@ from edgefuse.templates.context import KernelContext
 from edgefuse.templates.gpu.arithmetic import choose_arithmetic
 from edgefuse.templates.gpu.grid import chosen, place_group
 from edgefuse.templates.gpu.operands import Operands, Upstream, common_width
-from edgefuse.templates.gpu.product import Product, Store
+from edgefuse.templates.gpu.product import Product
 from edgefuse.templates.gpu.rows import Rows, Team
 from edgefuse.templates.gpu.tiles import Tile
+from edgefuse.templates.layer import Layer, Sink
 from edgefuse.templates.links import is_attention, row_point
 from edgefuse.templates.sweep import shape_text
 
@@ -43,9 +56,7 @@ def accepts_attention(
     scoring = first.chain()[0]
     queries, keys = E.hint(scoring.domain[0]), scoring.domain[-1]
     halves = options.precision == "fp16"
-    how = choose_arithmetic(
-        scoring.anchors[0], queries, target, options, halves=halves, packs=False
-    )
+    how = choose_arithmetic(Layer(scoring), target, options, halves=halves, packs=False)
     # Every few queries read all the keys again. Beyond these counts, the larger tiles of separate
     # kernels gain more than the two launches cost.
     most = _MOST_KEYS // (1 if how.is_matrix else 2 if queries >= 4 else 4)
@@ -69,7 +80,7 @@ class _Attention:
         self.context = context
         self.scoring, self.reductions, *self.mixing = context.group.chain()
         self.rows, heads, keys = self.scoring.domain
-        self.operands = Operands(context, self.scoring.anchors[0])
+        self.operands = Operands(context, Layer(self.scoring))
         plenty = E.hint(self.rows * heads) >= 64 * context.target.compute_units
         counts = [16, 8] if plenty else [8, 16]
         self.queries = chosen(context, counts if self.operands.arithmetic.is_matrix else [8])
@@ -82,7 +93,7 @@ class _Attention:
     def _position(self, query: Expr, key: Expr) -> Expr:
         return query % self.queries * self.pitch + key
 
-    def _product(self, operands: Operands, store: Store) -> None:
+    def _product(self, operands: Operands, store: Sink) -> None:
         tile = _tile(operands, self.queries)
         product = Product(operands, tile)
         tiles: Dim = E.ceil_div(operands.columns, tile.columns)
@@ -142,9 +153,7 @@ class _Attention:
             return ir.load(self.scores, self._position(index[0], index[2]), exists)
 
         upstream = Upstream(self.reductions.result, at, 1)
-        self._product(
-            Operands(self.context, self.mixing[0].anchors[0], upstream), self.context.store
-        )
+        self._product(Operands(self.context, Layer(self.mixing[0]), upstream), self.context.store)
 
 
 def emit_attention(context: KernelContext) -> None:

@@ -1,4 +1,4 @@
-"""Where a work-item sits in a contraction's tile."""
+"""The coordinates of a work-item within a contraction's tile."""
 
 from __future__ import annotations
 

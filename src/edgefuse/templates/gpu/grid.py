@@ -33,5 +33,5 @@ def place_group(context: KernelContext, shape: Sequence[Dim]) -> tuple[P.Index, 
 
 
 def chosen(context: KernelContext, candidates: Sequence[T]) -> T:
-    """The way that the tuner picked; by default, and if there are too few, the first."""
+    """The candidate that the tuner picked; by default, and if there are too few, the first."""
     return candidates[context.choice if context.choice < len(candidates) else 0]

@@ -15,15 +15,15 @@ import numpy as np
 from edgefuse import expr as E
 from edgefuse.dtypes import F16, F32, I8, I32, U8, Array, DType
 from edgefuse.expr import Dim, Expr
-from edgefuse.graph import Node, Value
+from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.reference import fold
 from edgefuse.templates.constants import is_expanded
 from edgefuse.templates.context import KernelContext
-from edgefuse.templates.generic import window_taps
 from edgefuse.templates.gpu.arithmetic import MMA_TF32, as_half, choose_arithmetic, signed_zero
 from edgefuse.templates.gpu.tiles import Problem
+from edgefuse.templates.layer import Layer
 
 _TF32_NUDGE = 1 + 0.72 * 2.0**-11
 """Tensor cores cut a float short. Growing it first by half a step, on average, rounds it."""
@@ -59,17 +59,12 @@ def _narrowed(x: Expr, dtype: DType) -> Expr:
 
 class Operands:
     def __init__(
-        self, context: KernelContext, node: Node, upstream: Upstream | None = None
+        self, context: KernelContext, layer: Layer, upstream: Upstream | None = None
     ) -> None:
-        assert isinstance(node.op, P.Contract)
-        self.context, self.node, self.op, self.upstream = context, node, node.op, upstream
-        self.x, self.w = node.inputs
+        self.context, self.layer, self.upstream = context, layer, upstream
+        self.x, self.w, self.rows = layer.x, layer.w, layer.rows
         self.groups, self.columns = self.w.shape[:2]
-        self.rows = E.volume(node.output.shape[:-2])
         self.channels = self.x.shape[-1]
-        window = self.op.window
-        same_pixels = E.exprs(self.x.shape[:-2]) == E.exprs(node.output.shape[:-2])
-        self.is_pointwise = same_pixels and window.is_identity
         self.data = self._known_weights()
         """The weights, if they are to be packed."""
         x_sample = None if upstream else self._sample(self.x, -1)
@@ -81,8 +76,7 @@ class Operands:
             context.options.precision == "fp16" if x_sample is None else self._is_half(x_sample)
         )
         self.arithmetic = choose_arithmetic(
-            node,
-            E.hint(self.rows),
+            layer,
             context.target,
             context.options,
             halves=x_halves and w_halves,
@@ -91,9 +85,9 @@ class Operands:
         self.piece = piece_of(self.channels, self.arithmetic.chunk)
         self.pitch = E.ceil_div(self.channels, self.piece) * self.piece
         """Channels under each tap, with their padding."""
-        self.depth = math.prod(window.size) * self.pitch
+        self.depth = layer.taps * self.pitch
         self.chunks = E.ceil_div(self.depth, self.arithmetic.chunk)
-        self.x_zero, self.w_zero = self.op.x_zero, self.op.w_zero
+        self.x_zero, self.w_zero = self.layer.x_zero, self.layer.w_zero
         if self.arithmetic.element is I8:
             self.x_zero = signed_zero(self.x_zero, self.x.dtype)
             self.w_zero = signed_zero(self.w_zero, self.w.dtype)
@@ -153,7 +147,7 @@ class Operands:
             copies &= self.arithmetic.is_packed or self.data.itemsize == 4
         return Problem(
             *(self.arithmetic, groups, rows, columns, chunks, self._loads),
-            windowed=not self.is_pointwise,
+            windowed=not self.layer.keeps_pixels,
             packed=self.data is not None,
             copies=copies,
             work=self.upstream.work * self.arithmetic.chunk if self.upstream else 0,
@@ -163,16 +157,15 @@ class Operands:
         """A row's batch and spatial coordinates. A row past the end stands for the last."""
         builder = self.context.builder
         row = builder.let("row", E.minimum(row, self.rows - 1), below=self.rows)
-        shape = self.node.output.shape[:-2]
-        place = E.unflatten(row, E.exprs(shape))
-        if self.is_pointwise and not self.upstream:  # The divisions cancel in the address.
+        shape, place = self.layer.y.shape[:-2], self.layer.position(row)
+        if self.layer.keeps_pixels and not self.upstream:  # The divisions cancel in the address.
             return place
         return tuple(builder.let("at", at, below=n) for at, n in zip(place, shape, strict=True))
 
     def _pieces(self, chunk: Expr) -> list[tuple[P.Index, Expr, Expr]]:
         """For each piece of a chunk: its tap, its channels, and whether they exist."""
         count, result = self.arithmetic.chunk // self.piece, []
-        shape = E.exprs((*self.op.window.size, self.pitch // self.piece))
+        shape = E.exprs((*self.layer.window.size, self.pitch // self.piece))
         for number in (chunk * count + n for n in range(count)):
             valid = number < self.depth // self.piece
             if self.upstream and valid is not E.TRUE:
@@ -189,13 +182,13 @@ class Operands:
         """Four lanes. What lies outside the input, or past the last chunk, adds nothing."""
         context, parts = self.context, []
         for taps, channels, valid in self._pieces(chunk):
-            place, inside = window_taps(self.op.window, self.x.shape, row, taps)
+            place, inside = self.layer.under(row, taps)
             index, valid = (*place, group, channels), inside & valid
             if self.upstream:
                 supplied = self.upstream.at(index)
                 context.supplied[self.upstream.tensor] = lambda *_, x=supplied: x
             x = context.load(self.x, index, valid)
-            parts.append(self._piece(x, valid, self.op.x_zero, self.x_zero))
+            parts.append(self._piece(x, valid, self.layer.x_zero, self.x_zero))
         return self._chunk(parts)
 
     def weight_chunks(self, group: Expr, first: Expr, count: int, chunk: Expr) -> list[Expr]:
@@ -219,7 +212,7 @@ class Operands:
                         lines.append(_narrowed(line, self._held(self.w)))
                     values = [join([ir.shuffle(x, [n]) for x in lines]) for n in range(width)]
                 for part, value in zip(parts, values, strict=True):
-                    part.append(self._piece(value, valid, self.op.w_zero, 0))
+                    part.append(self._piece(value, valid, self.layer.w_zero, 0))
             result += map(self._chunk, parts)
         return result
 

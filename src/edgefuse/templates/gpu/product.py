@@ -13,7 +13,6 @@ from collections.abc import Callable, Sequence
 from edgefuse import expr as E
 from edgefuse.dtypes import I32
 from edgefuse.expr import Expr
-from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.templates.gpu import instructions
 from edgefuse.templates.gpu.coordinates import item_coordinates
@@ -22,9 +21,8 @@ from edgefuse.templates.gpu.operands import Operands, common_width, join
 from edgefuse.templates.gpu.packing import TileWeights
 from edgefuse.templates.gpu.staging import pipeline
 from edgefuse.templates.gpu.tiles import Tile
+from edgefuse.templates.layer import Sink
 
-Store = Callable[[P.Index, Expr], None]
-"""Takes a point of the contraction's output, with lanes along its columns, and the sums there."""
 _ONES = 0x01010101
 
 
@@ -41,7 +39,7 @@ class Product:
         self._totals: list[list[Expr]] = []
 
     def compute(
-        self, group: Expr, row_tile: Expr, column_tile: Expr, store: Store, *, first: bool = False
+        self, group: Expr, row_tile: Expr, column_tile: Expr, store: Sink, *, first: bool = False
     ) -> None:
         """One tile, by the whole work-group. If it is `first`, the kernel has read nothing yet."""
         builder, tile = self.context.builder, self.tile
@@ -178,12 +176,12 @@ class Product:
                     builder.assign(total, total + part)
                 finish(row, column, total)
 
-    def _finish(self, group: Expr, row: Expr, column: Expr, total: Expr, store: Store) -> None:
+    def _finish(self, group: Expr, row: Expr, column: Expr, total: Expr, store: Sink) -> None:
         builder, operands, width = self.context.builder, self.operands, column.lanes
         run, runs = (column - E.lane(width)) // width, operands.columns // width
         with builder.when((row < operands.rows) & (run < runs)):
             row = builder.let("row", row, below=operands.rows)
             column = builder.let("run", run, below=runs) * width + E.lane(width)
             total += self.weights.correction(group, column, total.dtype)
-            place = E.unflatten(row, E.exprs(operands.node.output.shape[:-2]))
+            place = operands.layer.position(row)
             store((*place, group, column), total.cast(self.arithmetic.total))

@@ -1,4 +1,19 @@
-"""Reductions in which a team of work-items shares each row: softmax, norms and global pools."""
+"""Reductions in which several work-items share each row: softmax, norms and global pools.
+
+Before, one work-item walks a whole row, and a few rows leave most of the GPU idle:
+
+    for row:                            # work-items
+        for n: total += x[row, n]
+
+After, a *team* of work-items takes the row's elements in turn, and then combines its totals:
+
+    for row, member in 0:32:            # work-items
+        for n in range(member, length, 32): total += x[row, n]
+        total = the sum of the team's totals, through shuffles or local memory
+
+A few very long rows are shared among work-groups too. Each reduction is then a launch of its own,
+which leaves partial totals in scratch for the next.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,19 @@
-"""Passes a tile's operands through local memory, so that the group loads each of them once.
+"""Passes a tile's operands through local memory, so that the work-group loads each of them once.
 
-Where the GPU can copy by itself, several stages are in flight. Elsewhere the next stage waits in
-registers while this one is multiplied.
+Before, work-items that share a row or a column each load it from global memory:
+
+    for step: sums += x[my rows, step] * w[my columns, step]
+
+After, each work-item fetches its share of a *stage*, which is the whole tile's operands for a few
+steps. The next stage is on its way while this one is multiplied:
+
+    for round:
+        next = my share of stage `round + 1`, from global memory
+        stage = local[round % 2]
+        for step in round: sums += stage[my rows, step] * stage[my columns, step]
+        local[(round + 1) % 2][my share] = next; barrier
+
+Where the GPU has asynchronous copies, `next` needs no registers, and several stages are in flight.
 """
 
 from __future__ import annotations

@@ -1,5 +1,19 @@
-"""Depthwise convolution and pooling: each work-item takes a vector of channels along a short run
-of positions, and loads once what their windows share."""
+"""Depthwise convolution and pooling.
+
+Before, a work-item computes one output, and loads its whole window:
+
+    for pixel, channel:                 # work-items
+        for i, j: y[pixel, channel] += x[pixel + (i, j), channel] * w[i, j, channel]
+
+After, it takes a vector of channels along a short run of pixels. What their windows share is
+loaded once:
+
+    for run of pixels, four channels:   # work-items
+        for i:
+            line = x[row + i, the columns under the run's windows, channels]
+            for n in run, j: sums[n] += line[n + j] * w[i, j, channels]
+        store(sums)
+"""
 
 from __future__ import annotations
 
@@ -10,45 +24,38 @@ import numpy as np
 
 from edgefuse import expr as E
 from edgefuse.expr import Expr
-from edgefuse.graph import Node
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.reference import fold
 from edgefuse.templates.context import KernelContext
-from edgefuse.templates.generic import window_taps
 from edgefuse.templates.gpu.grid import chosen, unrolled
 from edgefuse.templates.gpu.operands import common_width
+from edgefuse.templates.layer import Layer
 from edgefuse.templates.sweep import sweep
 
 _WIDEST = 7
 """Taps along an axis that are still written out one by one."""
 
 
-def is_depthwise(node: Node) -> bool:
-    return (
-        isinstance(node.op, P.Contract)
-        and bool(node.op.window.size)
-        and all(E.as_expr(node.inputs[1].shape[n]) is E.ONE for n in (1, -1))
-    )
+def suits(layer: Layer) -> bool:
+    return layer.is_pool or (layer.is_channelwise and layer.rank > 0)
 
 
 class Windows:
-    def __init__(self, context: KernelContext, node: Node) -> None:
-        assert isinstance(node.op, P.Contract | P.Pool)
-        self.context, self.node, self.op, self.window = context, node, node.op, node.op.window
-        self.kind = node.op.kind if isinstance(node.op, P.Pool) else "add"
-        self.tail = (E.ZERO,) * isinstance(node.op, P.Contract)
+    def __init__(self, context: KernelContext, layer: Layer) -> None:
+        self.context, self.layer, self.window = context, layer, layer.window
+        self.tail = () if layer.is_pool else (E.ZERO,)
         """What follows the channel in an index."""
-        self.shape = node.output.shape[: 2 + len(self.window.size)]
+        self.shape = layer.y.shape[: 2 + layer.rank]
         self._packed: ir.Buffer | None = None
-        if self.tail and node.inputs[1].is_constant:
-            data = fold(node.inputs[1]).reshape(E.hint(self.shape[-1]), -1)
-            self._packed = context.constant("weights", np.ascontiguousarray(data.T), node.inputs[1])
+        if not layer.is_pool and layer.w.is_constant:
+            data = fold(layer.w).reshape(E.hint(self.shape[-1]), -1)
+            self._packed = context.constant("weights", np.ascontiguousarray(data.T), layer.w)
 
     def compute(self, point: P.Index, run: int = 1) -> list[Expr]:
         """The results at `point`, whose channel may have lanes, and at the positions after it."""
-        context, size, dtype = self.context, self.window.size, self.node.output.dtype
-        start, lanes = E.identity(self.kind, dtype), point[-1].lanes
+        context, size, dtype = self.context, self.window.size, self.layer.dtype
+        start, lanes = E.identity(self.layer.kind, dtype), point[-1].lanes
         totals = [context.builder.register("total", start, lanes) for _ in range(run)]
         written = size[-1] if size[-1] <= _WIDEST else 1
         with ExitStack() as loops:
@@ -64,22 +71,22 @@ class Windows:
         return totals
 
     def _add(self, total: Expr, point: P.Index, taps: P.Index) -> Expr:
-        context, op, x, channel = self.context, self.op, self.node.inputs[0], point[-1]
-        place, valid = window_taps(self.window, x.shape, point, taps)
+        context, layer, x, channel = self.context, self.layer, self.layer.x, point[-1]
+        place, valid = layer.under(point, taps)
         index = (*place, channel, *self.tail)
-        if isinstance(op, P.Pool):
-            fill = E.identity(self.kind, total.dtype).value
-            return E.binary(self.kind, total, context.load_padded(x, index, valid, fill))
+        if layer.is_pool:
+            fill = E.identity(self.layer.kind, total.dtype).value
+            return E.binary(self.layer.kind, total, context.load_padded(x, index, valid, fill))
         if self._packed is None:
-            w = context.load(self.node.inputs[1], (channel, E.ZERO, *taps, E.ZERO))
+            w = context.load(layer.w, (channel, E.ZERO, *taps, E.ZERO))
         else:
             tap = E.flatten(taps, E.exprs(self.window.size))
             w = ir.load(self._packed, tap * self.shape[-1] + channel)
-        if op.x_zero:
-            a = E.select(valid, context.load(x, index, valid).cast(total.dtype) - op.x_zero, 0)
+        if layer.x_zero:
+            a = E.select(valid, context.load(x, index, valid).cast(total.dtype) - layer.x_zero, 0)
         else:
             a = context.load_padded(x, index, valid).cast(total.dtype)
-        return E.fma(a, w.cast(total.dtype) - op.w_zero, total)
+        return E.fma(a, w.cast(total.dtype) - layer.w_zero, total)
 
 
 def _candidates(context: KernelContext, windows: Windows) -> list[tuple[int, int]]:
@@ -93,15 +100,15 @@ def _candidates(context: KernelContext, windows: Windows) -> list[tuple[int, int
     runs = [n for n in (1, 2, 4) if n == 1 or (overlaps and n <= E.hint(shape[-2]))]
     work = math.prod(E.hints(shape)) / (target.compute_units * target.busy_items)
 
-    def misfit(way: tuple[int, int]) -> tuple[float, int]:
-        lanes, run = way
+    def misfit(candidate: tuple[int, int]) -> tuple[float, int]:
+        lanes, run = candidate
         return abs(math.log2(min(max(work, 2), 16) / (lanes * run))), -run
 
     return sorted(((lanes, run) for lanes in widths for run in runs), key=misfit)
 
 
-def emit_windows(context: KernelContext, node: Node) -> None:
-    windows = Windows(context, node)
+def emit_windows(context: KernelContext, layer: Layer) -> None:
+    windows = Windows(context, layer)
     lanes, run = chosen(context, _candidates(context, windows))
     *outer, width, channels = windows.shape
 
@@ -116,5 +123,5 @@ def emit_windows(context: KernelContext, node: Node) -> None:
                 at = context.builder.let("at", first * run + n, below=width)
                 context.store((*line, at, channel, *windows.tail), total)
 
-    name = "depthwise" if windows.tail else "pool"
+    name = "pool" if layer.is_pool else "depthwise"
     sweep(context, name, (*outer, E.ceil_div(width, run), channels // lanes), body)

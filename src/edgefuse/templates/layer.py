@@ -1,7 +1,13 @@
-"""A convolution, matrix product or pooling, with what every CPU template wants to know of it."""
+"""A convolution, matrix product or pooling, with what the templates of every family ask of it.
+
+The input is `(batch, *spatial, groups, channels)`, the weights are `(groups, columns, *window,
+channels)`, and the output is `(batch, *spatial, groups, columns)`. A matrix product has no spatial
+axes. A pooling has no weights, and one axis of channels in place of the last two.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 
@@ -14,12 +20,11 @@ from edgefuse.fusion import Group
 from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
 from edgefuse.graph.elements import by_channel
-from edgefuse.kernel import ir
 from edgefuse.reference import fold
 from edgefuse.templates.context import KernelContext
 
 Sink = Callable[[P.Index, Expr], None]
-"""Takes a point of a layer's output, and the sum there with the bias in it."""
+"""Takes a point of a layer's output, and the sum there."""
 
 
 class Layer:
@@ -31,12 +36,20 @@ class Layer:
         self.w = node.inputs[-1]
         self.rank = len(self.window.size)
         self.is_pool = isinstance(node.op, P.Pool)
+        self.kind = node.op.kind if isinstance(node.op, P.Pool) else "add"
+        """How the terms under the window are combined."""
+        self.x_zero = node.op.x_zero if isinstance(node.op, P.Contract) else 0
+        self.w_zero = node.op.w_zero if isinstance(node.op, P.Contract) else 0
+
+    @property
+    def is_channelwise(self) -> bool:
+        """Whether each channel of the output comes from the same channel of the input alone."""
+        return self.is_pool or E.exprs((self.x.shape[-1], self.y.shape[-1])) == (E.ONE, E.ONE)
 
     @property
     def is_depthwise(self) -> bool:
-        """Whether each channel of the output comes from the same channel of the input alone."""
-        ones = E.exprs((self.x.shape[-1], self.y.shape[-1])) == (E.ONE, E.ONE)
-        return self.is_pool or (ones and E.hint(self.x.shape[-2]) > 1)
+        """Whether it is channelwise, with several channels for a vector to lie along."""
+        return self.is_pool or (self.is_channelwise and E.hint(self.x.shape[-2]) > 1)
 
     @property
     def is_pointwise(self) -> bool:
@@ -52,10 +65,24 @@ class Layer:
         )
 
     @property
+    def keeps_pixels(self) -> bool:
+        """Whether each output reads just the pixel in its own place: no stride, and no padding."""
+        return self.window.is_identity and E.exprs(self.x.shape[:-2]) == E.exprs(self.y.shape[:-2])
+
+    @property
     def is_tiny(self) -> bool:
         """Whether the sums are too few to pay for a copy of an operand into panels."""
         terms = self.y.size * self.depth
         return isinstance(terms, int) and terms <= 1024
+
+    @property
+    def rows(self) -> Dim:
+        """Positions of the output, which are the rows of the layer as a matrix product."""
+        return E.volume(self.y.shape[: 1 + self.rank])
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.window.size)
 
     @property
     def inputs(self) -> Dim:
@@ -69,7 +96,20 @@ class Layer:
     @property
     def depth(self) -> Dim:
         """Terms in each sum."""
-        return E.volume(self.window.size) * (1 if self.is_pool else self.x.shape[-1])
+        return self.taps * (1 if self.is_pool else self.x.shape[-1])
+
+    def position(self, row: Expr) -> P.Index:
+        """The batch and spatial coordinates of one of `rows`."""
+        return E.unflatten(row, E.exprs(self.y.shape[: 1 + self.rank]))
+
+    def under(self, point: P.Index, taps: P.Index) -> tuple[P.Index, Expr]:
+        """The input's batch and spatial coordinates under `taps` of the window at this point of
+        the output, and whether they are inside the input."""
+        places = [self.window.position(n, point[1 + n], tap) for n, tap in enumerate(taps)]
+        valid = E.TRUE
+        for place, extent in zip(places, self.x.shape[1:], strict=False):
+            valid &= (place >= 0) & (place < extent)
+        return (point[0], *places), valid
 
     def channel(self, position: Expr) -> P.Index:
         """The last coordinates of input or output, for one group or for a depthwise layer."""
@@ -104,23 +144,10 @@ class Layer:
         return np.broadcast_to(fold(others[0])[places], E.hints(self.y.shape[-2:]))
 
     def result(self, context: KernelContext, point: P.Index, total: Expr) -> Expr:
-        """For a layer inside another's kernel: the element that it hands on."""
+        """For a layer inside another's kernel: the element that it hands on. Like the sums that
+        `store` takes, `total` includes the bias."""
         assert self.group.result is not None
         return context.evaluate(self.group, self.group.result, point, {self.biased[0]: total})
 
     def store(self, context: KernelContext) -> Sink:
         return lambda point, total: context.store(point, {self.biased[0]: total})
-
-
-def expected(size: Dim) -> int:
-    """What to plan for. A symbol that is small now is likely to be larger on another run."""
-    return size if isinstance(size, int) else max(E.hint(size), 32)
-
-
-def round_up(size: Dim, multiple: int) -> Dim:
-    return E.ceil_div(size, multiple) * multiple
-
-
-def is_dense(x: Expr) -> bool:
-    """Whether each vector that `x` loads is one stretch of memory."""
-    return all(map(ir.is_contiguous, ir.loads(x)))
