@@ -84,6 +84,8 @@ class Schedule:
     status: int | None
     messages: tuple[str, ...]
     notes: tuple[str, ...] = ()
+    typical: dict[str, int] = field(default_factory=dict)
+    """A value for every key, at which all guards hold. Tiles are chosen for these sizes."""
 
 
 @dataclass(frozen=True)

@@ -38,15 +38,22 @@ def trace_model(file: ModelFile, sample: Sample, symbols: Symbols) -> Schedule:
         trace.examples = {value: sample.data[name] for name, value in feeds.items()}
     with tracing(trace):
         outputs = list(file.trace(feeds))
+    return schedule_of(trace, feeds, outputs)
+
+
+def schedule_of(trace: Trace, feeds: Mapping[str, Value], outputs: Sequence[Value]) -> Schedule:
+    """The uncompiled schedule, with its guards. The trace's symbols are sealed afterwards."""
+    with tracing(trace):
         schedule = _cut(trace, feeds, outputs)
-    symbols.is_sealed = True
-    return _with_guards(schedule, symbols)
+    trace.symbols.is_sealed = True
+    return replace(_with_guards(schedule, trace.symbols), typical=trace.symbols.observed)
 
 
 def _cut(trace: Trace, feeds: Mapping[str, Value], outputs: Sequence[Value]) -> Schedule:
     variables = list(trace.variables.values())
     for kept in variables:
-        if (kept.value.dtype, kept.value.shape) != (kept.entry.dtype, kept.entry.shape):
+        is_alike = kept.value.dtype is kept.entry.dtype
+        if not is_alike or not E.shapes_agree(kept.value.shape, kept.entry.shape):
             raise ModelError(f'variable "{kept.name}" changes from {kept.entry} to {kept.value}')
     given = [*feeds.values(), *(kept.entry for kept in variables)]
     state = [kept.value for kept in variables]

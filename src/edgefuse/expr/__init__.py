@@ -14,16 +14,18 @@ from edgefuse.expr.scalar import (
     minimum, rescale, select, unary,
 )  # fmt: skip
 from edgefuse.expr.size import (
-    Dim, Shape, Size, Symbols, ceil_div, exprs, guards_hold, hint, hints, is_symbol, larger,
-    smaller, symbol, volume,
+    Dim, Shape, Size, agree, at_most, ceil_div, choose, exprs, hint, hints, is_empty, larger, same,
+    same_shape, shapes_agree, smaller, volume,
 )  # fmt: skip
+from edgefuse.expr.symbols import LARGEST_SYMBOL, Findings, Symbols, guards_hold, is_symbol, symbol
 
 __all__ = [
-    "FALSE", "ONE", "TRANSCENDENTAL", "TRUE", "ZERO", "Dim", "Expr", "Operand", "Shape", "Size",
-    "Symbols", "as_expr", "binary", "bitcast", "cast", "ceil_div", "clamp", "compare", "const",
-    "coordinate", "evaluate", "evaluate_size", "exprs", "flatten", "fma", "from_terms",
-    "guards_hold", "hint", "hints", "identity", "is_nan", "is_symbol", "lane", "lane_stride",
-    "larger", "linear",
-    "make", "maximum", "minimum", "postorder", "rescale", "select", "smaller", "substitute",
-    "symbol", "terms_of", "transform", "unary", "unflatten", "var", "variables", "volume",
+    "FALSE", "LARGEST_SYMBOL", "ONE", "TRANSCENDENTAL", "TRUE", "ZERO", "Dim", "Expr", "Findings",
+    "Operand", "Shape", "Size", "Symbols", "agree", "as_expr", "at_most", "binary", "bitcast",
+    "cast", "ceil_div", "choose", "clamp", "compare", "const", "coordinate", "evaluate",
+    "evaluate_size", "exprs", "flatten", "fma", "from_terms", "guards_hold", "hint", "hints",
+    "identity", "is_empty", "is_nan", "is_symbol", "lane", "lane_stride", "larger", "linear",
+    "make", "maximum", "minimum", "postorder", "rescale", "same", "same_shape", "select",
+    "shapes_agree", "smaller", "substitute", "symbol", "terms_of", "transform", "unary",
+    "unflatten", "var", "variables", "volume",
 ]  # fmt: skip

@@ -1,97 +1,24 @@
-"""Symbolic extents, and the guards that make any use of them correct.
+"""Extents that depend on symbols.
 
 A `Size` acts as the integer that it currently is. Arithmetic keeps it symbolic. A comparison
-answers for the current value and records that answer as a guard; `int()` guards the value itself.
-Compiled code is reused only while its guards hold.
-
-Once a trace has ended its symbols are sealed, and the compiler can add no guard: two extents are
-then equal only if they are known to be, and any other comparison must follow from what is known.
+answers for the current value and records that answer as a guard, and `int()` guards the value
+itself, so both make a trace less general. The functions below avoid that: `same` is for a
+shortcut, `agree` and `at_most` for what a model requires, and `smaller`, `larger` and `choose` for
+a result that depends on a comparison.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from edgefuse.expr import scalar
 from edgefuse.expr.evaluate import evaluate_size
-from edgefuse.expr.node import TRUE, Expr, postorder, remembered, var
+from edgefuse.expr.node import FALSE, TRUE, Expr
 
-LARGEST_SYMBOL = (1 << 31) - 1
-_MOST_PARTS = 300
-
-
-def symbol(key: str) -> Expr:
-    """The variable that holds whatever value is observed under `key`."""
-    return var(key, bounds=(-math.inf, math.inf))
-
-
-def is_symbol(x: Expr) -> bool:
-    """Whether `x` is one of the variables that extents are made of."""
-    return x.op == "var" and x.attr[0][0] == "s" and x.attr[0][1:].isdigit()
-
-
-@dataclass
-class Symbols:
-    """The symbols of one trace, with their current values and the guards recorded so far."""
-
-    varying: frozenset[str] = frozenset()
-    """Keys whose values have changed between runs. All others are compiled as constants."""
-    values: dict[Expr, int] = field(default_factory=dict)
-    guards: dict[Expr, None] = field(default_factory=dict)
-    sources: dict[Expr, str] = field(default_factory=dict)
-    """For each symbol in use, the key that gives its value."""
-    observed: dict[str, int] = field(default_factory=dict)
-    is_sealed: bool = False
-
-    def observe(self, key: str, value: int) -> Dim:
-        """The extent to trace with for a size that was found to be `value`."""
-        self.observed[key] = self.values[symbol(key)] = value
-        # 0 and 1 change what broadcasts and what is empty, so they are always constants.
-        if key not in self.varying or not 2 <= value <= LARGEST_SYMBOL:
-            self.guards[symbol(key).eq(value)] = None
-            return value
-        # Sizes that are equal now, such as those of token ids and their mask, mostly stay equal.
-        twin = next((known for known in self.sources if self.values[known] == value), None)
-        if twin is None:
-            twin = var(f"s{len(self.sources)}", bounds=(2, LARGEST_SYMBOL))
-            self.sources[twin], self.values[twin] = key, value
-            self.guards[(symbol(key) >= 2) & (symbol(key) <= LARGEST_SYMBOL)] = None
-        else:
-            self.guards[symbol(key).eq(twin)] = None
-        return Size(twin, self)
-
-    def knows(self, condition: Expr) -> bool:
-        """Whether `condition` holds at all the sizes that the guards allow."""
-        return condition is TRUE or condition in self.guards
-
-    def decide(self, condition: Expr) -> bool:
-        if self.is_sealed:
-            holds = self.knows(condition)
-            assert holds or self.knows(~condition), f"the compiler cannot depend on {condition}"
-            return holds
-        holds = bool(evaluate_size(condition, self.values))
-        if not condition.is_const:
-            self.guards[condition if holds else ~condition] = None
-        return holds
-
-    def size(self, x: Expr) -> Dim:
-        """`x` as an extent. One that has grown too intricate is fixed at its present value."""
-        if x.is_const:
-            return int(x.attr)
-        return int(Size(x, self)) if _is_intricate(x) and not self.is_sealed else Size(x, self)
-
-
-@remembered
-def _is_intricate(x: Expr) -> bool:
-    """Bounding the parts of an extent bounds the time and the stack of all that handles it."""
-    parts: dict[Expr, int] = {}
-    for node in postorder([x]):
-        parts[node] = 1 + sum([parts[arg] for arg in node.args])
-    return parts[x] > _MOST_PARTS
+if TYPE_CHECKING:
+    from edgefuse.expr.symbols import Symbols
 
 
 class Size:
@@ -110,9 +37,7 @@ class Size:
         return hash(self.expr)
 
     def __index__(self) -> int:
-        value = hint(self)
-        self.symbols.decide(self.expr.eq(value))
-        return value
+        return self.symbols.fix(self.expr)
 
     def __float__(self) -> float:
         return float(int(self))
@@ -124,7 +49,8 @@ class Size:
         if not all(isinstance(x, Size | Integral) for x in (a, b)):
             return NotImplemented
         if op in ("floordiv", "mod"):
-            if (isinstance(b, int) and b <= 0) if self.symbols.is_sealed else b <= 0:
+            # A symbolic divisor is 0 only where tensors are empty, so the quotient is not used.
+            if (not self.symbols.is_sealed and b < 0) if isinstance(b, Size) else b <= 0:
                 return divmod(int(a), int(b))[op == "mod"]
             quotient = scalar.floor_divide if op == "floordiv" else scalar.floor_modulo
             return self.symbols.size(quotient(a, b))
@@ -164,14 +90,14 @@ class Size:
         return 0 - self
 
     def __abs__(self) -> Dim:
-        return -self if self < 0 else self
+        return larger(self, -self)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Size | Integral):
             return NotImplemented
         (theirs,), symbols = exprs([other if isinstance(other, Size) else int(other)]), self.symbols
         if symbols.is_sealed:
-            return symbols.knows(self.expr.eq(theirs)) or symbols.knows(theirs.eq(self.expr))
+            return symbols.knows(self.expr.eq(theirs))
         return symbols.decide(self.expr.eq(theirs))
 
     def __lt__(self, other: Dim) -> bool:
@@ -225,11 +151,58 @@ def larger(a: Dim, b: Dim) -> Dim:
 
 
 def _extreme(op: str, a: Dim, b: Dim) -> Dim:
-    for size in (a, b):
-        if isinstance(size, Size):
-            return size.symbols.size(scalar.binary(op, a, b))
-    return min(a, b) if op == "min" else max(a, b)
+    symbols = _symbols_of(a, b)
+    if symbols is None:
+        return min(a, b) if op == "min" else max(a, b)
+    result = scalar.binary(op, a, b)
+    if result.op == op and set(result.args) == set(exprs((a, b))):
+        for low, high in ((a, b), (b, a)):
+            if symbols.settle(scalar.compare("le", low, high)) is TRUE:
+                return low if op == "min" else high
+    return symbols.size(result)
 
 
-def guards_hold(guards: Iterable[Expr], values: dict[Expr, int]) -> bool:
-    return all(evaluate_size(guard, values) for guard in guards)
+def choose(a: Dim, op: str, b: Dim, then: Dim, otherwise: Dim) -> Dim:
+    """`then` where `a` is `lt`, `le` or `eq` to `b`, and else `otherwise`."""
+    condition, symbols = scalar.compare(op, a, b), _symbols_of(a, b)
+    if symbols is None or same(then, otherwise):
+        return then if condition is TRUE else otherwise
+    condition = symbols.settle(condition)
+    if condition.is_const:
+        return otherwise if condition is FALSE else then
+    return symbols.size(scalar.select(condition, then, otherwise))
+
+
+def same(a: Dim, b: Dim) -> bool:
+    """Whether two extents are known to be equal at every size. It adds no guard."""
+    symbols = _symbols_of(a, b)
+    return a == b if symbols is None else symbols.knows(scalar.compare("eq", a, b))
+
+
+def same_shape(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def agree(a: Dim, b: Dim) -> bool:
+    """Whether two extents that the model requires to be equal are so, or can be."""
+    symbols = _symbols_of(a, b)
+    return a == b if symbols is None else symbols.assume(scalar.compare("eq", a, b))
+
+
+def shapes_agree(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
+    return len(a) == len(b) and all(map(agree, a, b))
+
+
+def at_most(a: Dim, b: Dim) -> bool:
+    """Whether `a <= b`, which the model requires, is so or can be."""
+    symbols = _symbols_of(a, b)
+    return a <= b if symbols is None else symbols.assume(scalar.compare("le", a, b))
+
+
+def is_empty(shape: Iterable[Dim]) -> bool:
+    """Whether a tensor is known to have no elements."""
+    return any(same(size, 0) for size in shape)
+
+
+def _symbols_of(a: Dim, b: Dim) -> Symbols | None:
+    return a.symbols if isinstance(a, Size) else b.symbols if isinstance(b, Size) else None

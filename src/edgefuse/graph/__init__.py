@@ -19,10 +19,11 @@ from edgefuse.graph.value import (
     broadcast_shapes,
     constant,
     emit,
+    stretch,
 )
 
 __all__ = [
     "Graph", "Like", "Node", "NotInLoopError", "Trace", "Value", "Variable",
     "add_node", "ancestors", "apply", "as_value", "broadcast_shapes", "clone", "constant",
-    "current_trace", "detach", "emit", "model_node", "rewrite", "tracing",
+    "current_trace", "detach", "emit", "model_node", "rewrite", "stretch", "tracing",
 ]  # fmt: skip

@@ -137,7 +137,7 @@ class Slice(View):
 def broadcast_index(index: Index, shape: Shape) -> Index:
     """The element of a tensor of `shape` that broadcasts to `index`."""
     pairs = zip(index[len(index) - len(shape) :], shape, strict=True)
-    return tuple(E.ZERO if size == 1 else position for position, size in pairs)
+    return tuple(E.ZERO if E.same(size, 1) else position for position, size in pairs)
 
 
 @dataclass(frozen=True)

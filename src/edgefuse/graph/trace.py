@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from edgefuse.dtypes import Array
 from edgefuse.errors import Error, InternalError, ModelError, NeedsDataError
-from edgefuse.expr import Symbols
+from edgefuse.expr import Dim, Expr, Symbols
 
 if TYPE_CHECKING:
     from edgefuse.graph.value import Node, Value
@@ -52,8 +53,12 @@ class Trace:
     origin: tuple[str, ...] = ()
     loop_depth: int = 0
     nodes: int = 0
-    readings: int = 0
-    """How many times sizes were read from data; it numbers their keys."""
+    readings: Counter[str] = field(default_factory=Counter)
+    """How many times each of the model's nodes has read sizes from data."""
+    sizes: dict[Expr, Dim] = field(default_factory=dict)
+    """The elements of tensors that have been turned into sizes."""
+    elements: dict[tuple[Value, tuple[Expr, ...]], Expr] = field(default_factory=dict)
+    """The variables that stand for elements of data in the keys of `sizes`."""
 
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)

@@ -59,9 +59,12 @@ class Value:
             raise ModelError(f"a tensor has {len(self.shape)} axes; the limit is {limits.MAX_RANK}")
         nbytes = dtype.itemsize
         for size in self.shape:
-            if not (isinstance(size, Size) and size.symbols.is_sealed) and size < 0:
+            if isinstance(size, Size) and size.symbols.is_sealed:
+                continue
+            if not E.at_most(0, size):
                 raise ModelError(f"a tensor would have the negative shape {self.shape}")
-            nbytes *= E.hint(size) or 1
+            if not (isinstance(size, Size) and size.symbols.is_guess(size.expr)):
+                nbytes *= E.hint(size) or 1
         if nbytes > limits.MAX_TENSOR_BYTES:
             raise ModelError(
                 f"a {dtype} tensor of shape {self.shape} is over the limit of "
@@ -211,11 +214,34 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     result: list[Dim] = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
-            if result[axis] == 1:
-                result[axis] = size
-            elif size != 1 and size != result[axis]:
+            joined = _broadcast(result[axis], size)
+            if joined is None:
                 raise ModelError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
+            result[axis] = joined
     return tuple(result)
+
+
+def _broadcast(a: Dim, b: Dim) -> Dim | None:
+    if E.same(a, 1) or E.same(b, 1):
+        return b if E.same(a, 1) else a
+    for size in (a, b):
+        if isinstance(size, Size):
+            joined = size.symbols.broadcast(*E.exprs((a, b)))
+            return None if joined is None else size.symbols.size(joined)
+    return a if a == b else None
+
+
+def stretch(x: Value, shape: Shape) -> Value:
+    """`x`, repeated along the axes that broadcast to `shape` at some sizes and not at others."""
+    pairs = zip(x.shape, shape[len(shape) - x.ndim :], strict=True)
+    target = tuple(
+        wanted if isinstance(size, Size) and size.expr in size.symbols.stretched else size
+        for size, wanted in pairs
+    )
+    if E.same_shape(x.shape, target):
+        return x
+    axes = zip(P.axes_of(target), x.shape, strict=True)
+    return emit(P.Gather(tuple(E.minimum(n, size - 1) for n, size in axes)), [x], target, x.dtype)
 
 
 def _number_type(operands: Sequence[Like], typed: Sequence[Value]) -> DType:
@@ -278,6 +304,8 @@ def apply(function: Callable[..., Expr], *operands: Like, widen: bool = True) ->
         result = result.cast(I64)
     if widen and result.dtype is number_type.wide:
         result = result.cast(number_type)
-    if len(inputs) == 1 and result is P.operand(0, inputs[0].dtype) and inputs[0].shape == shape:
+    inputs = [stretch(x, shape) for x in inputs]
+    is_copy = len(inputs) == 1 and result is P.operand(0, inputs[0].dtype)
+    if is_copy and E.same_shape(inputs[0].shape, shape):
         return inputs[0]
     return emit(P.Map(result), inputs, shape, result.dtype)

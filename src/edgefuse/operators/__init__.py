@@ -49,6 +49,7 @@ from edgefuse.operators.movement import (
     expand_dims,
     flip,
     move_axis,
+    narrow,
     pad,
     reshape,
     slice_axis,
@@ -76,6 +77,7 @@ from edgefuse.operators.reduction import (
     softmax,
 )
 from edgefuse.operators.sizes import (
+    bounds_of,
     data_of,
     example,
     from_sizes,
@@ -88,14 +90,15 @@ from edgefuse.operators.windows import channels_first, channels_last, sliding_wi
 
 __all__ = [
     "arg_extreme", "argsort", "average_pool", "axes_in", "axis_of", "binary", "bitcast",
-    "broadcast_to", "cast", "channels_first", "channels_last", "check", "checked_index", "clip",
-    "concat", "cond", "conv", "conv_transpose", "data_of", "dequantize", "elu", "equal", "example",
-    "expand_dims", "flip", "from_sizes", "full", "gather", "gather_nd", "gelu", "generate",
-    "hard_sigmoid", "hard_swish", "host", "iota", "is_known", "leaky_relu", "log_of_sum",
-    "log_softmax", "log_sum_exp", "loop", "matmul", "maximum", "mean", "minimum", "move_axis",
-    "normalize", "pad", "pad_from_border", "pool", "quantize", "read_extent", "reduce", "relu",
-    "resample", "rescale", "reshape", "saturate", "scan", "scatter", "scatter_along", "scatter_nd",
-    "sign", "sizes_of", "slice_axis", "sliding_window", "softmax", "softplus", "split", "squeeze",
-    "stack", "strided_slice", "table", "take", "take_along", "tile", "transpose", "unary",
-    "unrolled_loop", "unstack", "variable", "where", "widened", "window_counts", "with_axis",
+    "bounds_of", "broadcast_to", "cast", "channels_first", "channels_last", "check",
+    "checked_index", "clip", "concat", "cond", "conv", "conv_transpose", "data_of", "dequantize",
+    "elu", "equal", "example", "expand_dims", "flip", "from_sizes", "full", "gather", "gather_nd",
+    "gelu", "generate", "hard_sigmoid", "hard_swish", "host", "iota", "is_known", "leaky_relu",
+    "log_of_sum", "log_softmax", "log_sum_exp", "loop", "matmul", "maximum", "mean", "minimum",
+    "move_axis", "narrow", "normalize", "pad", "pad_from_border", "pool", "quantize", "read_extent",
+    "reduce", "relu", "resample", "rescale", "reshape", "saturate", "scan", "scatter",
+    "scatter_along", "scatter_nd", "sign", "sizes_of", "slice_axis", "sliding_window", "softmax",
+    "softplus", "split", "squeeze", "stack", "strided_slice", "table", "take", "take_along", "tile",
+    "transpose", "unary", "unrolled_loop", "unstack", "variable", "where", "widened",
+    "window_counts", "with_axis",
 ]  # fmt: skip

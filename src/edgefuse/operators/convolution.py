@@ -15,10 +15,10 @@ from edgefuse.operators.movement import (
     broadcast_to,
     expand_dims,
     flip,
+    narrow,
     pad,
     reshape,
     squeeze,
-    strided_slice,
     transpose,
     with_axis,
 )
@@ -38,7 +38,7 @@ def _contract(x: Value, w: Value, op: P.Contract, spatial: E.Shape, dtype: DType
                 raise ModelError(f"zero point {zero} is out of range for {value.dtype}")
         dtype = dtype or max(I32, x.dtype, w.dtype, key=lambda t: (t.bits, t is not I32))
     shape = (x.shape[0], *spatial, *w.shape[:2])
-    if x.size == 0 or w.size == 0 or E.volume(shape) == 0:
+    if E.is_empty((*x.shape, *w.shape, *shape)):
         return full(shape, 0, dtype)
     operands = [widened(value) for value in (x, w)]
     return cast(emit(op, operands, shape, x.dtype.wide if dtype.is_float else dtype), dtype)
@@ -48,7 +48,7 @@ def matmul(
     a: Value, b: Value, *, a_zero: int = 0, b_zero: int = 0, dtype: DType | None = None
 ) -> Value:
     """NumPy's `matmul` of `a - a_zero` and `b - b_zero`. Small integers sum in int32 by default."""
-    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(0, b.ndim - 2)]:
+    if not a.ndim or not b.ndim or not E.agree(a.shape[-1], b.shape[max(0, b.ndim - 2)]):
         raise ModelError(f"cannot multiply matrices of shapes {a.shape} and {b.shape}")
     dropped = [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)
     a = expand_dims(a, [0]) if a.ndim == 1 else a
@@ -56,7 +56,7 @@ def matmul(
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     op = P.Contract(x_zero=a_zero, w_zero=b_zero)
-    if all(size == 1 for size in b.shape[:-2]):
+    if all(E.same(size, 1) for size in b.shape[:-2]):
         x = reshape(a, (E.volume(a.shape[:-1]), 1, depth))
         w = transpose(reshape(b, (1, depth, columns)), (0, 2, 1))
         product = _contract(x, w, op, (), dtype)
@@ -74,8 +74,8 @@ def _check_filter(x: Value, w: Value, groups: int) -> None:
         x.ndim < 3
         or w.ndim != x.ndim
         or groups < 1
-        or w.shape[0] % groups != 0
-        or w.shape[-1] * groups != x.shape[-1]
+        or not E.agree(w.shape[0] % groups, 0)
+        or not E.agree(w.shape[-1] * groups, x.shape[-1])
     ):
         raise ModelError(
             f"filters of shape {w.shape} (outputs, window, inputs) in {groups} group(s) do not fit "
@@ -100,7 +100,8 @@ def conv(
     window, spatial = sliding_window(x.shape[1:-1], w.shape[1:-1], stride, dilation, padding)
     outputs, depth = w.shape[0], w.shape[-1]
     x = reshape(x, (*x.shape[:-1], groups, depth))
-    if depth == 1 and 1 < groups < outputs:  # A depth multiplier: each output gets its own group.
+    # With a depth multiplier, each output gets a group of its own.
+    if E.same(depth, 1) and groups > 1 and isinstance(outputs, int) and groups < outputs:
         x = reshape(
             broadcast_to(x, (*x.shape[:-1], outputs // groups)), (*x.shape[:-2], outputs, 1)
         )
@@ -141,15 +142,13 @@ def conv_transpose(
     w = transpose(flip(w, tap_axes), (0, *phase_axes, 1, *tap_axes, -1))
     w = reshape(w, (E.volume(w.shape[: rank + 2]), *w.shape[rank + 2 :]))
 
-    pads, crops = [], []
+    pads, starts = [], []
     for axis, step in enumerate(window.stride):
         first, last = before[axis] // step, E.ceil_div(before[axis] + extents[axis], step)
         pads.append((w.shape[1 + axis] - 1 - first, last - x.shape[1 + axis]))
-        crops.append(
-            slice(before[axis] - first * step, before[axis] - first * step + extents[axis])
-        )
-    x = pad(x, [(0, 0), *((min(a, 0), min(b, 0)) for a, b in pads), (0, 0)])
-    inner = [(max(a, 0), max(b, 0)) for a, b in pads]
+        starts.append(before[axis] - first * step)
+    x = pad(x, [(0, 0), *((E.smaller(a, 0), E.smaller(b, 0)) for a, b in pads), (0, 0)])
+    inner = [(E.larger(a, 0), E.larger(b, 0)) for a, b in pads]
     y = conv(x, w, padding=inner, groups=groups, x_zero=x_zero, w_zero=w_zero, dtype=dtype)
 
     coarse = y.shape[1:-1]
@@ -157,7 +156,10 @@ def conv_transpose(
     interleaved = [n for axis in range(rank) for n in (1 + axis, 2 + rank + axis)]
     y = transpose(y, (0, *interleaved, 1 + rank, -1))
     fine = [size * step for size, step in zip(coarse, window.stride, strict=True)]
-    return strided_slice(reshape(y, (y.shape[0], *fine, outputs)), [slice(None), *crops])
+    y = reshape(y, (y.shape[0], *fine, outputs))
+    for axis, (start, size) in enumerate(zip(starts, extents, strict=True), 1):
+        y = narrow(y, axis, start, size)
+    return y
 
 
 def _split_phases(w: Value, axis: int, stride: int, dilation: int, zero: int) -> Value:

@@ -11,11 +11,11 @@ from edgefuse import expr as E
 from edgefuse.dtypes import I64, INDEX, Array
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim, Expr
-from edgefuse.graph import Value, apply, broadcast_shapes, constant, emit
+from edgefuse.graph import Value, apply, broadcast_shapes, constant, emit, stretch
 from edgefuse.graph import primitives as P
 from edgefuse.operators.control import check
 from edgefuse.operators.elementwise import cast, full
-from edgefuse.operators.movement import axis_of, reshape, slice_axis, squeeze, unstack, with_axis
+from edgefuse.operators.movement import axis_of, narrow, reshape, squeeze, unstack, with_axis
 from edgefuse.reference import fold
 
 Locate = Callable[[P.Index, Sequence[Expr]], Sequence[Expr]]
@@ -28,7 +28,7 @@ Negative = Literal["wrap", "error", "clamp"]
 def _place(
     data: Value, shape: Sequence[Dim], indices: Sequence[Value], first: int, locate: Locate
 ) -> P.Index:
-    if broadcast_shapes(tuple(shape), *(x.shape for x in indices)) != tuple(shape):
+    if not E.shapes_agree(broadcast_shapes(tuple(shape), *(x.shape for x in indices)), shape):
         raise ModelError(f"indices {list(indices)} do not fit shape {tuple(shape)}")
     operands = [P.operand(n, x.dtype).cast(INDEX) for n, x in enumerate(indices, first)]
     place = locate(P.axes_of(tuple(shape)), operands)
@@ -37,9 +37,10 @@ def _place(
 
 def gather(data: Value, shape: Sequence[Dim], indices: Sequence[Value], locate: Locate) -> Value:
     """The general gather. Integer `indices` broadcast to `shape`; places are clamped."""
-    if data.size == 0 or E.volume(shape) == 0:
+    if E.is_empty((*data.shape, *shape)):
         return full(shape, 0, data.dtype)
     place = _place(data, shape, indices, 1, locate)
+    indices = [stretch(x, tuple(shape)) for x in indices]
     return emit(P.Gather(place), [data, *indices], shape, data.dtype)
 
 
@@ -55,11 +56,11 @@ def scatter(
     """The general scatter. Integer `indices` broadcast to the updates; places are clamped."""
     if data.dtype is not updates.dtype:
         raise ModelError(f"cannot scatter {updates.dtype} into {data.dtype}")
-    if data.size == 0 or updates.size == 0:
+    if E.is_empty((*data.shape, *updates.shape)):
         return data
     wide = data.dtype if kind == "set" else data.dtype.wide
     op = P.Scatter(_place(data, updates.shape, indices, 2, locate), kind, unique)
-    inputs = [cast(data, wide), cast(updates, wide), *indices]
+    inputs = [cast(data, wide), cast(updates, wide), *(stretch(x, updates.shape) for x in indices)]
     return cast(emit(op, inputs, data.shape, wide), data.dtype)
 
 
@@ -84,13 +85,13 @@ def take(
     """NumPy's `take`. The first `batch_dims` axes of both go together."""
     axis = axis_of(axis, data.ndim)
     if not 0 <= batch_dims <= min(axis, index.ndim) or (
-        data.shape[:batch_dims] != index.shape[:batch_dims]
+        not E.shapes_agree(data.shape[:batch_dims], index.shape[:batch_dims])
     ):
         raise ModelError(f"{data} and {index} do not share {batch_dims} batch axes")
     if index.is_constant and not index.ndim and negative != "clamp":
         n, extent = int(fold(index)), data.shape[axis]
-        if (-extent if negative == "wrap" else 0) <= n < extent:
-            return squeeze(slice_axis(data, axis, n, n + 1 or None), [axis])
+        if (n >= 0 or negative == "wrap") and E.at_most(max(n + 1, -n), extent):
+            return squeeze(narrow(data, axis, n + extent if n < 0 else n, 1), [axis])
     picked, trailing = index.shape[batch_dims:], data.shape[axis + 1 :]
     aligned = (*index.shape[:batch_dims], *[1] * (axis - batch_dims), *picked, *[1] * len(trailing))
     return gather(
@@ -104,7 +105,7 @@ def take(
 def _check_along(data: Value, index: Value, axis: int) -> int:
     axis = axis_of(axis, data.ndim)
     others = zip(with_axis(index.shape, axis, 0), data.shape, strict=False)
-    if index.ndim != data.ndim or any(size > extent for size, extent in others):
+    if index.ndim != data.ndim or not all(E.at_most(*pair) for pair in others):
         raise ModelError(f"indices of shape {index.shape} do not fit data of shape {data.shape}")
     return axis
 
@@ -154,7 +155,7 @@ def scatter_nd(
     unique: bool = False,
 ) -> Value:
     parts, shape = _coordinates(data, index, 0, negative)
-    if updates.shape != shape:
+    if not E.shapes_agree(updates.shape, shape):
         raise ModelError(f"updates have shape {updates.shape}, and the indices need {shape}")
     return scatter(
         data, updates, parts, lambda at, n: (*n, *at[index.ndim - 1 :]), kind, unique=unique
@@ -178,13 +179,14 @@ def pad_from_border(
         raise ModelError(f"padding for {len(pads)} axes does not fit shape {x.shape}")
 
     def source(n: Expr, extent: Dim, reach: Dim) -> Expr:
-        if mode == "edge" or extent == 1 or reach <= 0:
+        if mode == "edge" or E.same(extent, 1) or E.same(E.larger(reach, 0), 0):
             return n
         if mode == "wrap":
             return n % extent
         repeat = int(mode == "symmetric")
         period = 2 * (extent - 1 + repeat)
-        n = E.maximum(n, -n - repeat) if reach < extent else n % period
+        is_near = E.same(E.larger(reach + 1, extent), extent)
+        n = E.maximum(n, -n - repeat) if is_near else n % E.larger(period, 1)
         return E.minimum(n, period - repeat - n)
 
     def locate(at: P.Index, _: Sequence[Expr]) -> list[Expr]:
@@ -207,6 +209,6 @@ def resample(
     taps = [take(x, position, axis, negative="clamp") for position in positions]
     if not weights:
         return taps[0]
-    line = [-1, *[1] * (x.ndim - 1 - axis_of(axis, x.ndim))]
+    line = [positions[0].size, *[1] * (x.ndim - 1 - axis_of(axis, x.ndim))]
     terms = [tap * reshape(weight, line) for tap, weight in zip(taps, weights, strict=True)]
     return sum(terms[1:], terms[0])

@@ -31,11 +31,11 @@ def pool(
         raise ModelError(f"cannot pool a tensor of shape {x.shape}")
     window, spatial = sliding_window(x.shape[1:-1], size, stride, dilation, padding)
     shape = (x.shape[0], *spatial, x.shape[-1])
-    if E.volume(shape) == 0 or x.size == 0:
+    if E.is_empty((*shape, *x.shape)):
         return full(shape, 0, x.dtype)
     window = _bounded(window, x.shape[1:-1], spatial)
     whole = E.exprs(x.shape[1:-1]) == E.exprs(window.size) and set(window.dilation) == {1}
-    if whole and E.volume(spatial) == 1 and not any(window.before):
+    if whole and E.same(E.volume(spatial), 1) and all(E.same(n, 0) for n in window.before):
         return reduce(kind, x, range(1, x.ndim - 1))
     wide = x.dtype.wide
     return cast(emit(P.Pool(kind, window), [cast(x, wide)], shape, wide), x.dtype)

@@ -16,7 +16,7 @@ from edgefuse.expr import Dim
 from edgefuse.graph import Value, apply, emit
 from edgefuse.graph import primitives as P
 from edgefuse.operators.elementwise import cast, equal, full, iota, unary, where, widened
-from edgefuse.operators.movement import axes_in, axis_of, flip, move_axis, pad, slice_axis, squeeze
+from edgefuse.operators.movement import axes_in, axis_of, flip, move_axis, narrow, pad, squeeze
 
 Axes = Iterable[Dim] | None
 
@@ -30,9 +30,9 @@ def reduce(kind: P.ReduceKind, x: Value, axes: Axes = None, *, keepdims: bool = 
     gone = _reduced(x, axes)
     shape = [1 if axis in gone else size for axis, size in enumerate(x.shape)]
     wide = x.dtype.wide
-    if x.size == 0:
+    if E.is_empty(x.shape):
         x = full(shape, E.identity(kind, wide).value, x.dtype)
-    elif any(x.shape[axis] != 1 for axis in gone):
+    elif not all(E.same(x.shape[axis], 1) for axis in gone):
         x = cast(emit(P.Reduce(kind, gone), [cast(x, wide)], shape, wide), x.dtype)
     return x if keepdims else squeeze(x, gone)
 
@@ -55,7 +55,7 @@ def arg_extreme(
 ) -> Value:
     """Where the `max` or `min` is: the first such place, or the `last`. A NaN wins."""
     extent = x.shape[axis_of(axis, x.ndim)]
-    if extent == 0:
+    if not E.at_most(1, extent):
         raise ModelError(f"an empty axis has no {kind}imum")
     miss = E.as_expr(0 if last else extent - 1, I32)  # Some place always hits, and beats it.
     places = apply(
@@ -104,12 +104,12 @@ def scan(
 ) -> Value:
     """Cumulative sums and products."""
     axis = axis_of(axis, x.ndim)
-    if x.size == 0:
+    if E.is_empty(x.shape):
         return x
     wide = cast(flip(x, [axis]) if reverse else x, x.dtype.wide)
     if exclusive:
         lead = [(int(n == axis), 0) for n in range(x.ndim)]
-        wide = slice_axis(pad(wide, lead, E.identity(kind, wide.dtype).value), axis, 0, -1)
+        wide = narrow(pad(wide, lead, E.identity(kind, wide.dtype).value), axis, 0, x.shape[axis])
     result = cast(emit(P.Scan(kind, axis), [wide], x.shape, wide.dtype), x.dtype)
     return flip(result, [axis]) if reverse else result
 
@@ -118,6 +118,6 @@ def argsort(x: Value, axis: int, *, descending: bool, count: Dim | None = None) 
     """The int32 positions of the first `count` elements in a stable sort."""
     rows = move_axis(widened(x), axis, -1)
     count = rows.shape[-1] if count is None else count
-    if not 0 <= count <= rows.shape[-1]:
+    if not (E.at_most(0, count) and E.at_most(count, rows.shape[-1])):
         raise ModelError(f"cannot take {count} of {rows.shape[-1]} elements")
     return move_axis(emit(P.Sort(descending), [rows], (*rows.shape[:-1], count), I32), -1, axis)

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
+import zlib
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
 
 import numpy as np
 
 from edgefuse import expr as E
 from edgefuse import limits
-from edgefuse.dtypes import BOOL, I64, INDEX, Array, DType, signed
+from edgefuse.dtypes import BOOL, I64, Array, DType, signed
 from edgefuse.errors import ModelError, NeedsDataError
-from edgefuse.expr import Dim, Expr, Size, Symbols
-from edgefuse.expr.size import LARGEST_SYMBOL
+from edgefuse.expr import LARGEST_SYMBOL, Dim, Expr, Size
 from edgefuse.graph import (
     NotInLoopError,
     Value,
@@ -23,13 +21,12 @@ from edgefuse.graph import (
     current_trace,
 )
 from edgefuse.graph import primitives as P
-from edgefuse.graph.elements import INLINABLE, element
-from edgefuse.operators.elementwise import bitcast, cast, generate
+from edgefuse.operators.elementwise import bitcast, cast, clip, generate
+from edgefuse.operators.shape_arithmetic import as_size, elements_of
 from edgefuse.reference import fold, run_node
 
-_DEEPEST_SHAPE_ARITHMETIC = 100
-_MOST_SHAPE_STEPS = 4 * limits.MAX_SHAPE_ELEMENTS
-_MOST_SYMBOLIC_ELEMENTS = 64
+_GUESS = 101
+"""For a size that comes from data."""
 
 
 def from_sizes(sizes: Sequence[Dim], dtype: DType = I64) -> Value:
@@ -51,22 +48,59 @@ def sizes_of(x: Value) -> list[Dim]:
 
     Elements that depend on input data are read between two stages of the run.
     """
+    return _sizes(x, -LARGEST_SYMBOL, LARGEST_SYMBOL, lambda: x)
+
+
+def bounds_of(x: Value) -> list[Dim]:
+    """`sizes_of`, for the ends of slices: all numbers beyond the largest extent mean the same."""
+    ends = -LARGEST_SYMBOL, LARGEST_SYMBOL
+    return _sizes(x, *ends, lambda: clip(cast(x, I64), *ends))
+
+
+def read_extent(count: Value, most: Dim) -> Dim:
+    """An integer scalar that is known to lie from 0 to `most`, as an extent."""
+    (size,) = _sizes(count, 0, min(E.as_expr(most).hi, LARGEST_SYMBOL), lambda: count)
+    E.at_most(size, most)  # It keeps the guess in range.
+    return size
+
+
+def _sizes(x: Value, low: int, high: int, readable: Callable[[], Value]) -> list[Dim]:
     if x.dtype.is_float:
         raise ModelError(f"sizes and axes must be integers, not {x.dtype}")
     _check_small(x)
     if x.is_constant:
         return [int(n) for n in fold(x).ravel()]
+    trace, parts = current_trace(), elements_of(x)
+    if any(as_size(part) is None for part in parts):
+        if trace.loop_depth:
+            raise NotInLoopError
+        source, prefix = cast(readable(), I64), _next_key()
+        keys = tuple(f"{prefix}.{n}" for n in range(len(parts)))
+        # A device may round differently from NumPy, and its answer is the one that a run will get.
+        numbers: Sequence[int | None] = [trace.seen.get(key) for key in keys]
+        if None in numbers and trace.examples is not None:
+            numbers = example(source).ravel().tolist()
+        if None in numbers and x.dtype is BOOL and not prefix.endswith("_1"):
+            raise NeedsDataError  # A loop that asks whether to go on would never be told to stop.
+        trace.effects.append(add_node(P.Bind(keys), [source], []))
+        for part, key, number in zip(parts, keys, numbers, strict=True):
+            size = as_size(part)
+            if size is None:
+                least, most = (int(min(max(n, low), high)) for n in (part.lo, part.hi))
+                trace.sizes[part] = _from_data(key, number, least, most)
+            elif trace.symbols.is_general:
+                trace.symbols.extents[key] = E.as_expr(size)
+    return [size for size in map(as_size, parts) if size is not None]
+
+
+def _from_data(key: str, value: int | None, low: int, high: int) -> Dim:
     symbols = current_trace().symbols
-    parts = _symbolic_elements(x)
-    if parts is not None:
-        known: dict[Expr, Dim] = {}
-        return [_as_size(part, symbols, known) for part in parts]
-    return _read(cast(x, I64))
-
-
-def read_extent(count: Value, most: Dim) -> Dim:
-    """An integer scalar that is known to lie from 0 to `most`, as an extent."""
-    return sizes_of(count)[0]
+    if not symbols.is_general:
+        if value is None:
+            raise NeedsDataError
+        return symbols.observe(key, value)
+    number = min(max(_GUESS, low), high) if value is None else value
+    return symbols.declare(key, number, low=low, high=high, is_guess=value is None, is_data=True)
 
 
 def data_of(x: Value) -> Array:
@@ -80,7 +114,12 @@ def data_of(x: Value) -> Array:
 
 def is_known(x: Value) -> bool:
     """Whether `sizes_of` and `data_of` need no input data for `x`."""
-    return x.is_constant or _symbolic_elements(x) is not None
+    if x.is_constant:
+        return True
+    is_small = isinstance(x.size, int) and x.size <= limits.MAX_SHAPE_ELEMENTS
+    if is_small and x.dtype.is_float:
+        x = bitcast(x, signed(x.dtype.itemsize))
+    return is_small and all(as_size(part) is not None for part in elements_of(x))
 
 
 def host(
@@ -100,14 +139,16 @@ def host(
         tuple(f"{prefix}.{n}.{axis}" if size is None else None for axis, size in enumerate(shape))
         for n, (shape, _) in enumerate(outputs)
     )
-    found = function(*map(example, inputs)) if any(map(any, keys)) else None
+    is_evaluated = trace.examples is not None and any(map(any, keys))
+    found = function(*map(example, inputs)) if is_evaluated else None
 
     def extent(n: int, axis: int) -> Dim:
         key, size = keys[n][axis], outputs[n][0][axis]
         if size is not None:
             return size
-        assert key is not None and found is not None
-        return trace.symbols.observe(key, trace.seen.get(key, found[n].shape[axis]))
+        assert key is not None
+        value = trace.seen.get(key, None if found is None else found[n].shape[axis])
+        return _from_data(key, value, 0, LARGEST_SYMBOL)
 
     specs = [
         ([extent(n, axis) for axis in range(len(shape))], dtype)
@@ -134,7 +175,7 @@ def example(x: Value) -> Array:
 
 
 def _check_small(x: Value) -> None:
-    if E.hint(x.size) > limits.MAX_SHAPE_ELEMENTS:
+    if not E.at_most(x.size, limits.MAX_SHAPE_ELEMENTS):
         raise ModelError(
             f"a tensor of shape {x.shape} is used as sizes or options; the limit is "
             f"{limits.MAX_SHAPE_ELEMENTS:,} elements"
@@ -142,103 +183,8 @@ def _check_small(x: Value) -> None:
 
 
 def _next_key() -> str:
+    """Named after the model's node, so that two traces of a model give one reading one key."""
     trace = current_trace()
-    trace.readings += 1
-    return f"read{trace.readings}"
-
-
-def _read(x: Value) -> list[Dim]:
-    trace = current_trace()
-    if trace.loop_depth:
-        raise NotInLoopError
-    prefix = _next_key()
-    keys = tuple(f"{prefix}.{n}" for n in range(int(x.size)))
-    # A device may round differently from NumPy, and its answer is the one that the run will get.
-    if all(key in trace.seen for key in keys):
-        numbers = [trace.seen[key] for key in keys]
-    else:
-        numbers = example(x).ravel().tolist()
-    trace.effects.append(add_node(P.Bind(keys), [x], []))
-    return [trace.symbols.observe(key, n) for key, n in zip(keys, numbers, strict=True)]
-
-
-class _DependsOnDataError(Exception):
-    pass
-
-
-def _symbolic_elements(x: Value) -> list[Expr] | None:
-    """Each element as an expression of symbols, or None if one needs input data."""
-    memo: dict[tuple[Value, P.Index], Expr] = {}
-    depth, unrolled = 0, list(x.shape)
-
-    def load(value: Value, index: P.Index, valid: Expr) -> Expr:
-        nonlocal depth
-        if (value, index) not in memo:
-            depth += 1
-            memo[value, index] = compute(value, index, valid)
-            depth -= 1
-        return memo[value, index]
-
-    def compute(value: Value, index: P.Index, valid: Expr) -> Expr:
-        if value.is_constant and valid is E.TRUE and all(n.is_const for n in index):
-            return E.const(fold(value)[tuple(n.value for n in index)].item(), value.dtype)
-        if value.node is None or depth > _DEEPEST_SHAPE_ARITHMETIC or len(memo) > _MOST_SHAPE_STEPS:
-            raise _DependsOnDataError
-        op = value.node.op
-        if isinstance(op, INLINABLE):
-            return element(value.node, index, valid, load)
-        if isinstance(op, P.Reduce) and E.hint(value.inputs[0].size) <= _MOST_SYMBOLIC_ELEMENTS:
-            (source,) = value.inputs
-            unrolled.extend(source.shape[axis] for axis in op.axes)
-            ranges = [
-                map(E.const, range(size)) if axis in op.axes else [index[axis]]
-                for axis, size in enumerate(E.hints(source.shape))
-            ]
-            terms = [load(source, place, valid) for place in itertools.product(*ranges)]
-            return reduce(partial(E.binary, op.kind), terms, E.identity(op.kind, value.dtype))
-        raise _DependsOnDataError
-
-    if E.hint(x.size) > limits.MAX_SHAPE_ELEMENTS:
-        return None
-    try:
-        places = np.ndindex(*E.hints(x.shape))
-        parts = [load(x, tuple(map(E.const, place)), E.TRUE) for place in places]
-    except _DependsOnDataError:
-        return None
-    for size in unrolled:  # The parts hold only while these extents stay as they are.
-        int(size)
-    return parts
-
-
-def _as_size(x: Expr, symbols: Symbols, known: dict[Expr, Dim]) -> Dim:
-    """An expression of integer data as index arithmetic, which the simplifier understands."""
-    if x not in known:
-        size = _translated(x, symbols, lambda arg: _as_size(arg, symbols, known))
-        if size is None or not I64.lowest <= E.hint(size) <= I64.highest:
-            size = Size(x.cast(INDEX), symbols)
-            in_range = 2 <= size <= LARGEST_SYMBOL
-            size = symbols.size(E.clamp(size.expr, 2, LARGEST_SYMBOL)) if in_range else int(size)
-        known[x] = size
-    return known[x]
-
-
-def _translated(x: Expr, symbols: Symbols, as_size: Callable[[Expr], Dim]) -> Dim | None:
-    if x.is_const:
-        return int(x.value)
-    if x.dtype is INDEX and x.op not in ("select", "cast"):
-        return symbols.size(x)
-    if x.dtype is BOOL:
-        return int(symbols.decide(x))
-    if x.op == "select":
-        return as_size(x.args[1 if symbols.decide(x.args[0]) else 2])
-    if x.dtype.bits < 32 or any(arg.dtype.is_float for arg in x.args):
-        return None
-    if x.op == "cast":
-        return as_size(x.args[0])
-    if x.op in ("add", "sub", "mul", "min", "max"):
-        return symbols.size(E.binary(x.op, *E.exprs(map(as_size, x.args))))
-    if x.op in ("div", "rem"):
-        a, b = map(as_size, x.args)
-        if a >= 0 and b > 0:
-            return a // b if x.op == "div" else a % b
-    return None
+    node = f"read{zlib.crc32(repr(trace.origin).encode()):08x}"
+    trace.readings[node] += 1
+    return f"{node}_{trace.readings[node]}"

@@ -34,11 +34,12 @@ def sliding_window(
             f"{rank} positive numbers"
         )
     window = P.Window(parts[0], parts[1], parts[2], (0,) * rank)
+    is_same = isinstance(padding, str) and padding != "valid"
     if isinstance(padding, str):
         pads: list[tuple[Dim, Dim]] = []
         for axis, extent in enumerate(extents):
             needed = window.after(axis, extent, E.ceil_div(extent, window.stride[axis]))
-            total = 0 if padding == "valid" else int(E.larger(needed, 0))
+            total = 0 if padding == "valid" else E.larger(needed, 0)
             lead = (total + (padding == "same_lower")) // 2
             pads.append((lead, total - lead))
         padding = pads
@@ -47,7 +48,9 @@ def sliding_window(
     shape = []
     for axis, (extent, amounts) in enumerate(zip(extents, padding, strict=True)):
         room = extent + sum(amounts) - window.span(axis)
-        if room < -window.stride[axis]:
+        if is_same:
+            room = extent - 1
+        if not E.at_most(-window.stride[axis], room):
             raise ModelError(f"a window of {window.size} does not fit an input of {extents}")
         shape.append(room // window.stride[axis] + 1)
     return replace(window, before=tuple(pair[0] for pair in padding)), tuple(shape)

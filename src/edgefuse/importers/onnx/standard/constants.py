@@ -94,5 +94,5 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
         if steps.is_constant and not math.isfinite(ops.data_of(steps)):
             raise ModelError("the range has no end")
         (count,) = ops.sizes_of(ops.cast(steps, I64))
-    count = count if count > 0 else 0
+    count = E.larger(count, 0)
     return ops.cast(ops.iota([count], 0, start.dtype) * delta + start, dtype)

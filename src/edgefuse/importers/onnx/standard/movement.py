@@ -41,8 +41,16 @@ def identity(x: Item) -> Item:
 def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     sizes = ops.sizes_of(shape)
     if not allowzero:
-        sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
+        sizes = [x.shape[n] if _copies(x, n, size) else size for n, size in enumerate(sizes)]
     return ops.reshape(x, sizes)
+
+
+def _copies(x: Value, axis: int, size: Dim) -> bool:
+    """Whether `size` is a 0 that stands for another extent: the input's."""
+    if not isinstance(size, E.Size):
+        return size == 0
+    differs = E.TRUE if axis >= x.ndim else size.expr.ne(x.shape[axis])
+    return not size.symbols.assume(~(size.expr.eq(0) & differs)) and size == 0
 
 
 @operator("Flatten")
@@ -90,7 +98,7 @@ def tile(x: Value, repeats: Value) -> Value:
 @operator("Concat")
 def concat(*parts: Value, axis: int) -> Value:
     # Exporters start a growing tensor as an empty one, whose other extents mean nothing.
-    filled = [part for part in parts if part.size != 0]
+    filled = [part for part in parts if not E.is_empty(part.shape)]
     return ops.concat(filled or parts, axis)
 
 
@@ -118,6 +126,10 @@ def split(
     return _split(x, sizes_or_none(sizes), axis, outputs)
 
 
+def _is_last(start: Dim) -> bool:
+    return isinstance(start, int) and start >= -1
+
+
 def _slice(
     x: Value,
     starts: Sequence[Dim],
@@ -131,7 +143,8 @@ def _slice(
         chosen, starts, ends, steps or [1] * len(starts), strict=True
     ):
         # Going backwards from before the first element, Python takes nothing and ONNX takes it.
-        slices[axis] = slice(0 if step < 0 and start < -x.shape[axis] else start, end, step)
+        first = E.larger(start, -x.shape[axis]) if step < 0 and not _is_last(start) else start
+        slices[axis] = slice(first, end, step)
     return ops.strided_slice(x, slices)
 
 
@@ -144,7 +157,7 @@ def slice_by_attributes(x: Value, *, starts: Ints, ends: Ints, axes: Ints | None
 def strided_slice(
     x: Value, starts: Value, ends: Value, axes: Value | None, steps: Value | None
 ) -> Value:
-    bounds = ops.sizes_of(starts), ops.sizes_of(ends)
+    bounds = ops.bounds_of(starts), ops.bounds_of(ends)
     return _slice(x, *bounds, sizes_or_none(axes), sizes_or_none(steps))
 
 
@@ -179,7 +192,7 @@ def pad_by_attributes(x: Value, *, pads: Ints, mode: str = "constant", value: fl
 def pad(
     x: Value, pads: Value, fill: Value | None, axes: Value | None, *, mode: str = "constant"
 ) -> Value:
-    value = 0 if fill is None or fill.size == 0 else fill
+    value = 0 if fill is None or E.is_empty(fill.shape) else fill
     return _pad(x, ops.sizes_of(pads), sizes_or_none(axes), mode, value)
 
 
@@ -188,7 +201,7 @@ def center_crop_pad(x: Value, shape: Value, *, axes: Ints | None = None) -> Valu
     pairs: list[tuple[Dim, Dim]] = [(0, 0)] * x.ndim
     for axis, size in zip(distinct_axes(axes, x.ndim), ops.sizes_of(shape), strict=True):
         growth = size - x.shape[axis]
-        lead = growth // 2 if growth >= 0 else -(-growth // 2)
+        lead = E.choose(growth, "lt", 0, -(-growth // 2), growth // 2)
         pairs[axis] = lead, growth - lead
     return ops.pad(x, pairs)
 

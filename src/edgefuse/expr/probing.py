@@ -1,0 +1,109 @@
+"""Questions about conditions on symbols, answered by trying many values at once.
+
+An answer only steers a trace. Whatever the trace then relies on is still recorded as a guard.
+"""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from edgefuse.dtypes import Array
+from edgefuse.expr.evaluate import evaluate
+from edgefuse.expr.node import Expr, postorder, remembered, variables
+
+Point = Mapping[Expr, int]
+"""A value for each symbol."""
+
+_PROBES = (0, 1, 2, 3, 4, 5, 7, 12, 31, 64, 97, 250, 1024, 4099, 100_003)
+_LARGEST_PROBE = 1 << 24
+_MOST_PROBES = 4096
+_CANDIDATES = np.concatenate([np.arange(4096), np.arange(4096, 1 << 17, 32)])
+
+
+@remembered
+def symbols_in(x: Expr) -> frozenset[Expr]:
+    return frozenset(variables(x))
+
+
+def _all_hold(conditions: Iterable[Expr], values: Mapping[Expr, Array | int], count: int) -> Array:
+    result = np.ones(count, bool)
+    for condition in conditions:
+        result &= evaluate(condition, values)
+    return result
+
+
+def _thresholds(conditions: Iterable[Expr]) -> set[int]:
+    """The constants in `conditions`, and their neighbours: that is where answers change."""
+    numbers = {
+        abs(x.attr[1] if x.op == "sum" else x.attr)
+        for x in postorder(conditions)
+        if x.op == "sum" or (x.is_const and x.dtype.is_integer)
+    }
+    return {n + step for n in numbers for step in (-1, 0, 1) if n < _LARGEST_PROBE}
+
+
+def _probes(condition: Expr) -> dict[Expr, Array]:
+    names, numbers = variables(condition), {*_PROBES, *_thresholds([condition])}
+    signed = sorted(numbers | {-n for n in numbers})
+    columns = [[n for n in signed if name.lo <= n <= name.hi] for name in names]
+    rows = list(itertools.islice(itertools.product(*columns), _MOST_PROBES + 1))
+    if len(rows) > _MOST_PROBES:
+        chooser = random.Random(0)
+        rows = list(zip(*(chooser.choices(c, k=_MOST_PROBES) for c in columns), strict=True))
+    return dict(zip(names, np.array(rows, np.int64).T, strict=True))
+
+
+def seems_certain(condition: Expr, facts: Iterable[Expr]) -> bool:
+    """Whether `condition` held at every size that was tried and that `facts` allow."""
+    probes = _probes(condition)
+    if not probes:
+        return bool(condition.attr)
+    holds = evaluate(condition, probes)
+    relevant = [fact for fact in facts if symbols_in(fact) <= probes.keys()]
+    allowed = _all_hold(relevant, probes, len(holds))
+    filled = np.all([column != 0 for column in probes.values()], axis=0)
+    if not holds[filled].all():
+        # An empty tensor fits almost anything, so it alone does not show that a size is in use.
+        allowed &= filled
+    return bool(allowed.any() and holds[allowed].all())
+
+
+def suitable_values(
+    moving: Sequence[Expr], conditions: Sequence[Expr], point: Point, extra: Iterable[int] = ()
+) -> Array:
+    """Values at which all `conditions` hold, if each of `moving` takes that one value."""
+    relevant = [c for c in conditions if not symbols_in(c).isdisjoint(moving)]
+    near = np.arange(-64, 65) + point[moving[0]]
+    given = np.array([n for n in extra if abs(n) < 1 << 31], np.int64)
+    values = np.unique(np.concatenate([_CANDIDATES, near, given]))
+    values = values[(values >= max(x.lo for x in moving)) & (values <= min(x.hi for x in moving))]
+    holds = _all_hold(relevant, {**point, **dict.fromkeys(moving, values)}, len(values))
+    return values.compress(holds)
+
+
+def point_where(
+    condition: Expr, facts: Sequence[Expr], point: Point, free: Sequence[Expr], least: int
+) -> Point | None:
+    """A point where `condition` holds beside `facts`. It differs from `point` only in `free`."""
+    names = [name for name in reversed(free) if name in symbols_in(condition)]
+    for moving in [[name] for name in names] + [names] * (len(names) > 1):
+        exact = _crossings(condition, moving[0], point)
+        values = suitable_values(moving, [condition, *facts], point, exact)
+        values = values[values >= least]
+        if len(values):
+            # At either end of the range, extents are 0 or 1 by accident.
+            return {**point, **dict.fromkeys(moving, int(values[len(values) // 2]))}
+    return None
+
+
+def _crossings(condition: Expr, name: Expr, point: Point) -> list[int]:
+    """Where the two sides of a comparison meet, if they are linear in `name`."""
+    if condition.op not in ("eq", "lt") or condition.args[0].dtype.kind != "index":
+        return []
+    gap = condition.args[0] - condition.args[1]
+    start, following = (int(evaluate(gap, {**point, name: n})) for n in (0, 1))
+    return [] if start == following else [start // (start - following) + n for n in (-1, 0, 1)]
