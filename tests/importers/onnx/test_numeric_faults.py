@@ -35,6 +35,39 @@ def test_scales_along_the_axis_that_is_summed(quick_backend):
     g.check(quick_backend, g.MatMul(rows, dequantized(g, integers(np.int8, 4, 4), 0)))
 
 
+@pytest.mark.parametrize("given", ["constant", "input"])
+def test_a_bias_at_the_end_of_int32_does_not_wrap_the_sum(backend, given):
+    g = Graph()
+    scales, limit = np.float32([1e-9, 1e-9, 0.001, 0.002]), np.iinfo(np.int32)
+    steps = getattr(g, given)(np.int32([limit.max, limit.min, 900, -40]))
+    bias = g.DequantizeLinear(steps, scales * np.float32(0.5), axis=0)
+
+    def operands(x_shape, w_shape, axis):
+        x = g.DequantizeLinear(g.input(integers(np.uint8, *x_shape)), 0.5, np.uint8(120))
+        return x, g.DequantizeLinear(integers(np.int8, *w_shape), scales, axis=axis)
+
+    results = (
+        g.Conv(*operands((1, 3, 5, 5), (4, 3, 3, 3), 0), bias),
+        g.ConvTranspose(*operands((1, 3, 2, 2), (3, 4, 2, 2), 1), bias),
+        g.Gemm(*operands((9, 6), (4, 6), 0), bias, transB=1),
+        g.Add(g.MatMul(*operands((9, 6), (6, 4), 1)), bias),
+    )
+    g.check(backend, *results, *(g.QuantizeLinear(y, 0.37, np.uint8(128)) for y in results))
+
+
+def test_sums_too_long_for_int32(quick_backend):
+    g = Graph()
+
+    def brightest(make, *shape):
+        return g.DequantizeLinear(make(np.full(shape, 255, np.uint8)), 2.0**-8, np.uint8(0))
+
+    product = g.MatMul(brightest(g.input, 1, 34_000), brightest(g.constant, 34_000, 2))
+    filtered = g.Conv(brightest(g.input, 1, 3800, 3, 3), brightest(g.constant, 2, 3800, 3, 3))
+    mean = g.GlobalAveragePool(brightest(g.input, 1, 1, 2048, 4200))
+    sums = [g.QuantizeLinear(y, 200.0, np.uint8(0)) for y in (product, filtered)]
+    g.check(quick_backend, *sums, g.QuantizeLinear(mean, 0.1, np.uint8(0)))
+
+
 @pytest.mark.parametrize("zero", [np.int8(-128), np.int8(37)])
 def test_padding_is_the_zero_point(backend, zero):
     g = Graph()

@@ -1,7 +1,8 @@
 """Runs what lies between `DequantizeLinear` and `QuantizeLinear` on the integers themselves.
 
 Every node is first traced as the float operator that it is. Where its inputs are known to be
-dequantized integers, its result is then replaced; the float version is never computed.
+dequantized integers, its result is then replaced; the float version is never computed. The file
+means the float result, so integers are used only in ways that cannot wrap.
 """
 
 from __future__ import annotations
@@ -11,8 +12,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from edgefuse import expr as E
 from edgefuse import operators as ops
-from edgefuse.dtypes import F32, I32
+from edgefuse.dtypes import F32, I32, I64
+from edgefuse.expr import Dim
 from edgefuse.graph import Value, as_value
 from edgefuse.importers.onnx.standard import integers
 from edgefuse.importers.onnx.standard.convolution import with_bias
@@ -51,6 +54,23 @@ def _transposed(x: Quantized) -> Quantized:
         return ops.reshape(p, (-1, 1) if p.ndim == 1 else (-1,)) if p.ndim else p
 
     return Quantized(ops.transpose(x.values), turned(x.scale), turned(x.zero))
+
+
+def _largest_step(x: Quantized) -> int:
+    """How far a value of this type can be from the zero point."""
+    zero, dtype = ops.data_of(x.zero).astype(int), x.values.dtype
+    return int(max(dtype.highest - zero.min(), zero.max() - dtype.lowest))
+
+
+def _headroom(a: Quantized, b: Quantized, depth: Dim) -> Dim:
+    """What int32 has left beyond the largest sum of `depth` products. Negative if that wraps."""
+    return int(I32.highest) - depth * _largest_step(a) * _largest_step(b)
+
+
+def _largest_bias(steps: Value) -> int:
+    if not steps.is_constant:
+        return -int(I32.lowest)
+    return int(abs(ops.data_of(steps).astype(int)).max(initial=0))
 
 
 class Patterns:
@@ -153,22 +173,24 @@ class Patterns:
             combine = integers.add if op_type == "Add" else integers.multiply
             self._roundings[real] = partial(combine, a, b)
         elif op_type == "Conv" and _varies_only_along(b, 0):
-            sums = integers.conv_sums(a, b, **attributes)
-            scale = a.scale * ops.reshape(b.scale, [-1])
-            return self._product(sums, scale, bias, with_bias, ops.channels_first)
+            if (room := _headroom(a, b, E.volume(b.values.shape[1:]))) >= 0:
+                sums = integers.conv_sums(a, b, **attributes)
+                scale = a.scale * ops.reshape(b.scale, [-1])
+                return self._product(sums, room, scale, bias, with_bias, ops.channels_first)
         elif op_type in ("MatMul", "Gemm") and all(
             attributes.get(factor, 1) == 1 for factor in ("alpha", "beta")
         ):
             a = _transposed(a) if attributes.get("transA") else a
             b = _transposed(b) if attributes.get("transB") else b
-            if _varies_only_along(b, -1):
-                sums = integers.matmul_sums(a, b)
-                return self._product(sums, a.scale * b.scale, bias, Value.__add__, lambda y: y)
+            if _varies_only_along(b, -1) and (room := _headroom(a, b, b.values.shape[-2])) >= 0:
+                sums, scale = integers.matmul_sums(a, b), a.scale * b.scale
+                return self._product(sums, room, scale, bias, Value.__add__, lambda y: y)
         return None
 
     def _product(
         self,
         sums: Value,
+        headroom: Dim,
         scale: Value,
         bias: Value | None,
         add: Callable[[Value, Value], Value],
@@ -178,7 +200,9 @@ class Patterns:
             steps = self._in_steps(bias, scale)
             if steps is None:
                 return arranged(add(ops.cast(sums, F32) * scale, bias))
-            sums = add(sums, steps)
+            # Quantizers clamp the bias of a channel whose weights are nearly all zero.
+            total = I32 if _largest_bias(steps) <= E.as_expr(headroom).lo else I64
+            sums = add(ops.cast(sums, total), ops.cast(steps, total))
         real = arranged(ops.cast(sums, F32) * scale)
         self._roundings[real] = lambda grid: arranged(grid.of_sums(sums, scale))
         return real

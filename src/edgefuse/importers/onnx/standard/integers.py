@@ -12,7 +12,7 @@ import numpy as np
 
 from edgefuse import expr as E
 from edgefuse import operators as ops
-from edgefuse.dtypes import BOOL, F32, I16, I32, U8
+from edgefuse.dtypes import BOOL, F32, I16, I32, I64, U8
 from edgefuse.errors import ModelError
 from edgefuse.expr import Expr
 from edgefuse.graph import Value, apply, broadcast_shapes
@@ -196,5 +196,8 @@ def spatial_mean(x: Quantized, result: Grid) -> Value:
     """The mean of each channel of a channels-first image."""
     _whole_tensors(x)
     image = ops.channels_last(_centered(x))
+    pixels = E.volume(image.shape[1:-1])
+    if E.as_expr(pixels).hi * (1 << x.values.dtype.bits) > I32.highest:
+        image = ops.cast(image, I64)
     sums = ops.channels_first(ops.reduce("add", image, range(1, image.ndim - 1)))
-    return replace(result, scale=result.scale * E.volume(image.shape[1:-1])).of_sums(sums, x.scale)
+    return replace(result, scale=result.scale * pixels).of_sums(sums, x.scale)
