@@ -233,7 +233,7 @@ class IntegerCell(Cell):
         squashed = ops.cast(ops.table(cell, short_fixed_point.tanh_table(bits)), I32)
         real = np.float32(2.0**-30 / float(self._hidden.scale))
         hidden = rescale(through(sigmoid, Gate.OUTPUT, cell) * squashed, real)
-        return self._projected(ops.saturate(hidden + self._hidden.zero_point, I8)), cell
+        return self._projected(hidden), cell
 
     def _product(self, x: Value, position: int, first: int, bias: Value | None = None) -> Value:
         """Input `position` times the weights from `first` on, at the scales of the gates."""
@@ -270,12 +270,15 @@ class IntegerCell(Cell):
         return ops.reshape(ops.pad(repeated, [(0, rows * (cells - width))]), (rows, cells))
 
     def _projected(self, hidden: Value) -> Value:
-        position, node = self.at.projection, self.node
+        """The output, from the steps by which the hidden values lie above zero."""
+        position, node, zero = self.at.projection, self.node, self._hidden.zero_point
         if not self.has(position):
-            return hidden
+            return ops.saturate(hidden + zero, I8)
         state = node.input(self.at.output_state)
         w = ops.transpose(self.input(position))
-        total = ops.matmul(hidden, w, a_zero=self._hidden.zero_point)
+        # LiteRT negates this zero point both ways, so only the range that saturates is mirrored.
+        total = ops.matmul(ops.saturate(hidden - zero, I8), w)
+        total += ops.reduce("add", ops.cast(w, I32), [0], keepdims=False) * zero
         total = products.add_bias(total, self.inputs[position + 1])
         total = rescale(total, node.input(position).scale * self._hidden.scale / state.scale)
         limit = _steps(node.options.proj_clip, node.output.scale, I8)

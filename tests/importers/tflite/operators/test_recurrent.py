@@ -98,7 +98,7 @@ def test_lstm(backend, kind):
     check(g, backend, kind)
 
 
-def add_integer_lstm(g, operator, variant, cell_exponent, time_major=False):
+def add_integer_lstm(g, operator, variant, cell_exponent, time_major=False, hidden_zero=11):
     weights, width = lstm_weights(g, "integer", variant)
     output = {"scale": 1 / 140, "zero_point": -7}
     state = [
@@ -110,7 +110,7 @@ def add_integer_lstm(g, operator, variant, cell_exponent, time_major=False):
         norms = for_gates(
             variant, lambda: g.constant(g.random((CELLS,), "int16", 1, 32767), scale=4e-5)
         )
-    hidden = output if width == CELLS else {"scale": 1 / 150, "zero_point": 11}
+    hidden = output if width == CELLS else {"scale": 1 / 150, "zero_point": hidden_zero}
     intermediates = [g.tensor("int16", (0,), scale=g.rng.uniform(2e-4, 4e-4)) for _ in range(4)]
     intermediates.append(g.tensor("int8", (0,), **hidden))
     source = {"scale": 0.02, "zero_point": 13}
@@ -130,6 +130,13 @@ def test_integer_lstm(backend):
     for n, variant in enumerate(reversed(VARIANTS)):
         add_integer_lstm(g, "UNIDIRECTIONAL_SEQUENCE_LSTM", variant, -9 - n, n % 2 == 0)
     add_integer_lstm(g, "LSTM", "norm peephole projection", -11)
+    check(g, backend, "integer")
+
+
+def test_hidden_values_that_saturate_before_a_projection(backend):
+    g = GraphBuilder()
+    add_integer_lstm(g, "LSTM", "projection", -11, hidden_zero=-128)
+    add_integer_lstm(g, "UNIDIRECTIONAL_SEQUENCE_LSTM", "projection", -11, hidden_zero=100)
     check(g, backend, "integer")
 
 
