@@ -11,6 +11,7 @@ from edgefuse.dtypes import Array, DType
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value, constant
 from edgefuse.operators.convolution import matmul
+from edgefuse.operators.elementwise import generate, where
 from edgefuse.operators.movement import move_axis, pad, reshape, slice_axis
 
 Complex = tuple[Value, Value]
@@ -31,7 +32,9 @@ def _parts(numbers: Array, dtype: DType) -> Complex:
 
 def _roots(rows: int, columns: int, length: int, dtype: DType) -> Complex:
     turns = np.outer(np.arange(rows), np.arange(columns)) % length
-    return _parts(np.exp(-2j * np.pi / length * turns), dtype)
+    roots = np.exp(-2j * np.pi / length * turns)
+    # The sine of a float's pi is not zero, and its sign would turn a phase from -pi to pi.
+    return _parts(np.where(4 * turns % length == 0, roots.round(), roots), dtype)
 
 
 def _times(real: Value, imaginary: Value | None, by: Complex) -> Complex:
@@ -41,7 +44,10 @@ def _times(real: Value, imaginary: Value | None, by: Complex) -> Complex:
 
 
 def dft(real: Value, imaginary: Value | None, bins: int | None = None) -> Complex:
-    """The first `bins` frequencies along the last axis."""
+    """The first `bins` frequencies along the last axis.
+
+    Those of a real signal are exactly real at zero and at half the sampling rate.
+    """
     length = int(real.shape[-1])
     if not 0 < length <= _LONGEST:
         raise ModelError(f"a Fourier transform takes 1 to {_LONGEST:,} samples, not {length:,}")
@@ -54,6 +60,8 @@ def dft(real: Value, imaginary: Value | None, bins: int | None = None) -> Comple
         return a - matmul(imaginary, sin), b + matmul(imaginary, cos)
     factor = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
     a, b = _by_factors(real, imaginary, factor) if factor > 1 else _by_chirps(real, imaginary)
+    if imaginary is None:
+        b = where(generate([length], lambda k: (2 * k % length).eq(0)), 0, b)
     return slice_axis(a, -1, 0, bins), slice_axis(b, -1, 0, bins)
 
 

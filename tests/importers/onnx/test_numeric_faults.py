@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import edgefuse as ef
+from tests.backends import assert_matches
 from tests.importers.onnx.builder import Graph, integers, normal, optimized
 
 SCALES = np.array([0.0002, 0.02, 0.001, 0.005], np.float32)
@@ -124,3 +126,16 @@ def test_norms_of_values_far_from_zero(backend):
     x = g.input((normal(2, 64) * 20 + 300).astype(np.float16))
     norm = g.LayerNormalization(x, np.ones(64, np.float16))
     g.check(backend, g.ReduceMean(ones), norm, tolerance=2**-10)
+
+
+@pytest.mark.parametrize("length", [20, 521, 522])
+def test_a_real_signal_has_no_imaginary_part_at_either_end(quick_backend, length):
+    """The sign of any noise there would choose between phases of -pi and pi."""
+    g = Graph()
+    signal = normal(9, length, 1)
+    spectrum = g.DFT(g.input(signal), None, 1, onesided=1)
+    (actual,) = ef.load(g.file(spectrum), quick_backend, cache=False).run(g.feeds).values()
+    expected = np.fft.rfft(signal[..., 0].astype(np.float64))
+    assert_matches(actual, np.stack([expected.real, expected.imag], -1).astype(np.float32))
+    np.testing.assert_array_equal(actual[..., 1] == 0, expected.imag == 0)
+    assert not np.signbit(actual[..., 1][expected.imag == 0]).any()
