@@ -82,7 +82,7 @@ def suitable_values(
     values = np.unique(np.concatenate([_CANDIDATES, near, given]))
     values = values[(values >= max(x.lo for x in moving)) & (values <= min(x.hi for x in moving))]
     holds = _all_hold(relevant, {**point, **dict.fromkeys(moving, values)}, len(values))
-    return values.compress(holds)
+    return np.extract(holds, values)
 
 
 def point_where(
