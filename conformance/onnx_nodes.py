@@ -35,15 +35,19 @@ def node_tests():
         return collect_testcases(None)
 
 
-def _array(data):
+def as_array(data):
     return numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else np.asarray(data)
+
+
+def is_random(case):
+    return any(node.op_type in _RANDOM for node in case.model.graph.node)
 
 
 def _compare(case, actual, expected, last_bits):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), (
         f"{actual.dtype}{actual.shape} in place of {expected.dtype}{expected.shape}"
     )
-    if any(node.op_type in _RANDOM for node in case.model.graph.node):
+    if is_random(case):
         return
     if "float" not in expected.dtype.name:
         np.testing.assert_array_equal(actual, expected)
@@ -61,7 +65,7 @@ def run_case(case, backend):
     """One of OUTCOMES, and the reason for any but the first."""
     try:
         with ef.load(case.model.SerializeToString(), backend, cache=False) as model:
-            results = [model.run([_array(x) for x in inputs]) for inputs, _ in case.data_sets]
+            results = [model.run([as_array(x) for x in inputs]) for inputs, _ in case.data_sets]
     except ef.Error as error:
         return "refused", str(error)
     except Exception:
@@ -71,7 +75,7 @@ def run_case(case, backend):
         try:
             for outputs, (_, expected) in zip(results, case.data_sets, strict=True):
                 for actual, data in zip(outputs.values(), expected, strict=True):
-                    _compare(case, actual, _array(data), last_bits=failure == "wrong")
+                    _compare(case, actual, as_array(data), last_bits=failure == "wrong")
         except AssertionError as error:
             outcome = failure, str(error)
         else:

@@ -171,9 +171,9 @@ class Symbols:
             unknown = symbols_in(self.reduced(x)).intersection(self.guessed)
             if not unknown.isdisjoint(self.from_data):
                 raise NeedsDataError
-            self._record(x.eq(value))
             if unknown:
                 self.pinned.add(x.eq(value))
+            self._record(x.eq(value))
         return value
 
     def assume(self, condition: Expr, *, least: int = 0) -> bool:
@@ -190,8 +190,6 @@ class Symbols:
                 return False
             self.move(point)
         self._record(condition)
-        if condition.op == "eq" and condition.args[0].dtype.kind == "index":
-            self._solve(self.reduced(condition.args[0] - condition.args[1]))
         return True
 
     def settle(self, condition: Expr) -> Expr:
@@ -292,6 +290,8 @@ class Symbols:
 
     def _record(self, guard: Expr) -> None:
         self.guards[guard] = None
+        if guard.op == "eq" and guard.args[0].dtype.kind == "index" and guard not in self.pinned:
+            self._solve(self.reduced(guard.args[0] - guard.args[1]))
 
     def _seems_settled(self, condition: Expr) -> bool:
         kept = [guard for guard in self.guards if guard not in self.pinned]

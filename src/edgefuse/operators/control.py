@@ -8,7 +8,7 @@ from typing import Any
 from edgefuse import limits
 from edgefuse.dtypes import BOOL, I32, Array, dtype_of
 from edgefuse.errors import InputError, ModelError
-from edgefuse.expr import Dim
+from edgefuse.expr import Dim, is_empty, larger
 from edgefuse.graph import (
     Graph,
     NotInLoopError,
@@ -48,7 +48,7 @@ def variable(name: str, initial: Array) -> Variable:
 def check(failed: Value, message: str) -> None:
     """Makes the run raise InputError if any element of `failed` is true."""
     trace = current_trace()
-    if failed.size == 0 or (failed.is_constant and not fold(failed).any()):
+    if is_empty(failed.shape) or (failed.is_constant and not fold(failed).any()):
         return
     if failed.is_constant and not trace.loop_depth:
         raise InputError(message)
@@ -103,8 +103,7 @@ def loop(
     """
     if conditional and (carried[0].dtype is not BOOL or carried[0].size != 1):
         raise ModelError(f"a loop's condition must be one bool, not {carried[0]}")
-    if count is not None and count < 0:
-        count = 0
+    count = None if count is None else larger(count, 0)
     try:
         return _device_loop(body, carried, count, conditional)
     except NotInLoopError:
@@ -166,7 +165,7 @@ def _add_loop(
     captured = _captured(results, own, start)
     op = P.Loop(detach(Graph((*own, *captured), results)), len(following), count, conditional)
     specs = [(x.shape, x.dtype) for x in given[: len(following)]]
-    specs += [((count or 0, *row.shape), row.dtype) for row in rows]
+    specs += [((0 if count is None else count, *row.shape), row.dtype) for row in rows]
     return add_node(op, [*given, *captured], specs).outputs
 
 

@@ -11,11 +11,11 @@ from edgefuse import expr as E
 from edgefuse.dtypes import I64, INDEX, Array
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim, Expr
-from edgefuse.graph import Value, apply, broadcast_shapes, constant, emit, stretch
+from edgefuse.graph import Value, apply, broadcast_shapes, constant, current_trace, emit, stretch
 from edgefuse.graph import primitives as P
 from edgefuse.operators.control import check
 from edgefuse.operators.elementwise import cast, full
-from edgefuse.operators.movement import axis_of, narrow, reshape, squeeze, unstack, with_axis
+from edgefuse.operators.movement import axis_of, narrow, pad, reshape, squeeze, unstack, with_axis
 from edgefuse.reference import fold
 
 Locate = Callable[[P.Index, Sequence[Expr]], Sequence[Expr]]
@@ -35,10 +35,23 @@ def _place(
     return tuple(E.clamp(n, 0, size - 1) for n, size in zip(place, data.shape, strict=True))
 
 
+def _with_an_element(data: Value, shape: E.Shape) -> Value:
+    """`data`, with a zero to clamp to on each axis that can be empty while `shape` is not."""
+
+    def lack(size: Dim) -> Dim:
+        if not isinstance(size, E.Size) or size.expr in E.exprs(shape):
+            return 0
+        is_safe = size.symbols.settle((size.expr > 0) | E.as_expr(E.volume(shape)).eq(0))
+        return 0 if is_safe is E.TRUE else E.larger(size, 1) - size
+
+    return pad(data, [(0, lack(size)) for size in data.shape])
+
+
 def gather(data: Value, shape: Sequence[Dim], indices: Sequence[Value], locate: Locate) -> Value:
     """The general gather. Integer `indices` broadcast to `shape`; places are clamped."""
     if E.is_empty((*data.shape, *shape)):
         return full(shape, 0, data.dtype)
+    data = _with_an_element(data, tuple(shape))
     place = _place(data, shape, indices, 1, locate)
     indices = [stretch(x, tuple(shape)) for x in indices]
     return emit(P.Gather(place), [data, *indices], shape, data.dtype)
@@ -57,6 +70,10 @@ def scatter(
     if data.dtype is not updates.dtype:
         raise ModelError(f"cannot scatter {updates.dtype} into {data.dtype}")
     if E.is_empty((*data.shape, *updates.shape)):
+        return data
+    has_room = (E.as_expr(data.size) > 0) | E.as_expr(updates.size).eq(0)
+    symbols = current_trace().symbols
+    if not symbols.assume(has_room) and not symbols.decide(has_room):
         return data
     wide = data.dtype if kind == "set" else data.dtype.wide
     op = P.Scatter(_place(data, updates.shape, indices, 2, locate), kind, unique)

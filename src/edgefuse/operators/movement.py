@@ -33,7 +33,7 @@ def _same(a: Iterable[Dim], b: Iterable[Dim]) -> bool:
 
 def reshape(x: Value, shape: Sequence[Dim]) -> Value:
     """One extent may be -1, for whatever is left."""
-    free = [axis for axis, size in enumerate(shape) if size < 0 and size == -1]
+    free = [axis for axis, size in enumerate(shape) if not E.at_most(0, size) and size == -1]
     if len(free) == 1:
         rest = E.volume(size for axis, size in enumerate(shape) if axis != free[0])
         if E.at_most(1, rest):
