@@ -5,7 +5,7 @@
 
 Models are fetched or built once, into the folder `--models`. YuNet and the TFLite files come from
 the folder EDGEFUSE_MODELS. A measurement that lacks a package or a file is skipped, and says so.
-The exit status is 1 if a model fails or an answer is wrong.
+Loads include every import but NumPy's. The exit status is 1 for a failure or a wrong answer.
 """
 
 import argparse

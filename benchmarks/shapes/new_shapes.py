@@ -44,7 +44,7 @@ def _new_shapes(bench, name, cache):
 
 def measure(bench, names):
     heading(
-        "What a new shape adds: its first run less its second. Loads include imports, but for NumPy.",
+        "What a new shape adds: its first run less its second. Loads include the imports.",
         *("Model", "Runtime", "Cold load, s", "Cached load, s", "Median run, ms"),
         *("Added: median, ms", "90th percentile", "Worst", "Runs that compiled", "Error"),
     )
