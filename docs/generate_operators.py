@@ -27,9 +27,8 @@ page is written from the importers' own tables by `{COMMAND}`.
 """
 _TFLITE = """
 The types are those of the operator's data, which is mostly its first input. Integer results equal
-those of LiteRT's reference kernels; see [quantization](quantization.md). A host step runs in NumPy
-between two stages of kernels. String tensors are not supported, and complex tensors exist only
-inside a model.
+those of LiteRT's reference kernels; see [quantization](quantization.md). String tensors are not
+supported, and complex tensors exist only inside a model.
 """
 _DIFFERENCES = """
 In these cases LiteRT 2.4.1 departs from the operator's definition, and edgefuse follows the

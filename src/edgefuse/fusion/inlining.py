@@ -199,4 +199,7 @@ class _Inliner:
         if isinstance(op, P.Contract | P.Pool):
             # CPU templates copy each operand to scratch once; a GPU loads it for every tile.
             return step, 4 if self.target.has_work_groups else 1
+        if isinstance(op, P.Suppress):
+            # A GPU reads the candidates in every round. A CPU reads the scores once, and few boxes.
+            return step, 8 if self.target.has_work_groups else 1 if position else 0.1
         return step, 8 if isinstance(op, P.Sort) else 1

@@ -282,6 +282,26 @@ class Sort(Primitive):
     descending: bool
 
 
+@dataclass(frozen=True)
+class Compact(Primitive):
+    """The int32 positions of a bool vector's true elements. The output's extent counts them."""
+
+
+@dataclass(frozen=True)
+class Suppress(Primitive):
+    """Non-maximum suppression: the int32 positions of the boxes that each class keeps.
+
+    Takes `boxes (N, B, 4)`, each a lower and an upper corner, `scores (N, classes, B)`, and two
+    scalars, `most` and `most_overlap`. It goes through a class's boxes from the highest score
+    down, ties in their order, and leaves out those whose score is NaN. It keeps a box unless its
+    intersection over union with a kept one is above `most_overlap`, until it has `most` of them.
+    The output is `(N, classes, length)`, padded with -1.
+    """
+
+    inclusive: bool
+    """Whether an overlap of exactly `most_overlap` is too much as well."""
+
+
 @dataclass(frozen=True, eq=False)
 class Loop(Primitive):
     """Runs `body` until `count` steps are done or, if `conditional`, carried value 0 is false.

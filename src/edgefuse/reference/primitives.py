@@ -79,6 +79,10 @@ def _compute(node: Node, inputs: Sequence[Array], shape: tuple[int, ...], sizes:
             return _UFUNCS[op.kind].accumulate(inputs[0], op.axis, inputs[0].dtype)
         case P.Sort():
             return _sort(inputs[0], op.descending)[..., : shape[-1]]
+        case P.Compact():
+            return np.flatnonzero(inputs[0])
+        case P.Suppress():
+            return _suppress(op, inputs, shape)
     raise NotImplementedError(type(op).__name__)
 
 
@@ -150,3 +154,23 @@ def _sort(x: Array, descending: bool) -> Array:
         return np.argsort(x, axis=-1, kind="stable")
     order: Array = x.shape[-1] - 1 - np.argsort(x[..., ::-1], axis=-1, kind="stable")
     return order[..., ::-1]
+
+
+def _suppress(op: P.Suppress, inputs: Sequence[Array], shape: tuple[int, ...]) -> Array:
+    boxes, scores, most, most_overlap = inputs
+    too_much = np.greater_equal if op.inclusive else np.greater
+    result = np.full(shape, -1)
+    for image, label in np.ndindex(*shape[:2]):
+        low, high, own = boxes[image, :, :2], boxes[image, :, 2:], scores[image, label]
+        areas, left = np.prod(high - low, axis=1), np.flatnonzero(~np.isnan(own))
+        left = left[_sort(own[left], descending=True)]
+        for slot in range(min(int(most), shape[2])):
+            if not left.size:
+                break
+            best, left = left[0], left[1:]
+            result[image, label, slot] = best
+            sides = np.minimum(high[best], high[left]) - np.maximum(low[best], low[left])
+            shared = np.prod(np.where(sides > 0, sides, 0), axis=1)
+            union = areas[best] + areas[left] - shared
+            left = left[~too_much(np.where(union > 0, shared / union, 0), most_overlap)]
+    return result

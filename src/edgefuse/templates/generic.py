@@ -23,6 +23,7 @@ from edgefuse.graph import primitives as P
 from edgefuse.graph.elements import bindings
 from edgefuse.kernel import ir
 from edgefuse.operators import with_axis
+from edgefuse.templates.compaction import emit_compaction
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.layer import Layer
 from edgefuse.templates.rows import emit_rows
@@ -42,6 +43,8 @@ def emit(context: KernelContext) -> None:
             _scan(context, context.group.anchors[0])
         case P.Scatter():
             _scatter(context, context.group.anchors[0])
+        case P.Compact():
+            emit_compaction(context)
         case _:
             emit_sort(context)
 

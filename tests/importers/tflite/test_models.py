@@ -77,5 +77,4 @@ def test_model_equals_litert(models, name, backend):
         tolerance = 5e-2 if "hybrid" in name else 1e-4
         assert_all_match(model.run(feeds), oracle.run(feeds, names), tolerance)
     if backend != "reference":
-        on_host = {node for k in model.plan.kernels if k.backend == "host" for node in k.nodes}
-        assert on_host <= {"TFLite_Detection_PostProcess"}
+        assert {kernel.backend for kernel in model.plan.kernels} == {backend}

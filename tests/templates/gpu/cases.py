@@ -6,6 +6,7 @@ from edgefuse import operators as ops
 from edgefuse.dtypes import F32
 from edgefuse.graph import constant
 from edgefuse.importers.onnx.microsoft.packed import matmul_n_bits
+from edgefuse.operators import selection
 from tests.graphs import noise
 
 
@@ -118,6 +119,14 @@ PRODUCTS = {
     "separable": (separable, [noise(1, 7, 5, 8)]),
     "quantized separable": (quantized_separable, [integers(1, 5, 6, 16, dtype=np.uint8)]),
 }
+
+
+def suppressed(corners, scores):
+    boxes = ops.concat([corners, corners + 3], 2)
+    eligible = selection.candidates(scores, scores > -1)
+    return selection.suppress(boxes, eligible, constant(0.2, F32), 12)
+
+
 OTHERS = {
     "depthwise": (lambda x: layer(x, 24, 3, groups=8), [noise(2, 5, 7, 8)]),
     "wide depthwise": (lambda x: layer(x, 6, 9, groups=6, stride=[2]), [noise(1, 23, 6)]),
@@ -131,6 +140,7 @@ OTHERS = {
     "long softmax": (ops.softmax, [noise(1, 17_001)]),
     "instance norm": (lambda x: ops.normalize(x, [1, 2], 1e-5), [noise(1, 50, 41, 9)]),
     "global pool": (lambda x: ops.mean(x, [1, 2]), [noise(2, 7, 7, 20)]),
+    "suppression": (suppressed, [noise(1, 600, 2), noise(1, 2, 600)]),
     "arg-max": (lambda x: ops.arg_extreme("max", x, 0), [integers(90, 3)]),
     "attention": (
         attention,

@@ -47,6 +47,8 @@ def _translate(scope: Scope, node: Node) -> None:
             reductions.scan(scope, node, op)
         case P.Loop():
             _loop(scope, node, op)
+        case P.Suppress():
+            _refuse(scope, node, "non-maximum suppression")
         case P.Host():
             _refuse(scope, node, f"the host function {op.name}")
         case _:

@@ -14,6 +14,7 @@ from edgefuse.templates.cpu import attention, bands, dots, transposes
 from edgefuse.templates.cpu.bands import Bands
 from edgefuse.templates.cpu.products import Products
 from edgefuse.templates.cpu.rings import least_ring_bytes
+from edgefuse.templates.cpu.suppression import Suppression
 from edgefuse.templates.cpu.winograd import Winograd, choose_scheme, has_room
 from edgefuse.templates.layer import Layer
 from edgefuse.templates.links import ends_attention
@@ -41,6 +42,9 @@ def emit(context: KernelContext) -> bool:
         return transposes.emit(context)
     if ends_attention(context.group):
         attention.Attention(context).emit()
+        return True
+    if isinstance(context.group.op, P.Suppress):
+        Suppression(context).emit()
         return True
     if not isinstance(context.group.op, P.Contract | P.Pool):
         return False

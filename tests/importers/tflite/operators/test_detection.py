@@ -57,9 +57,9 @@ def detector(dtype, background=1, width=4, **settings):
     ],
     ids=str,
 )
-def test_post_processing(dtype, settings):
+def test_post_processing(quick_backend, dtype, settings):
     g = detector(dtype, **settings)
-    oracle, model = LiteRT(g.build()), ef.load(g.build(), "reference")
+    oracle, model = LiteRT(g.build()), ef.load(g.build(), quick_backend, cache=False)
     for feeds in fresh_feeds(g, 3):
         expected = oracle.run(feeds)
         *rows, count = expected.values()

@@ -1,26 +1,19 @@
-"""Operators whose outputs have a size that depends on the data. Only finding it is a host step."""
+"""Operators whose outputs have a size that depends on the data."""
 
 from __future__ import annotations
 
-from functools import partial
-
-import numpy as np
-
+from edgefuse import expr as E
 from edgefuse import operators as ops
-from edgefuse.dtypes import BOOL, F32, I64, Array, DType
+from edgefuse.dtypes import BOOL, F32, I32, I64, DType
 from edgefuse.errors import ModelError
-from edgefuse.graph import Value, constant
+from edgefuse.graph import Value, apply, constant
 from edgefuse.importers.onnx.registry import one_of, operator
-
-
-def _coordinates(mask: Array) -> list[Array]:
-    return [np.array(np.nonzero(mask), np.int64)]
+from edgefuse.operators import selection
 
 
 @operator("NonZero")
 def non_zero(x: Value) -> Value:
-    mask = ops.reshape(ops.cast(x, BOOL), x.shape or (1,))
-    return ops.host("NonZero", _coordinates, [mask], [((mask.ndim, None), I64)])[0]
+    return selection.coordinates(selection.true_positions(ops.cast(x, BOOL)), x.shape or (1,), 0)
 
 
 @operator("Compress")
@@ -29,57 +22,32 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
         raise ModelError(f"the condition must be a vector, not of shape {condition.shape}")
     if axis is None:
         x, axis = ops.reshape(x, [x.size]), 0
-    condition = ops.slice_axis(condition, 0, 0, x.shape[ops.axis_of(axis, x.ndim)])
-    return ops.take(x, ops.squeeze(non_zero(condition), [0]), axis, negative="clamp")
-
-
-def _occurrences(rows: Array, *, in_order: bool) -> list[Array]:
-    """Where each distinct row is first, which of them each row is, and how many are like each."""
-    axis = None if rows.ndim == 1 else 0
-    _, first, inverse, counts = np.unique(rows, True, True, True, axis=axis)
-    inverse = inverse.ravel()
-    if not in_order:
-        order = np.argsort(first)
-        first, inverse, counts = first[order], np.argsort(order)[inverse], counts[order]
-    return [part.astype(np.int64) for part in (first, inverse, counts)]
+    length = E.smaller(condition.shape[0], x.shape[ops.axis_of(axis, x.ndim)])
+    mask = ops.gather(ops.cast(condition, BOOL), [length], [], lambda at, _: at)
+    return ops.take(x, selection.true_positions(mask), axis, negative="clamp")
 
 
 @operator("Unique")
 def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value, ...]:
     if axis is None:
         x, axis = ops.reshape(x, [x.size]), 0
-    rows = ops.move_axis(ops.widened(x), axis, 0)
-    outputs = [((None,), I64), (rows.shape[:1], I64), ((None,), I64)]
-    found = ops.host("Unique", partial(_occurrences, in_order=bool(sorted)), [rows], outputs)
-    return ops.take(x, found[0], axis, negative="clamp"), *found
+    rows = ops.move_axis(x, axis, 0)
+    rows = ops.reshape(rows, (rows.shape[0], E.volume(rows.shape[1:])))
+    found = selection.unique(rows, ascending=bool(sorted))
+    numbers = [ops.cast(part, I64) for part in (found.first, found.inverse, found.counts)]
+    return ops.take(x, found.first, axis, negative="clamp"), *numbers
 
 
-def _survivors(low: Array, high: Array, most: int, threshold: Array) -> list[int]:
-    """Of boxes in order of score, those that no kept box overlaps by more than `threshold`."""
-    areas = np.prod(high - low, axis=1)
-    kept: list[int] = []
-    left = np.arange(len(low))
-    while left.size and len(kept) < most:
-        best, left = left[0], left[1:]
-        kept.append(best)
-        sides = np.minimum(high[best], high[left]) - np.maximum(low[best], low[left])
-        shared = np.prod(np.maximum(sides, 0), axis=1)
-        left = left[~(shared / (areas[best] + areas[left] - shared) > threshold)]
-    return kept
+def _around_centers(boxes: Value) -> Value:
+    """From a center and two sides to a lower and an upper corner."""
 
+    def pair(first: int) -> Value:
+        return ops.gather(boxes, boxes.shape, [], lambda at, _: (*at[:2], first + at[2] % 2))
 
-def _suppress(
-    low: Array, high: Array, scores: Array, most: Array, overlap: Array, least: Array
-) -> list[Array]:
-    rows = []
-    eligible = scores > least
-    with np.errstate(all="ignore"):
-        for image, label in np.argwhere(eligible.any(axis=2)):
-            order = np.flatnonzero(eligible[image, label])
-            order = order[np.argsort(-scores[image, label, order], kind="stable")]
-            kept = _survivors(low[image, order], high[image, order], int(most), overlap)
-            rows += [(image, label, box) for box in order[kept]]
-    return [np.array(rows, np.int64).reshape(-1, 3)]
+    return apply(
+        lambda center, side, n: E.select(n < 2, center - side / 2, center + side / 2),
+        *(pair(0), pair(2), ops.iota(boxes.shape, 2, I32)),
+    )
 
 
 @operator("NonMaxSuppression")
@@ -96,13 +64,19 @@ def non_max_suppression(
     if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
         raise ModelError(f"boxes of shape {boxes.shape} do not fit scores of {scores.shape}")
 
-    def number(x: Value | None, default: float, dtype: DType) -> Value:
-        return constant(default, dtype) if x is None else ops.reshape(ops.cast(x, dtype), ())
+    def number(x: Value | None, dtype: DType) -> Value:
+        return constant(0, dtype) if x is None else ops.reshape(ops.cast(x, dtype), ())
 
-    a, b = ops.split(ops.cast(boxes, F32), [2, 2], 2)
-    low, high = (
-        (a - b / 2, a + b / 2) if center_point_box else (ops.minimum(a, b), ops.maximum(a, b))
-    )
-    options = number(most, 0, I64), number(overlap, 0, F32), number(least, -np.inf, F32)
-    inputs = [low, high, ops.cast(scores, F32), *options]
-    return ops.host("NonMaxSuppression", _suppress, inputs, [((None, 3), I64)])[0]
+    boxes, scores, most = ops.cast(boxes, F32), ops.cast(scores, F32), number(most, I64)
+    boxes = _around_centers(boxes) if center_point_box else selection.ordered_corners(boxes)
+    if least is not None:
+        scores = selection.candidates(scores, scores > number(least, F32))
+    length = scores.shape[2]
+    if most.is_constant:
+        length = E.smaller(length, min(max(int(ops.data_of(most)), 0), int(I32.highest)))
+    kept = selection.suppress(boxes, scores, number(overlap, F32), length, most=most)
+    slots = selection.true_positions(kept >= 0)
+    places = selection.coordinates(slots, kept.shape, 1)
+    box = ops.take(ops.reshape(kept, [kept.size]), slots, 0, negative="clamp")
+    box = ops.reshape(ops.cast(box, I64), (slots.shape[0], 1))
+    return ops.where(ops.iota(places.shape, 1, I32) < 2, places, box)

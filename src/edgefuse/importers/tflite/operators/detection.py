@@ -1,111 +1,111 @@
-"""Detectors' post-processing. Its work depends on the data, so each operator is one host step."""
+"""Detectors' post-processing."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from edgefuse import expr as E
 from edgefuse import operators as ops
-from edgefuse.dtypes import F32, I32, Array
-from edgefuse.errors import InputError, ModelError
-from edgefuse.graph import Value
+from edgefuse.dtypes import F32, I32
+from edgefuse.errors import ModelError
+from edgefuse.graph import Value, constant
 from edgefuse.importers.expectations import exactly, shape_as
+from edgefuse.importers.tflite.anchors import decode
 from edgefuse.importers.tflite.quantization import real_value
 from edgefuse.importers.tflite.registry import operator
-from edgefuse.importers.tflite.suppression import Suppression, soft_select
 from edgefuse.importers.tflite.tracer import Node
+from edgefuse.operators import selection
 
 _DETECTIONS_PER_CLASS = 100
 """The default of the option."""
 
 
 @dataclass(frozen=True)
-class _Detector:
-    """Decodes and selects boxes. Only those that suppression looks at are ever decoded."""
-
-    suppression: Suppression
-    scales: Array
-    """What the four numbers of an encoding were multiplied by."""
+class _Settings:
+    lowest_score: float
+    most_overlap: float
+    most_kept: int
+    most_per_class: int
     classes_per_box: int
-    background: int
-    """How many columns of the scores come before the first class."""
-    score_scale: np.float32
-    score_zero: int
 
-    @property
-    def rows(self) -> int:
-        return self.suppression.most_kept * self.classes_per_box
 
-    def by_class(self, encodings: Array, anchors: Array, scores: Array) -> list[Array]:
-        """Suppresses within each class, given `scores (classes, boxes)`."""
-        kept, boxes = self._select(encodings, anchors, scores)
-        return self._outputs(len(kept), boxes, kept // len(anchors), scores.ravel()[kept])
+@dataclass(frozen=True)
+class _Detections:
+    """Vectors, best first. `boxes` holds positions among the anchors, and -1 for an unused row."""
 
-    def by_box(self, encodings: Array, anchors: Array, best: Array, raw: Array) -> list[Array]:
-        """Suppresses by each box's `best` score, and then ranks the classes of those left."""
-        kept, boxes = self._select(encodings, anchors, best)
-        scores = raw[0, kept, self.background :].astype(np.float32)
-        classes = np.argsort(-scores, axis=1, kind="stable")[:, : self.classes_per_box]
-        chosen = (
-            scores[np.arange(len(kept))[:, None], classes] - self.score_zero
-        ) * self.score_scale
-        spare = self.classes_per_box - classes.shape[1]
-        ranked = [np.repeat(boxes[:, None], classes.shape[1], 1), classes, chosen]
-        if spare:
-            ranked = [np.insert(x, [classes.shape[1]] * spare, 0, axis=1) for x in ranked]
-        return self._outputs(len(kept), *ranked)
-
-    def _select(self, encodings: Array, anchors: Array, scores: Array) -> tuple[Array, Array]:
-        def decode(places: Array) -> Array:
-            # In float64, as LiteRT does it: a last bit can decide whether two boxes overlap.
-            steps, near = encodings[places] / self.scales, anchors[places]
-            centers = (steps[:, :2] * near[:, 2:] + near[:, :2]).astype(np.float32)
-            halves = (0.5 * np.exp(steps[:, 2:]) * near[:, 2:]).astype(np.float32)
-            return np.concatenate([centers - halves, centers + halves], 1)
-
-        with np.errstate(all="ignore"):
-            return self.suppression.select(scores, decode)
-
-    def _outputs(self, count: int, boxes: Array, classes: Array, scores: Array) -> list[Array]:
-        padded = []
-        for found, shape in ((boxes, (4,)), (classes, ()), (scores, ())):
-            padded.append(np.zeros((1, self.rows, *shape), np.float32))
-            padded[-1].ravel()[: found.size] = found.ravel()
-        return [*padded, np.array([count], np.float32)]
+    boxes: Value
+    classes: Value
+    scores: Value
+    count: Value
 
 
 def _real(node: Node, position: int, x: Value) -> Value:
     return ops.cast(x, F32) if x.dtype.is_float else real_value(x, node.input(position))
 
 
-def _detector(node: Node, columns: int) -> _Detector:
-    tensor = node.input(1)
+def _settings(node: Node) -> _Settings:
     most = node.integer("max_detections")
     per_class = node.integer("detections_per_class", _DETECTIONS_PER_CLASS)
-    suppression = Suppression(
+    settings = _Settings(
         float(np.float32(node.number("nms_score_threshold", 0))),
         float(np.float32(node.number("nms_iou_threshold"))),
         most,
-        per_class if node.attributes.get("use_regular_nms") else most,
+        min(per_class, most) if node.attributes.get("use_regular_nms") else most,
+        node.integer("max_classes_per_detection"),
     )
-    scales = np.array([node.number(f"{name}_scale") for name in "yxhw"], np.float32)
-    classes, per_box = node.integer("num_classes"), node.integer("max_classes_per_detection")
-    if not 0 < classes <= columns <= classes + 1:
-        raise ModelError(f"its scores have {columns} columns for {classes} classes")
-    if not 0 < suppression.most_overlap <= 1 or min(per_box, suppression.most_per_class) < 1:
+    least_limit = min(settings.classes_per_box, settings.most_per_class)
+    if not 0 < settings.most_overlap <= 1 or least_limit < 1:
         raise ModelError("its limits must be positive, and its threshold of overlap at most 1")
-    scale, zero = (tensor.scale, tensor.zero_point) if tensor.is_quantized else (np.float32(1), 0)
-    return _Detector(
-        suppression, scales.astype(np.float64), per_box, columns - classes, scale, zero
-    )
+    return settings
+
+
+def _survivors(boxes: Value, scores: Value, settings: _Settings) -> Value:
+    """For `scores (classes, boxes)`, the boxes that each class keeps, in one vector."""
+    eligible = selection.candidates(scores, scores >= settings.lowest_score)
+    operands = [ops.expand_dims(x, [0]) for x in (boxes, eligible)]
+    most_overlap = constant(settings.most_overlap, F32)
+    kept = selection.suppress(operands[0], operands[1], most_overlap, settings.most_per_class)
+    return ops.reshape(kept, [kept.size])
+
+
+def _count(positions: Value) -> Value:
+    return ops.reduce("add", ops.cast(positions >= 0, I32), keepdims=False)
+
+
+def _by_class(node: Node, boxes: Value, scores: Value, settings: _Settings) -> _Detections:
+    """Suppresses within each class, and then takes the best boxes of all classes."""
+    by_class, per_class = _real(node, 1, ops.transpose(scores)), settings.most_per_class
+    kept = _survivors(boxes, by_class, settings)
+    found = ops.gather(by_class, kept.shape, [kept], lambda at, n: (at[0] // per_class, n[0]))
+    found = ops.where(kept >= 0, found, -math.inf)
+    best = ops.argsort(found, 0, descending=True, count=E.smaller(settings.most_kept, kept.size))
+    kept, found = (ops.take(x, best, 0, negative="clamp") for x in (kept, found))
+    return _Detections(kept, best // per_class, found, _count(kept))
+
+
+def _by_box(node: Node, boxes: Value, scores: Value, settings: _Settings) -> _Detections:
+    """Suppresses by each box's best score, and then ranks the classes of the boxes kept."""
+    best = _real(node, 1, ops.transpose(ops.reduce("max", scores, [1])))
+    kept = _survivors(boxes, best, settings)
+    rows = _real(node, 1, ops.take(scores, kept, 0, negative="clamp"))
+    ranks = min(settings.classes_per_box, int(scores.shape[1]))
+    classes = ops.argsort(rows, 1, descending=True, count=ranks)
+    found = ops.take_along(rows, classes, 1, negative="clamp")
+    repeated = ops.broadcast_to(ops.expand_dims(kept, [1]), classes.shape)
+
+    def flat(x: Value, fill: int) -> Value:
+        return ops.reshape(ops.pad(x, [(0, 0), (0, settings.classes_per_box - ranks)], fill), [-1])
+
+    return _Detections(flat(repeated, -1), flat(classes, 0), flat(found, 0), _count(kept))
 
 
 @operator(
     "TFLite_Detection_PostProcess",
     types="float32 uint8 int8",
-    note="a host step; rows past the count of detections are zero",
+    note="rows past the count of detections are zero",
 )
 def detection_post_process(
     node: Node, encodings: Value, scores: Value, anchors: Value
@@ -115,57 +115,54 @@ def detection_post_process(
         anchors.shape != (count, 4)
         or scores.shape != (1, count, columns)
         or encodings.shape[:-1] != (1, count)
+        or encodings.shape[-1] < 4  # Key points may follow the four numbers of a box.
     ):
         raise ModelError(f"encodings {encodings}, scores {scores} and anchors {anchors} do not fit")
-    detector = _detector(node, columns)
-    # Key points may follow the four numbers of a box.
-    steps = ops.reshape(ops.slice_axis(encodings, 2, 0, 4), (count, 4))
-    boxes = _real(node, 0, steps), _real(node, 2, anchors)
-    classes = ops.slice_axis(ops.squeeze(scores, [0]), 1, detector.background, None)
-    rows = detector.rows
-    outputs = [(shape, F32) for shape in ((1, rows, 4), (1, rows), (1, rows), (1,))]
-    name = node.operation.operator
-    if node.attributes.get("use_regular_nms"):
-        by_class = _real(node, 1, ops.transpose(classes))
-        return ops.host(name, detector.by_class, [*boxes, by_class], outputs)
-    best = _real(node, 1, ops.transpose(ops.reduce("max", classes, [1])))
-    return ops.host(name, detector.by_box, [*boxes, best, scores], outputs)
+    settings, classes = _settings(node), node.integer("num_classes")
+    if not 0 < classes <= columns <= classes + 1:
+        raise ModelError(f"its scores have {columns} columns for {classes} classes")
+    scales = [node.number(f"{name}_scale") for name in "yxhw"]
+    boxes = decode(_real(node, 0, ops.squeeze(encodings, [0])), _real(node, 2, anchors), scales)
+    scores = ops.slice_axis(ops.squeeze(scores, [0]), 1, columns - classes, None)
+    select = _by_class if node.attributes.get("use_regular_nms") else _by_box
+    found = select(node, boxes, scores, settings)
+
+    def output(x: Value) -> Value:
+        used = ops.expand_dims(found.boxes >= 0, range(1, x.ndim))
+        spare = settings.most_kept * settings.classes_per_box - x.shape[0]
+        rows = ops.where(used, ops.cast(x, F32), 0)
+        return ops.expand_dims(ops.pad(rows, [(0, spare), *[(0, 0)] * (x.ndim - 1)]), [0])
+
+    corners = ops.take(boxes, found.boxes, 0, negative="clamp")
+    total = ops.reshape(ops.cast(found.count, F32), [1])
+    return output(corners), output(found.classes), output(found.scores), total
 
 
-def _suppress(
-    node: Node, boxes: Value, scores: Value, limit: Value, thresholds: Sequence[Value]
-) -> tuple[Value, ...]:
+@operator("NON_MAX_SUPPRESSION_V5", types="float32")
+def soft_suppression(
+    node: Node, boxes: Value, scores: Value, limit: Value, *thresholds: Value
+) -> tuple[Value, Value, Value]:
     """The positions chosen and their scores, both padded with zeros to `limit`, and their count."""
     if scores.ndim != 1 or boxes.shape != (scores.shape[0], 4):
         raise ModelError(f"boxes {boxes} and scores {scores} do not fit")
-    (size,) = exactly(1, ops.sizes_of(limit), "limits")
-
-    def choose(corners: Array, values: Array, most: Array, *rest: Array) -> list[Array]:
-        count, (overlap, score, sigma) = most.item(), (x.item() for x in rest)
-        if sigma < 0:
-            raise InputError(f'node "{node.operation.name}": sigma must not be negative')
-        with np.errstate(all="ignore"):
-            places, kept = soft_select(corners, values, count, overlap, score, sigma)
-        padded = [np.zeros(count, np.int32), np.zeros(count, np.float32)]
-        padded[0][: len(places)], padded[1][: len(places)] = places, kept
-        return [*padded, np.array(len(places), np.int32)]
-
-    inputs = [boxes, scores, limit, *(ops.reshape(x, ()) for x in thresholds)]
-    outputs = [((size,), I32), ((size,), F32), ((), I32)]
-    return ops.host(node.operation.operator, choose, inputs, outputs)
+    overlap, least, sigma = (ops.reshape(x, ()) for x in exactly(3, thresholds, "thresholds"))
+    ops.check(sigma < 0, "sigma must not be negative")
+    (length,) = exactly(1, ops.sizes_of(limit), "limits")
+    boxes = selection.ordered_corners(boxes)
+    if sigma.is_constant and not ops.data_of(sigma):
+        eligible = ops.expand_dims(selection.candidates(scores, scores > least), [0, 1])
+        boxes = ops.expand_dims(boxes, [0])
+        kept = selection.suppress(boxes, eligible, overlap, length, inclusive=True)
+        kept = ops.reshape(kept, [length])
+        found = ops.where(kept >= 0, ops.take(scores, kept, 0, negative="clamp"), 0)
+    else:
+        kept, found = selection.suppress_softly(boxes, scores, overlap, least, sigma, length)
+    return ops.maximum(kept, 0), found, _count(kept)
 
 
-@operator("NON_MAX_SUPPRESSION_V4", types="float32", note="a host step")
+@operator("NON_MAX_SUPPRESSION_V4", types="float32")
 def hard_suppression(
     node: Node, boxes: Value, scores: Value, limit: Value, overlap: Value, score: Value
 ) -> tuple[Value, Value]:
-    places, _, count = _suppress(node, boxes, scores, limit, (overlap, score, ops.full((), 0, F32)))
-    return places, count
-
-
-@operator("NON_MAX_SUPPRESSION_V5", types="float32", note="a host step")
-def soft_suppression(
-    node: Node, boxes: Value, scores: Value, limit: Value, *thresholds: Value
-) -> tuple[Value, ...]:
-    overlap, score, sigma = exactly(3, thresholds, "thresholds")
-    return _suppress(node, boxes, scores, limit, (overlap, score, sigma))
+    kept, _, count = soft_suppression(node, boxes, scores, limit, overlap, score, constant(0, F32))
+    return kept, count

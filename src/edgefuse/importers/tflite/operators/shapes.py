@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from edgefuse import expr as E
 from edgefuse import operators as ops
-from edgefuse.dtypes import I32, I64, Array
+from edgefuse.dtypes import BOOL, I32
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value, broadcast_shapes, constant
+from edgefuse.importers.expectations import exactly, shape_as
 from edgefuse.importers.tflite.registry import operator
 from edgefuse.importers.tflite.tracer import Node
+from edgefuse.operators import selection
 
 
 @operator("SHAPE")
@@ -51,22 +51,14 @@ def range_(node: Node, start: Value, limit: Value, delta: Value) -> Value:
     return ops.iota([count], 0, start.dtype) * delta + start
 
 
-@operator("WHERE", note="a host step")
-def where(node: Node, x: Value) -> tuple[Value, ...]:
-    def positions(data: Array) -> list[Array]:
-        return [np.ascontiguousarray(np.argwhere(data), np.int64)]
-
-    return ops.host("WHERE", positions, [x], [((None, x.ndim), I64)])
+@operator("WHERE")
+def where(node: Node, x: Value) -> Value:
+    return selection.coordinates(selection.true_positions(ops.cast(x, BOOL)), x.shape, 1)
 
 
-@operator("UNIQUE", note="a host step")
-def unique(node: Node, x: Value) -> tuple[Value, ...]:
-    (length,), index_type = x.shape, node.operation.outputs[1].dtype
-
-    def in_order_of_appearance(data: Array) -> list[Array]:
-        _, firsts, sorted_places = np.unique(data, return_index=True, return_inverse=True)
-        order = np.argsort(firsts)
-        return [data[firsts[order]], np.argsort(order)[sorted_places].astype(index_type.numpy)]
-
-    results = [((None,), x.dtype), ((length,), index_type)]
-    return ops.host("UNIQUE", in_order_of_appearance, [x], results)
+@operator("UNIQUE")
+def unique(node: Node, x: Value) -> tuple[Value, Value]:
+    (length,) = shape_as(x, "length")
+    index_type = exactly(2, node.operation.outputs, "outputs")[1].dtype
+    found = selection.unique(ops.reshape(x, (length, 1)), ascending=False)
+    return ops.take(x, found.first, 0, negative="clamp"), ops.cast(found.inverse, index_type)
