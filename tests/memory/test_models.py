@@ -21,6 +21,8 @@ SHAPES = {
     "ppocr_cls.onnx": {"x": (1, 3, 48, 192)},
     "silero_vad.onnx": {"input": (1, 576), "state": (2, 1, 128)},
 }
+FLOOR = 256 << 10
+"""The arena may be 1.1 times the unfused peak, or this much more than it."""
 
 
 @pytest.fixture(autouse=True)
@@ -39,4 +41,4 @@ def test_the_arena_is_near_its_least(models, name):
     assert all(t.offset + t.nbytes <= plan.arena_bytes for t in tensors)
     assert plan.peak_live_bytes == live_peak(plan)
     assert plan.arena_bytes <= 1.05 * live_peak(plan)
-    assert plan.arena_bytes <= 1.1 * unfused
+    assert plan.arena_bytes <= max(1.1 * unfused, unfused + FLOOR)

@@ -44,7 +44,9 @@ class _Fuser:
         fused.in_memory |= in_memory
         if merge:
             groups = merge_elementwise(groups, fused, placement.forced)
-        fused.heaviest = max([fused.heaviest, *(group.layer_bytes for group in groups)])
+        fused.largest_layer_bytes = max(
+            [fused.largest_layer_bytes, *(group.layer_bytes for group in groups)]
+        )
         if merge:
             groups = link_chains(groups, fused, placement.forced, self.chaining)
         groups = order_for_memory(groups, fused)

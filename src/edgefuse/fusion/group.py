@@ -16,6 +16,8 @@ from edgefuse.program import Loop
 Path: TypeAlias = tuple[object, ...]
 """How a group gets from its own coordinates to a tensor's. The empty path is the identity."""
 Reads: TypeAlias = dict[Value, set[Path]]
+LEAST_SLACK = 256 << 10
+"""Bytes of scratch that even the smallest model may have, so that it keeps its fastest kernels."""
 
 
 def _bytes(tensors: Iterable[Value]) -> int:
@@ -86,7 +88,7 @@ class Fused:
     sub_tensors: dict[Value, SubTensor] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)
     """Every node, those of loop bodies included, each after its inputs."""
-    heaviest: int = 0
+    largest_layer_bytes: int = 0
     """The bytes that the model would need at least, if it ran a layer at a time."""
 
     def root(self, value: Value) -> Value:
@@ -107,6 +109,11 @@ class Fused:
                 yield part
 
     def room(self, tensors: Iterable[Value]) -> int:
-        """The scratch that a kernel over `tensors` can have, within a tenth over `heaviest`."""
+        """The scratch that a kernel over `tensors` can have. The arena may exceed the largest layer
+        by a tenth, or by `LEAST_SLACK` if that is more."""
         held = set(map(self.root, tensors)) - {*self.inputs, *self.outputs}
-        return self.heaviest * 11 // 10 - _bytes(held)
+        return (
+            self.largest_layer_bytes
+            + max(self.largest_layer_bytes // 10, LEAST_SLACK)
+            - _bytes(held)
+        )

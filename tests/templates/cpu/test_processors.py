@@ -64,7 +64,22 @@ def test_threads_divide_rows_and_columns():
     check(load_function(function, arrays, "cpu", threads=3), function, arrays)
 
 
-def test_a_low_wide_depthwise_layer_takes_its_channels_in_parts():
+def test_a_small_model_keeps_winograd():
+    def function(x):
+        return [cases.conv(cases.conv(x, 32, 3, padding="same"), 32, 3, padding="same")]
+
+    graph = graph_of(function, [cases.image(16, 16, 32)])
+    program = compile_graph(graph, NAMED["cortex-a76"], Options(threads=2))
+    assert [group.name for group in program.groups] == ["winograd", "winograd"]
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """A small model has only a tenth to spare, as a large one does."""
+    monkeypatch.setattr("edgefuse.fusion.group.LEAST_SLACK", 0)
+
+
+def test_a_low_wide_depthwise_layer_takes_its_channels_in_parts(as_if_large):
     def function(x, y):
         return (
             cases.conv(x, 200, 5, groups=200, padding="same"),
@@ -77,7 +92,7 @@ def test_a_low_wide_depthwise_layer_takes_its_channels_in_parts():
     assert model.plan.arena_bytes < 2.2 * arrays[0].nbytes
 
 
-def test_a_chain_is_cut_where_its_rings_would_enlarge_the_arena():
+def test_a_chain_is_cut_where_its_rings_would_enlarge_the_arena(as_if_large):
     def function(x):
         for _ in range(6):  # Enough for a chain whose input and output are both in the arena.
             x = cases.conv(cases.conv(x, 64, 3, groups=64, padding="same"), 64, 1)
@@ -89,7 +104,7 @@ def test_a_chain_is_cut_where_its_rings_would_enlarge_the_arena():
     assert model.plan.arena_bytes <= 1.1 * 2 * arrays[0].nbytes
 
 
-def test_an_output_takes_no_room_from_a_chain():
+def test_an_output_takes_no_room_from_a_chain(as_if_large):
     def function(x):
         return (cases.conv(cases.conv(x, 32, 3, groups=32, padding="same"), 128, 1),)
 
