@@ -246,6 +246,8 @@ class Contract(Primitive):
     window: Window = Window()
     x_zero: int = 0
     w_zero: int = 0
+    is_exact: bool = False
+    """The products must be summed as they are, because an exact result decides something."""
 
 
 @dataclass(frozen=True)

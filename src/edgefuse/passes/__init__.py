@@ -12,6 +12,7 @@ from edgefuse.passes.crop_windows import crop_windows
 from edgefuse.passes.flatten_concats import flatten_concats
 from edgefuse.passes.fold_affine import fold_affine
 from edgefuse.passes.fold_padding import fold_padding
+from edgefuse.passes.keep_exact_sums import keep_exact_sums
 from edgefuse.passes.map_before_concat import map_before_concat
 from edgefuse.passes.merge_duplicates import merge_duplicates
 from edgefuse.passes.merge_siblings import merge_siblings
@@ -29,9 +30,10 @@ def simplify(graph: Graph, options: Options) -> Graph:
         op = replace(node.op, body=simplify(body, options))
         return add_node(op, inputs, [(y.shape, y.dtype) for y in node.outputs], node.origin).outputs
 
+    graph = rewrite(graph, inside_loops)
+    graph = keep_exact_sums(graph)
     if not options.fuse:
         return graph
-    graph = rewrite(graph, inside_loops)
     graph = merge_duplicates(graph)
     graph = fold_padding(graph)
     graph = crop_windows(graph)

@@ -38,7 +38,8 @@ def fold_affine(graph: Graph) -> Graph:
     def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
         op = node.op
         if isinstance(op, P.Contract):
-            if node.output.dtype is F32 and inputs[1].is_constant and not inputs[0].is_constant:
+            has_weights = inputs[1].is_constant and not inputs[0].is_constant
+            if node.output.dtype is F32 and has_weights and not op.is_exact:
                 known[node.output] = _Affine(clone(node, inputs), P.axes_of(node.output.shape))
             return None
         moving = [x for x in node.inputs if not x.is_constant]

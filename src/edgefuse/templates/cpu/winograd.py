@@ -25,6 +25,7 @@ import numpy as np
 from edgefuse import expr as E
 from edgefuse.dtypes import F32, Array
 from edgefuse.expr import Expr
+from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.reference import fold
 from edgefuse.target import Target
@@ -92,7 +93,9 @@ _SCHEMES = (
 def choose_scheme(layer: Layer, target: Target) -> Scheme | None:
     """The scheme that should take the fewest cycles, if it clearly beats the direct sum."""
     window = layer.window
-    if layer.is_pool or layer.dtype is not F32 or not layer.w.is_constant:
+    if not isinstance(layer.op, P.Contract) or layer.op.is_exact:
+        return None
+    if layer.dtype is not F32 or not layer.w.is_constant:
         return None
     if (window.size, window.stride, window.dilation) != ((3, 3), (1, 1), (1, 1)):
         return None
