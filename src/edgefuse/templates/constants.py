@@ -10,7 +10,7 @@ import numpy as np
 
 from edgefuse import expr as E
 from edgefuse.dtypes import Array
-from edgefuse.graph import Value
+from edgefuse.graph import Value, ancestors
 from edgefuse.graph import primitives as P
 from edgefuse.graph.elements import INLINABLE
 
@@ -27,6 +27,12 @@ def is_expanded(value: Value, depth: int = 6) -> bool:
     return 1.5 * sources < E.hint(value.nbytes) or any(
         is_expanded(x, depth - (not isinstance(value.op, P.View))) for x in value.inputs
     )
+
+
+def is_widened(value: Value) -> bool:
+    """Whether a constant comes from 16-bit floats, and from nothing quantized."""
+    types = {node.output.dtype for node in ancestors([value])}
+    return all(x.is_float for x in types) and min(x.bits for x in types) == 16
 
 
 def empty_aligned(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:

@@ -8,7 +8,7 @@ from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.options import Options
 from edgefuse.target import Target
-from edgefuse.templates.constants import is_expanded
+from edgefuse.templates.constants import is_expanded, is_widened
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import attention, bands, dots, transposes
 from edgefuse.templates.cpu.bands import Bands
@@ -75,4 +75,5 @@ def _prefers_bands(layer: Layer) -> bool:
 
 def _stays_quantized(layer: Layer) -> bool:
     large = E.hint(layer.w.nbytes) > _SMALL_WEIGHTS
-    return layer.dtype.is_float and not layer.rank and large and is_expanded(layer.w)
+    is_candidate = layer.dtype.is_float and not layer.rank and large
+    return is_candidate and is_expanded(layer.w) and not is_widened(layer.w)
