@@ -51,8 +51,7 @@ def choose_storage(fused: Fused, options: Options) -> Storage:
     orders = natural_orders(fused.nodes)
     for value in fused.outputs:
         orders.pop(value, None)
-    halves = stored_as_half(fused) if options.precision == "fp16" else set()
-    return Storage(fused, orders, halves)
+    return Storage(fused, orders, stored_as_half(fused, options))
 
 
 def natural_orders(nodes: Iterable[Node]) -> dict[Value, Order]:

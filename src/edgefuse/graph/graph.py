@@ -60,7 +60,7 @@ def clone(node: Node, inputs: Sequence[Value]) -> Node:
     """The same operation on other inputs."""
     copy = add_node(node.op, inputs, [(y.shape, y.dtype) for y in node.outputs], node.origin)
     for old, new in zip(node.outputs, copy.outputs, strict=True):
-        new.name, new.folded = old.name, old.folded
+        new.name, new.folded, new.is_half = old.name, old.folded, old.is_half
     return copy
 
 
@@ -81,6 +81,7 @@ def rewrite(
             outputs = (node if same else clone(node, operands)).outputs
         for old, value in zip(node.outputs, outputs, strict=True):
             new[old] = value
+            value.is_half |= old.is_half
             if not value.name:
                 value.name = old.name
     return Graph(

@@ -248,6 +248,8 @@ class Contract(Primitive):
     w_zero: int = 0
     is_exact: bool = False
     """The products must be summed as they are, because an exact result decides something."""
+    of_halves: bool = False
+    """The file has float16 operands, so a kernel may round these to float16."""
 
 
 @dataclass(frozen=True)

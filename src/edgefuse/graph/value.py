@@ -44,7 +44,7 @@ class Node:
 class Value:
     """A tensor in a graph. One with no `node` is an input."""
 
-    __slots__ = ("dtype", "folded", "is_constant", "name", "node", "shape")
+    __slots__ = ("dtype", "folded", "is_constant", "is_half", "name", "node", "shape")
     __array_ufunc__ = None
 
     def __init__(self, shape: Sequence[Dim], dtype: DType, name: str = "") -> None:
@@ -55,6 +55,8 @@ class Value:
         self.is_constant = False
         """Whether the data can be computed now. It is, lazily, by `reference.fold`."""
         self.folded: Array | None = None
+        self.is_half = False
+        """Whether this float32 tensor is float16 in the file, and so may be stored as that."""
         if len(self.shape) > limits.MAX_RANK:
             raise ModelError(f"a tensor has {len(self.shape)} axes; the limit is {limits.MAX_RANK}")
         nbytes = dtype.itemsize

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
-from edgefuse.fusion import Chaining
+from edgefuse.fusion import Chaining, Group
+from edgefuse.graph import Value
+from edgefuse.graph import primitives as P
 from edgefuse.options import Options
 from edgefuse.target import Target
 from edgefuse.templates import cpu, generic, gpu
@@ -12,8 +16,11 @@ from edgefuse.templates.context import KernelContext
 
 
 def chaining(target: Target, options: Options) -> Chaining:
+    def on_gpu(first: Group, second: Group, tensor: Value) -> bool:
+        return gpu.accepts(first, second, tensor, target, _options_for([first, second], options))
+
     if target.has_work_groups:  # Chains pass their tensors in registers and local memory.
-        return Chaining(partial(gpu.accepts, target=target, options=options), lambda _: 0)
+        return Chaining(on_gpu, lambda _: 0)
     return Chaining(
         partial(cpu.accepts, target=target, options=options),
         partial(cpu.chain_scratch, target=target, options=options),
@@ -21,5 +28,13 @@ def chaining(target: Target, options: Options) -> Chaining:
 
 
 def emit(context: KernelContext) -> None:
+    context.options = _options_for([context.group], context.options)
     if not (gpu if context.target.has_work_groups else cpu).emit(context):
         generic.emit(context)
+
+
+def _options_for(groups: Sequence[Group], options: Options) -> Options:
+    """Products that the file has in float16 run as those of `precision="fp16"` do."""
+    anchors = [part.op for group in groups for part in group.chain()]
+    halves = [op.of_halves for op in anchors if isinstance(op, P.Contract)]
+    return replace(options, precision="fp16") if halves and all(halves) else options

@@ -13,6 +13,7 @@ from edgefuse import limits
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value, constant, model_node
 from edgefuse.importers.onnx import schemas
+from edgefuse.importers.onnx.excess_precision import ExcessPrecision
 from edgefuse.importers.onnx.qdq import Patterns
 from edgefuse.importers.onnx.records import Function, FunctionKey, Graph, Node, Opsets, Reference
 from edgefuse.importers.onnx.registry import Body, Item, find_operator
@@ -95,6 +96,7 @@ class Tracer:
     def __init__(self, library: Library) -> None:
         self._library = library
         self._patterns = Patterns()
+        self._precision = ExcessPrecision()
         self._steps = 0
 
     def run(self, graph: Graph, outer: Scope, feeds: Mapping[str, Item]) -> list[Item]:
@@ -131,7 +133,9 @@ class Tracer:
             return self._call(function, inputs, attributes, replace(scope, prefix=prefix))
         if known := find_operator(node.operator, opset):
             trace = partial(known, attributes=attributes, opset=opset, outputs=len(node.outputs))
-            return self._patterns.apply(node.op_type, inputs, attributes, trace)
+            results = self._patterns.apply(node.op_type, inputs, attributes, trace)
+            # The nodes of a sub-graph have each come this way already.
+            return results if node.graphs else self._precision.apply(node.op_type, inputs, results)
         if not schemas.has_body(node, opset):
             raise ModelError(f"it needs the operator {node.operator}, which edgefuse lacks")
         function = schemas.standard_function(node, opset, inputs, attributes)
