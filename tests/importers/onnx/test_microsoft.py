@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+import edgefuse as ef
 from tests.importers.onnx.builder import (
     MICROSOFT,
     Graph,
@@ -22,6 +23,7 @@ WORDS, TABLES = integers(np.int32, 2, 3, low=0, high=8), (normal(9, 8), normal(5
 PADDED = np.array([[1, 1, 1], [1, 1, 0]], np.int32)
 BYTES = [integers(np.uint8, *x.shape) for x in (*TABLES, VECTOR, VECTOR[::-1])]
 ANGLES = np.cos(normal(9, 2)), np.sin(normal(9, 2))
+ONE, BEAMS = np.ones(1, np.int32), integers(np.int32, 2, 2, 4, low=0, high=1)
 HEADS = {"num_heads": 2}
 CASES = [
     ("Gelu", [X], {}),
@@ -68,6 +70,7 @@ CASES = [
         [X, OTHER, -X, None, None, None, PAST, -PAST],
         {**HEADS, "unidirectional": 1, "outputs": 3},
     ),
+    ("MultiHeadAttention", [X[:, :1], PAST, -PAST, *[None] * 5, ONE, BEAMS[:1, :2]], HEADS),
     ("RotaryEmbedding", [X, np.array([2]), *ANGLES], {}),
     ("RotaryEmbedding", [X, WORDS.astype(np.int64), *ANGLES], {"interleaved": 1}),
 ]  # fmt: skip
@@ -103,6 +106,37 @@ def test_group_query_attention(quick_backend, tokens, cached, last_keys, options
         **options,
     )
     g.check(quick_backend, *results)
+
+
+def attention_in_a_buffer(tokens, beams):
+    """A file whose cache has room for four tokens, and its feeds for a past of any length."""
+    g = Graph()
+    query, key, cache = normal(4, tokens, 8), normal(4, tokens, 8, seed=1), normal(4, 2, 4, 4)
+    caches, length = (g.input(cache), g.input(-cache)), g.input(ONE)
+    results = g.microsoft(
+        *("MultiHeadAttention", query, key, key * 2, normal(24), None, None, *caches, length),
+        None if beams is None else g.input(beams),
+        **HEADS,
+        unidirectional=1,
+        outputs=3,
+    )
+    return g.file(*results), lambda past: {**g.feeds, length: ONE * past}
+
+
+@pytest.mark.parametrize(("tokens", "beams"), [(1, None), (2, None), (1, BEAMS), (2, BEAMS)])
+def test_attention_with_a_cache_of_fixed_length(quick_backend, tokens, beams):
+    source, feeds = attention_in_a_buffer(tokens, beams)
+    check(source, quick_backend, *map(feeds, range(5 - tokens)))
+
+
+@pytest.mark.parametrize(
+    ("past", "beams", "cause"),
+    [(4, None, "do not fit"), (-1, None, "do not fit"), (2, BEAMS + 2, "out of range")],
+)
+def test_a_past_outside_the_cache_is_refused(quick_backend, past, beams, cause):
+    source, feeds = attention_in_a_buffer(1, beams)
+    with pytest.raises(ef.Error, match=cause):
+        ef.load(source, quick_backend).run(feeds(past))
 
 
 def test_a_file_from_the_optimizer(quick_backend, tmp_path):

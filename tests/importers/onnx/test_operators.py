@@ -5,11 +5,12 @@ import pytest
 
 import edgefuse as ef
 from tests.backends import assert_matches
-from tests.importers.onnx.builder import Graph, check, integers, normal, session
+from tests.importers.onnx.builder import Graph, check, integers, normal, session, standard
 
 X, IMAGE = normal(2, 3, 4), normal(2, 4, 6, 7)
 REGIONS = np.array([[0, 0, 6, 5], [1.3, 2, 4.5, 3.1], [-3, -2, 20, 9], [2, 2, 2, 2]], np.float32)
 ALIGNED = [IMAGE, REGIONS, [0, 1, 1, 0]]
+STRIDES = {"strides": [3, 4]}
 BINS = {"output_height": 2, "output_width": 3}
 OLD = [
     (7, "Upsample", [IMAGE], {"scales": [1.0, 1.0, 2.0, 1.5]}),
@@ -34,6 +35,20 @@ OLD = [
     (11, "ReduceSum", [X], {"axes": [0, -1], "keepdims": 0}),
     (11, "Unsqueeze", [X], {"axes": [-1, 0]}),
     (10, "RoiAlign", ALIGNED, BINS),
+    (7, "ImageScaler", [IMAGE], {"scale": 1 / 255, "bias": [0.1, -0.2, 0.3, 0.0]}),
+    (8, "ImageScaler", [IMAGE[:1, :1]], {"bias": [2.0]}),
+    (7, "Affine", [X], {"alpha": 1.5, "beta": -0.25}),
+    (7, "Scale", [X], {"scale": -3.0}),
+    (7, "ScaledTanh", [X], {"alpha": 1.7, "beta": 0.6}),
+    (7, "ParametricSoftplus", [X * 50], {"alpha": 0.5, "beta": 2.0}),
+    (7, "ThresholdedRelu", [X], {"alpha": 0.3}),
+    (7, "Crop", [IMAGE], {"border": [1, 2, 3, 0]}),
+    (9, "Crop", [IMAGE], {"border": [3, 1, 0, 0], "scale": [1, 4]}),
+    (9, "DynamicSlice", [X, [1, -3], [9, -1], [1, 2]], {}),
+    (7, "DynamicSlice", [X, [1], [2]], {}),
+    (7, "MeanVarianceNormalization", [IMAGE + 3], {}),
+    (8, "MeanVarianceNormalization", [IMAGE + 3], {"across_channels": 1}),
+    (7, "MeanVarianceNormalization", [IMAGE + 3], {"normalize_variance": 0}),
 ]
 NEW = [
     ("RoiAlign", ALIGNED, {**BINS, "spatial_scale": 0.7}),
@@ -53,6 +68,9 @@ NEW = [
         [IMAGE, normal(4, 3, 3, 2), normal(6)],
         {"group": 2, "strides": [2, 3], "pads": [1, 0, 0, 1], "output_padding": [1, 2]},
     ),
+    ("AffineGrid", [normal(1, 2, 3), [1, 3, 5, 6]], {}),
+    ("AffineGrid", [normal(1, 3, 4), [1, 1, 4, 3, 2]], {"align_corners": 1}),
+    ("AffineGrid", [normal(2, 2, 3), [2, 1, 1, 1]], {}),
     ("Col2Im", [normal(2, 8, 9), [5, 6], [2, 2]], {"strides": [2, 2], "pads": [1, 0, 0, 0]}),
     ("MaxPool", [normal(1, 2, 1, 5)], {"kernel_shape": [2, 2], "strides": [2, 2]}),
     ("AveragePool", [normal(1, 2, 2, 5)], {"kernel_shape": [3, 2], "strides": [2, 2]}),
@@ -75,6 +93,21 @@ def test_operator(quick_backend, opset, op_type, inputs, attributes):
     g = Graph(opset)
     results = g.node(op_type, g.input(inputs[0]), *inputs[1:], **attributes)
     g.check(quick_backend, *([results] if isinstance(results, str) else results))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "attributes"),
+    [
+        ("AffineGrid", [normal(2, 2, 3), [2, 3, 1, 6]], {"align_corners": 1}),
+        ("ConvTranspose", [X[None], normal(2, 2, 1, 3)], {"auto_pad": "SAME_UPPER", **STRIDES}),
+        ("ConvTranspose", [X[None], normal(2, 2, 2, 1)], {"auto_pad": "SAME_LOWER", **STRIDES}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:divide by zero")
+def test_an_extent_of_one_where_onnx_runtime_departs(quick_backend, op_type, inputs, attributes):
+    g = Graph()
+    y = g.node(op_type, g.input(inputs[0]), *inputs[1:], **attributes)
+    g.check(quick_backend, y, oracle=standard)
 
 
 def test_an_attention_mask_broadcasts_along_the_keys(quick_backend):

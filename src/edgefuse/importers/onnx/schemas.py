@@ -37,7 +37,8 @@ def is_outdated(node: Node, opset: int) -> bool:
     if node.domain or opset >= OLDEST_OPSET:
         return False
     schema = _schema(node, OLDEST_OPSET)
-    return schema is None or schema.since_version > opset
+    # The experimental operators of those days have no schema, and never changed.
+    return schema is not None and schema.since_version > opset
 
 
 def has_body(node: Node, opset: int) -> bool:

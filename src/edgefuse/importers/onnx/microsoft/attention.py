@@ -10,10 +10,12 @@ from edgefuse.dtypes import I32
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim
 from edgefuse.graph import Value
+from edgefuse.importers.expectations import exactly, positive, shape_as, size_in
 from edgefuse.importers.onnx.microsoft.quantized import real_product
 from edgefuse.importers.onnx.registry import MICROSOFT, Ints, one_of, operator
 from edgefuse.importers.onnx.standard.attention import (
     attend,
+    check_heads,
     distances,
     extended,
     key_numbers,
@@ -77,9 +79,12 @@ def _self_attention(
     one_of("do_rotary", do_rotary, 0)
     one_of("past_present_share_buffer", past_present_share_buffer, 0)
     widths = qkv_hidden_sizes or [int(projected.shape[-1]) // 3] * 3
-    q, k, v = (split_heads(x, num_heads) for x in ops.split(projected, widths, -1))
+    q, k, v = (
+        split_heads(x, num_heads)
+        for x in ops.split(projected, exactly(3, widths, "hidden sizes"), -1)
+    )
     if past is not None:
-        k, v = map(extended, ops.unstack(past, 0), (k, v))
+        k, v = map(extended, exactly(2, ops.unstack(past, 0), "halves of a past"), (k, v))
     y = _masked(q, k, v, mask, bias, **options)[0]
     return (y, ops.stack([k, v], 0)) if k.shape == v.shape else (y,)
 
@@ -126,6 +131,8 @@ def multi_head_attention(
     attention_bias: Value | None,
     past_key: Value | None,
     past_value: Value | None,
+    past_length: Value | None,
+    beams: Value | None,
     *,
     num_heads: int,
     **options: Any,
@@ -136,7 +143,8 @@ def multi_head_attention(
             parts += [ops.transpose(part, (0, 2, 1, 3)) for part in ops.unstack(x, 3)]
         elif x is not None:
             parts.append(split_heads(x, num_heads) if x.ndim == 3 else x)
-    q, k, v = parts
+    q, k, v = exactly(3, parts, "tensors of queries, keys and values")
+    check_heads(q, k, v, past_key, past_value)
     if bias is not None:
         shifts = ops.split(bias, [num_heads * x.shape[3] for x in parts], 0)
         shifted = [
@@ -144,9 +152,36 @@ def multi_head_attention(
         ]
         # Keys and values that come split into heads are a cache, and have their bias already.
         q, k, v = (shifted[0], k, v) if key is not None and key.ndim == 4 else shifted
-    k, v = extended(past_key, k), extended(past_value, v)
+    if past_length is None or past_key is None or past_value is None:
+        present_key, present_value = k, v = extended(past_key, k), extended(past_value, v)
+    else:
+        start = size_in(past_length)
+        beams = beams if q.shape[2] == 1 else None  # ONNX Runtime ignores them for a prompt.
+        (k, present_key), (v, present_value) = (
+            _in_buffer(past, new, start, beams) for past, new in ((past_key, k), (past_value, v))
+        )
     y, scores = _masked(q, k, v, mask, attention_bias, **options)
-    return y, k, v, scores
+    return y, present_key, present_value, scores
+
+
+def _in_buffer(buffer: Value, new: Value, start: Dim, beams: Value | None) -> tuple[Value, Value]:
+    """For a cache of a fixed length, whose first `start` rows are the past: the rows to attend to,
+    and the cache with the `new` rows in it.
+
+    In a beam search, `beams (batch, width, length)` says which beam holds each row of the past.
+    """
+    end = start + new.shape[2]
+    if start < 0 or end > buffer.shape[2]:
+        raise ModelError(f"a past of {start} and {new.shape[2]} new tokens do not fit {buffer}")
+    past = ops.slice_axis(buffer, 2, 0, start)
+    updated = ops.concat([past, new, ops.slice_axis(buffer, 2, end, None)], 2)
+    if beams is not None:
+        batch, width, _ = shape_as(beams, "batch beams length")
+        sources = ops.checked_index(ops.slice_axis(beams, 2, 0, start), width, "error")
+        sources += ops.iota((batch, 1, 1), 0, sources.dtype) * width
+        entries = ops.reshape(sources, (past.shape[0], 1, start, 1))
+        past = ops.gather(past, past.shape, [entries], lambda at, n: (n[0], *at[1:]))
+    return extended(past, new), updated
 
 
 def _written(past: Value | None, new: Value, start: Value, length: Dim) -> Value:
@@ -190,7 +225,8 @@ def group_query_attention(
         q, k, v = ops.split(split_heads(query, sum(counts)), counts, 1)
     else:
         q, k, v = map(split_heads, (query, key, value), counts)
-    (total,), queries, wide = ops.sizes_of(total_length), q.shape[2], q.dtype.wide
+    check_heads(past_key, past_value, attention_bias)
+    total, queries, wide = size_in(total_length), q.shape[2], q.dtype.wide
     keys = total if past_key is None else E.larger(total, past_key.shape[2])
     ends = per_entry(last_keys) + 1
     start = ends * 0 if total == queries else ends - queries  # A first prompt may be padded.
@@ -233,11 +269,13 @@ def rotary(
 ) -> Value:
     one_of("is_packed_batching", is_packed_batching, 0)
     one_of("scale", scale, 1)
+    tokens, width = shape_as(x, "batch ... tokens width")[-2:]
+    pairs = positive("the number of angles", shape_as(cos, "positions pairs")[-1])
     if positions.size == 1:  # Only the first token's.
-        positions = ops.reshape(positions, (1, 1)) + ops.iota([x.shape[-2]], 0, positions.dtype)
+        positions = ops.reshape(positions, (1, 1)) + ops.iota([tokens], 0, positions.dtype)
     return rotary_embedding(
         *(x, cos, sin, positions),
         interleaved=interleaved,
-        num_heads=num_heads or int(x.shape[-1] // (2 * cos.shape[-1])),
+        num_heads=num_heads or int(width // (2 * pairs)),
         rotary_embedding_dim=rotary_embedding_dim,
     )

@@ -10,6 +10,7 @@ from edgefuse.importers.onnx.standard import (  # noqa: F401
     control,
     convolution,
     einsum,
+    experimental,
     indexing,
     matrices,
     movement,

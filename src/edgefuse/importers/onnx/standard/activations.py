@@ -82,11 +82,11 @@ def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
     return ops.cast(shrunk, x.dtype)
 
 
-def _affine(x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
+def affine(x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
     return x * alpha + beta
 
 
-def _scaled_tanh(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+def scaled_tanh(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
     return ops.unary("tanh", x * beta) * alpha
 
 
@@ -94,10 +94,10 @@ BY_NAME: dict[str, Callable[..., Value]] = {
     "relu": ops.relu,
     "tanh": partial(ops.unary, "tanh"),
     "sigmoid": partial(ops.unary, "sigmoid"),
-    "affine": _affine,
+    "affine": affine,
     "leakyrelu": leaky_relu,
     "thresholdedrelu": thresholded_relu,
-    "scaledtanh": _scaled_tanh,
+    "scaledtanh": scaled_tanh,
     "hardsigmoid": hard_sigmoid,
     "elu": elu,
     "softsign": softsign,

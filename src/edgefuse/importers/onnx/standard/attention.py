@@ -11,18 +11,26 @@ from edgefuse.dtypes import BOOL, I32, DType
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim
 from edgefuse.graph import Value
+from edgefuse.importers.expectations import positive, shape_as
 from edgefuse.importers.onnx.registry import one_of, operator
 
 
 def split_heads(x: Value, heads: Dim) -> Value:
     """`(batch, tokens, heads * size)` to `(batch, heads, tokens, size)`."""
-    batch, tokens, width = x.shape
+    batch, tokens, width = shape_as(x, "batch tokens width")
+    positive("the number of heads", heads)
     return ops.transpose(ops.reshape(x, (batch, tokens, heads, width // heads)), (0, 2, 1, 3))
 
 
 def merge_heads(x: Value) -> Value:
     batch, heads, tokens, size = x.shape
     return ops.reshape(ops.transpose(x, (0, 2, 1, 3)), (batch, tokens, heads * size))
+
+
+def check_heads(*tensors: Value | None) -> None:
+    for x in tensors:
+        if x is not None:
+            shape_as(x, "batch heads tokens size")
 
 
 def extended(past: Value | None, x: Value) -> Value:
@@ -50,7 +58,7 @@ def penalty(allowed: Value, dtype: DType, amount: float = -math.inf) -> Value:
 def _shared(x: Value, heads: Dim) -> Value:
     """Keys or values, with each head repeated for the query heads that share it."""
     batch, own, *rest = x.shape
-    if heads % own != 0:
+    if own == 0 or heads % own != 0:
         raise ModelError(f"{heads} query heads cannot share {own} key heads")
     copies = ops.broadcast_to(ops.expand_dims(x, [2]), (batch, own, heads // own, *rest))
     return ops.reshape(copies, (batch, heads, *rest))
@@ -62,7 +70,8 @@ def attend(
     """The result, and the scores at each stage: scaled, capped, biased, and as probabilities."""
     q, k, v = map(ops.widened, (q, k, v))
     k, v = _shared(k, q.shape[1]), _shared(v, q.shape[1])
-    scaled = ops.matmul(q, ops.transpose(k, (0, 1, 3, 2))) * (scale or float(q.shape[3]) ** -0.5)
+    scale = scale or float(positive("the size of a head", q.shape[3])) ** -0.5
+    scaled = ops.matmul(q, ops.transpose(k, (0, 1, 3, 2))) * scale
     capped = ops.unary("tanh", scaled / softcap) * softcap if softcap > 0 else scaled
     biased = capped + functools.reduce(Value.__add__, biases) if biases else capped
     if biased.shape != scaled.shape:
@@ -96,12 +105,15 @@ def attention(
     merged, wide = q.ndim == 3, q.dtype.wide
     if merged:
         q, k, v = split_heads(q, q_num_heads), *(split_heads(x, kv_num_heads) for x in (k, v))
+    check_heads(q, k, v)
     k, v = extended(past_key, k), extended(past_value, v)
     queries, keys = q.shape[2], k.shape[2]
     biases = []
+    if not q.dtype.is_float:
+        raise ModelError(f"its queries must be floats, not {q.dtype}")
     if mask is not None:
         bias = penalty(mask, wide) if mask.dtype is BOOL else ops.cast(mask, wide)
-        if opset >= 24:  # Before that, a last axis of one broadcasts like any other.
+        if opset >= 24 and bias.ndim:  # Before 24, a last axis of one broadcasts.
             short = [*[(0, 0)] * (bias.ndim - 1), (0, keys - bias.shape[-1])]
             bias = ops.pad(bias, short, -math.inf)
         biases.append(bias)
@@ -148,10 +160,11 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
 ) -> Value:
     heads = split_heads(x, num_heads) if x.ndim == 3 else x
+    check_heads(heads)
     pairs = (rotary_embedding_dim or heads.shape[3]) // 2
     if positions is not None:
         cos, sin = (ops.take(table, positions, 0, negative="error") for table in (cos, sin))
-    if cos.shape[-1] < pairs:
+    if shape_as(cos, "... pairs")[-1] < pairs:
         raise ModelError(f"angles of shape {cos.shape} are too few for {pairs} pairs of features")
     cos, sin = (ops.slice_axis(table, -1, 0, pairs) for table in (cos, sin))
     y = rotated(heads, cos, sin, interleaved)

@@ -10,6 +10,7 @@ from edgefuse import operators as ops
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim, Expr
 from edgefuse.graph import Value
+from edgefuse.importers.expectations import paired, positive, shape_as
 from edgefuse.importers.onnx.registry import Ints, choose, one_of, operator
 from edgefuse.operators.windows import Padding
 
@@ -92,6 +93,14 @@ def conv_transpose(
     check_kernel(w, kernel_shape)
     rank = x.ndim - 2
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    shape_as(x, "N C length ...")
+    paired(
+        "its spatial axes, the filters', the strides and the dilations",
+        x.shape[2:],
+        w.shape[2:],
+        strides,
+        dilations,
+    )
     pads, extra = pads or [0] * 2 * rank, output_padding or [0] * rank
     if len(pads) != 2 * rank or len(extra) != rank or len(output_shape) not in (0, rank, x.ndim):
         raise ModelError(f"the pads or the output's shape do not fit {rank} spatial axes")
@@ -102,13 +111,15 @@ def conv_transpose(
         whole = (size - 1) * strides[axis] + span + extra[axis]
         if output_shape or auto_pad.startswith("SAME"):
             extents.append(output_shape[axis - rank] if output_shape else size * strides[axis])
-            total = max(whole - extents[-1], 0)
+            total = max(whole - extents[-1], 0) if output_shape else whole - extents[-1]
             before.append(total // 2 if auto_pad == "SAME_UPPER" else total - total // 2)
         else:
             extents.append(whole - pads[axis] - pads[rank + axis])
             before.append(pads[axis])
     # (C, M / G, *window) to (M, *window, C / G)
-    filters = ops.move_axis(ops.reshape(w, (group, w.shape[0] // group, *w.shape[1:])), 1, -1)
+    filters = ops.move_axis(
+        ops.reshape(w, (group, w.shape[0] // positive("group", group), *w.shape[1:])), 1, -1
+    )
     filters = ops.reshape(filters, (group * w.shape[1], *filters.shape[2:]))
     sums = ops.conv_transpose(
         ops.channels_last(x),
@@ -137,7 +148,11 @@ def columns_to_image(
     window, blocks = ops.sliding_window(
         extents, ops.sizes_of(block_shape), strides or None, dilations or None, padding
     )
-    (batch, rows, count), taps, rank = x.shape, E.volume(window.size), len(extents)
+    (batch, rows, count), taps, rank = (
+        shape_as(x, "N rows blocks"),
+        E.volume(window.size),
+        len(extents),
+    )
     if rows % taps != 0 or count != E.volume(blocks):
         raise ModelError(f"{blocks} blocks of {window.size} do not fit columns of shape {x.shape}")
 

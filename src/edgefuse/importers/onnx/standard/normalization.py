@@ -6,6 +6,7 @@ from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value, apply
+from edgefuse.importers.expectations import positive, shape_as
 from edgefuse.importers.onnx.registry import Ints, one_of, operator
 from edgefuse.importers.onnx.tensors import element_type
 
@@ -61,7 +62,8 @@ def group_normalization(
     stash_type: int = 1,
     opset: int,
 ) -> Value:
-    groups = (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:])
+    batch, channels, *rest = shape_as(x, "N C ...")
+    groups = (batch, num_groups, channels // positive("num_groups", num_groups), *rest)
     y = ops.normalize(ops.reshape(ops.widened(x), groups), range(2, x.ndim + 1), epsilon)
     y = ops.reshape(y, x.shape) if opset >= 21 else y  # Before that, a scale is for a whole group.
     y = scaled(y, _per_channel(y, scale), _per_channel(y, bias))
@@ -101,7 +103,7 @@ def rms_normalization(
     return y, ops.cast(inverse, element_type(stash_type))
 
 
-@operator("MeanVarianceNormalization")
+@operator("MeanVarianceNormalization", since=9)
 def mean_variance_normalization(
     x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9
 ) -> Value:

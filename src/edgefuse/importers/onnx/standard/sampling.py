@@ -90,6 +90,26 @@ _INTERPOLATIONS: dict[str, Callable[[Value], list[_Tap]]] = {
 }
 
 
+@operator("AffineGrid", since=20)
+def affine_grid(theta: Value, size: Value, *, align_corners: int = 0) -> Value:
+    """The standard's body for it squeezes a batch of one away, and divides by zero at one pixel."""
+    sizes = ops.sizes_of(size)
+    extents = sizes[2:]
+    rank = len(extents)
+    if rank not in (2, 3) or theta.shape != (sizes[0], rank, rank + 1):
+        raise ModelError(f"the matrices {theta} do not fit an image of shape {tuple(sizes)}")
+    matrices = ops.expand_dims(ops.widened(theta), range(1, rank + 1))
+    *columns, grid = ops.unstack(matrices, -1)
+    shape = (sizes[0], *extents, rank)
+    for axis, column in zip(range(rank, 0, -1), columns, strict=True):  # x comes first.
+        doubled = ops.iota(shape, axis, grid.dtype) * 2
+        if align_corners:
+            grid += column * (doubled / E.larger(shape[axis] - 1, 1) - 1)
+        else:
+            grid += column * ((doubled + 1) / shape[axis] - 1)
+    return ops.cast(grid, theta.dtype)
+
+
 @operator("GridSample")
 def grid_sample(
     x: Value,
