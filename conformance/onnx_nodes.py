@@ -5,7 +5,7 @@
 
 A test passes within the tolerances of onnx's own runner. One that misses them only by the last bits
 of its largest numbers is counted apart, as inexact. The exit status is 1 if any test gives a wrong
-answer, or raises anything but an `ef.Error`.
+answer, or meets an `ef.InternalError` or an exception that is no `ef.Error`.
 """
 
 import argparse
@@ -66,6 +66,8 @@ def run_case(case, backend):
     try:
         with ef.load(case.model.SerializeToString(), backend, cache=False) as model:
             results = [model.run([as_array(x) for x in inputs]) for inputs, _ in case.data_sets]
+    except ef.InternalError:
+        return "crashed", traceback.format_exc()
     except ef.Error as error:
         return "refused", str(error)
     except Exception:

@@ -6,6 +6,7 @@ import pytest
 import edgefuse as ef
 from edgefuse.importers.onnx.tracer import Tracer
 from tests.importers.onnx.builder import Graph
+from tests.importers.tflite.variations import Cases
 
 
 def negation():
@@ -24,6 +25,48 @@ def test_a_bug_in_an_importer_is_not_blamed_on_the_file(monkeypatch, kind):
         ef.load(negation(), "reference")
     assert isinstance(caught.value, ef.Error) and not isinstance(caught.value, ef.ModelError)
     assert isinstance(caught.value.__cause__, kind)
+
+
+IMAGE, SCALAR = np.zeros((1, 4, 2, 2), np.float32), np.float32(0)
+ONNX_MISTAKES = [
+    ("SpaceToDepth", [IMAGE], {"blocksize": 0}, "blocksize must be positive, not 0"),
+    ("DepthToSpace", [IMAGE[0]], {"blocksize": 2}, r"must have the shape \(N, C, H, W\)"),
+    ("Trilu", [SCALAR], {}, r"must have the shape \(\.\.\., rows, columns\)"),
+    ("TopK", [IMAGE, [1, 1]], {"outputs": 2}, "must hold one number"),
+    ("Pad", [IMAGE, [0] * 8, IMAGE], {}, "must hold one number"),
+    ("Slice", [IMAGE, [0, 0], [1]], {}, "must be equally many, not 2, 2, 1, 2"),
+    ("Conv", [IMAGE, IMAGE], {"pads": [1, 1, 1]}, "a start and an end for each axis"),
+    ("ConvTranspose", [IMAGE, IMAGE], {"strides": [1]}, "must be equally many"),
+    ("Reshape", [IMAGE[0, 0, 0], [2, 0]], {}, "stands for an axis"),
+    ("Crop", [IMAGE], {"border": [0, 0, 0, 0], "scale": [3, 1]}, "do not fit"),
+    ("ImageScaler", [IMAGE], {"bias": [1.0]}, "1 biases for 4 channels"),
+    ("AffineGrid", [IMAGE[0, :2], [2, 1, 3, 3]], {}, "do not fit"),
+]
+
+
+@pytest.mark.parametrize(("op_type", "inputs", "attributes", "cause"), ONNX_MISTAKES)
+def test_a_mistake_in_an_onnx_node_is_the_files(op_type, inputs, attributes, cause):
+    g = Graph()
+    results = g.node(op_type, g.input(inputs[0]), *inputs[1:], **attributes)
+    with pytest.raises(ef.ModelError, match=f"{op_type}.*{cause}"):
+        ef.load(g.file(results if isinstance(results, str) else results[0]), "reference")
+
+
+@pytest.mark.parametrize(
+    ("operator", "count", "cause"),
+    [
+        ("ABS", 2, "it has 2 inputs, and takes 1"),
+        ("TRANSPOSE", 1, r"input 1 \(order\) is missing"),
+        ("STABLEHLO_ADD", 3, "it has 3 inputs, and takes 2"),
+        ("READ_VARIABLE", 1, r"input 0 \(name\) is of the wrong kind"),
+        ("DEPTH_TO_SPACE", 1, "the block size must be positive"),
+    ],
+)
+def test_a_mistake_in_a_tflite_node_is_the_files(operator, count, cause):
+    g = Cases()
+    g.case(operator, [g.input(IMAGE)] * count, "float32")
+    with pytest.raises(ef.ModelError, match=cause):
+        ef.load(g.build(), "reference")
 
 
 def test_a_bug_in_a_custom_operator_is_not_blamed_on_edgefuse():

@@ -120,7 +120,8 @@ def real_value(x: Value, tensor: Tensor) -> Value:
 
 def _bounds(activation: int) -> tuple[int | None, int | None]:
     if activation not in _BOUNDS:
-        raise ModelError(f"the fused activation {Activation(activation).name} is not supported")
+        name = {known.value: known.name for known in Activation}.get(activation, activation)
+        raise ModelError(f"the fused activation {name} is not supported")
     return _BOUNDS[activation]
 
 
@@ -131,6 +132,8 @@ def activate(x: Value, activation: int) -> Value:
 
 def quantized_range(output: Tensor, low: float | None, high: float | None) -> tuple[int, int]:
     """The integers of `output` that stand for the reals from `low` to `high`."""
+    if not output.dtype.is_integer:
+        raise ModelError(f"its output must be quantized as its input is, and is {output.type}")
     least, most = int(output.dtype.lowest), int(output.dtype.highest)
 
     def level(real: float) -> int:

@@ -227,6 +227,8 @@ class Node:
         """`(rows, blocks in a row)`, for a matrix that is quantized in `blocks`."""
         if blocks.size <= 0 or depth % blocks.size or blocks.scales < 0 or blocks.zero_points > 0:
             raise ModelError(f"its blocks of {blocks.size} must be symmetric, and divide {depth}")
+        if blocks.scales >= len(self.graph.tensors):
+            raise ModelError(f"its scales are in tensor {blocks.scales}, which does not exist")
         scales = self.tracer.read(self.graph, self.graph.tensors[blocks.scales], {})
         return ops.reshape(scales, (rows, depth // blocks.size))
 

@@ -12,6 +12,7 @@ from edgefuse.dtypes import F32, I32, I64, Array, dtype_of
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value, apply, constant
 from edgefuse.graph import primitives as P
+from edgefuse.importers.expectations import number_in, shape_as
 from edgefuse.importers.onnx.registry import Floats, Ints, operator
 from edgefuse.importers.onnx.tensors import element_type
 
@@ -40,6 +41,8 @@ def literal(
 @operator("ConstantOfShape")
 def constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
     fill = np.float32(0) if value is None else value
+    if fill.size != 1:
+        raise ModelError(f"its value must be one number, not shape {fill.shape}")
     return ops.full(ops.sizes_of(shape), fill.item(), dtype_of(fill.dtype))
 
 
@@ -55,7 +58,7 @@ def size_of(x: Value) -> Value:
 
 @operator("EyeLike")
 def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
-    rows, columns = x.shape
+    rows, columns = shape_as(x, "rows columns")
     wanted = x.dtype if dtype is None else element_type(dtype)
     return ops.generate((rows, columns), lambda row, column: (column - row).eq(k).cast(wanted))
 
@@ -69,7 +72,7 @@ def _whole(x: Value) -> Value | None:
         (before,) = source.inputs
         if source.op.expr is P.operand(0, before.dtype).cast(F32) and before.dtype.is_integer:
             x = before
-    if x.dtype.is_float and not (x.is_constant and _is_small_integer(ops.data_of(x).item())):
+    if x.dtype.is_float and not (x.is_constant and _is_small_integer(number_in(x))):
         return None
     return ops.reshape(ops.cast(x, I64), ())
 

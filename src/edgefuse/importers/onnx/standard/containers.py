@@ -9,6 +9,7 @@ from edgefuse import operators as ops
 from edgefuse.dtypes import I64
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value, constant
+from edgefuse.importers.expectations import paired, size_in
 from edgefuse.importers.onnx.registry import Body, Item, operator
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def _position(position: Value, length: int, last: int) -> int:
-    (n,) = ops.sizes_of(position)
+    n = size_in(position)
     if not -length <= n <= last:
         raise ModelError(f"position {n} is outside a sequence of {length}")
     return int(n + length if n < 0 else n)
@@ -69,7 +70,7 @@ def erase(sequence: list[Value], position: Value | None) -> list[Value]:
 @operator("SequenceMap")
 def mapped(sequence: list[Value], *others: Item, body: Body, outputs: int) -> tuple[Item, ...]:
     columns = [x if isinstance(x, list) else [x] * len(sequence) for x in others]
-    rows = [body(*row) for row in zip(sequence, *columns, strict=True)]
+    rows = [body(*row) for row in paired("the tensors in its sequences", sequence, *columns)]
     return tuple([row[n] for row in rows] for n in range(outputs))
 
 
@@ -82,7 +83,7 @@ def joined(sequence: list[Value], *, axis: int, new_axis: int = 0) -> Value:
 def parts(x: Value, split: Value | None, *, axis: int = 0, keepdims: int = 1) -> list[Value]:
     if split is not None and split.ndim:
         return ops.split(x, ops.sizes_of(split), axis)
-    (chunk,) = [1] if split is None else ops.sizes_of(split)
+    chunk = 1 if split is None else size_in(split)
     if chunk < 1:
         raise ModelError(f"cannot split into parts of {chunk}")
     extent = x.shape[ops.axis_of(axis, x.ndim)]

@@ -12,6 +12,7 @@ from edgefuse.dtypes import BOOL, I32, I64
 from edgefuse.errors import InputError, ModelError
 from edgefuse.expr import Dim
 from edgefuse.graph import Value, constant
+from edgefuse.importers.expectations import paired, shape_as, size_in
 from edgefuse.importers.onnx.registry import Body, Ints, Item, operator
 from edgefuse.importers.onnx.tensors import element_type
 from edgefuse.operators.control import Results
@@ -109,7 +110,7 @@ def _tensor_loop(
         return [within_limit(again, done), done, *_tensors(following)], []
 
     if limit is not None and _always(going) and ops.is_known(limit):
-        (count,) = ops.sizes_of(limit)
+        count = size_in(limit)
         if count <= int(I32.highest):
             try:
                 return ops.loop(never_stopping, first, count=count)
@@ -154,7 +155,7 @@ def _scan(body: Body, first: Sequence[Value], sequences: Sequence[Value]) -> Res
 
 
 def _oriented(values: Sequence[Value], directions: Ints) -> list[Value]:
-    pairs = zip(values, directions or [0] * len(values), strict=True)
+    pairs = paired("its sequences and their directions", values, directions or [0] * len(values))
     return [ops.flip(x, [0]) if backwards else x for x, backwards in pairs]
 
 
@@ -175,11 +176,13 @@ def scan(
     scan_output_directions: Ints = (),
 ) -> tuple[Value, ...]:
     states = _state_count(inputs, num_scan_inputs)
-    pairs = zip(inputs[states:], scan_input_axes or [0] * num_scan_inputs, strict=True)
+    pairs = paired(
+        "its scan inputs and their axes", inputs[states:], scan_input_axes or [0] * num_scan_inputs
+    )
     sequences = _oriented([ops.move_axis(x, axis, 0) for x, axis in pairs], scan_input_directions)
     last, stacks = _scan(body, inputs[:states], sequences)
     stacks = _oriented(stacks, scan_output_directions)
-    pairs = zip(stacks, scan_output_axes or [0] * len(stacks), strict=True)
+    pairs = paired("its scan outputs and their axes", stacks, scan_output_axes or [0] * len(stacks))
     return (*last, *(ops.move_axis(y, 0, axis) for y, axis in pairs))
 
 
@@ -188,12 +191,14 @@ def batched_scan(
     lengths: Value | None, *inputs: Value, body: Body, num_scan_inputs: int, directions: Ints = ()
 ) -> tuple[Value, ...]:
     states = _state_count(inputs, num_scan_inputs)
-    batch, longest = inputs[states].shape[:2]
+    batch, longest = shape_as(inputs[states], "batch steps ...")[:2]
     if E.hint(batch) > limits.MAX_UNROLLED_STEPS:
         raise ModelError(f"a batch of {batch} is over the limit of {limits.MAX_UNROLLED_STEPS}")
     counts = [longest] * int(batch) if lengths is None else ops.sizes_of(lengths)
     results = []
-    for count, *entry in zip(counts, *(ops.unstack(x, 0) for x in inputs), strict=True):
+    for count, *entry in paired(
+        "the batch entries of its inputs", counts, *(ops.unstack(x, 0) for x in inputs)
+    ):
         sequences = _oriented([ops.slice_axis(x, 0, 0, count) for x in entry[states:]], directions)
         last, stacks = _scan(body, entry[:states], sequences)
         tails = [ops.pad(y, [(0, longest - count), *[(0, 0)] * (y.ndim - 1)]) for y in stacks]

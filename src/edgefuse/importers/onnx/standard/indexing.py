@@ -9,6 +9,7 @@ from edgefuse import operators as ops
 from edgefuse.dtypes import I32, I64
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value, apply, broadcast_shapes
+from edgefuse.importers.expectations import shape_as, size_in
 from edgefuse.importers.onnx.registry import choose, one_of, operator
 from edgefuse.operators.indexing import ScatterKind
 
@@ -80,7 +81,7 @@ def tensor_scatter(
 ) -> Value:
     one_of("mode", mode, "linear", "circular")
     axis = ops.axis_of(axis, cache.ndim)
-    room, length = cache.shape[axis], update.shape[axis]
+    room, length = cache.shape[axis], update.shape[ops.axis_of(axis, update.ndim)]
     if not axis or length > room or update.shape != ops.with_axis(cache.shape, axis, length):
         raise ModelError(f"cannot write {update} into {cache} along axis {axis}")
     if starts is None:
@@ -98,19 +99,19 @@ def tensor_scatter(
 
 @operator("OneHot")
 def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1, opset: int) -> Value:
-    (classes,) = ops.sizes_of(ops.cast(depth, I64))
+    classes = size_in(ops.cast(depth, I64))
     axis = ops.axis_of(axis, indices.ndim + 1)
     index = ops.expand_dims(ops.cast(indices, I64), [axis])
     if opset >= 11:
         index = ops.where(index < 0, index + classes, index)
-    off, on = ops.unstack(values, 0)
+    off, on = ops.unstack(ops.reshape(values, [2]), 0)
     every = ops.iota(ops.with_axis(index.shape, axis, classes), axis, I64)
     return ops.where(ops.equal(index, every), on, off)
 
 
 @operator("Trilu")
 def trilu(x: Value, k: Value | None, *, upper: int = 1) -> Value:
-    rows, columns = x.shape[-2:]
+    rows, columns = shape_as(x, "... rows columns")[-2:]
     diagonal = ops.generate((rows, columns), lambda row, column: (column - row).cast(I64))
     offset = 0 if k is None else ops.reshape(k, ())
     return ops.where(
@@ -135,5 +136,6 @@ def reversed_prefixes(x: Value, lengths: Value, batch_axis: int, time_axis: int)
 def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
     if {batch_axis, time_axis} != {0, 1}:
         raise ModelError("batch_axis and time_axis must be 0 and 1, in either order")
+    shape_as(x, "time batch ..." if batch_axis else "batch time ...")
     ops.check((lengths < 0) | (lengths > x.shape[time_axis]), "a sequence length is out of range")
     return reversed_prefixes(x, lengths, batch_axis, time_axis)

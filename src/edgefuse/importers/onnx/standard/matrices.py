@@ -8,6 +8,7 @@ from edgefuse import operators as ops
 from edgefuse.dtypes import F32, I32
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value
+from edgefuse.importers.expectations import shape_as
 from edgefuse.importers.onnx.registry import operator
 from edgefuse.operators.control import Results
 
@@ -49,7 +50,7 @@ def gemm(
 @operator("Det")
 def determinant(x: Value) -> Value:
     """By Gaussian elimination. Each step swaps in the row with the largest pivot."""
-    *batch, order, columns = x.shape
+    *batch, order, columns = shape_as(x, "... rows columns")
     if order != columns:
         raise ModelError(f"matrices of shape {x.shape} are not square")
     rows = ops.iota(x.shape, -2, I32)

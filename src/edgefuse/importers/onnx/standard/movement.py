@@ -11,6 +11,7 @@ from edgefuse.dtypes import BOOL
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim
 from edgefuse.graph import Value, broadcast_shapes
+from edgefuse.importers.expectations import number_in, paired, positive, shape_as
 from edgefuse.importers.onnx.registry import Ints, Item, choose, one_of, operator
 
 _BORDERS: dict[str, Literal["edge", "reflect", "wrap"]] = {
@@ -41,6 +42,8 @@ def identity(x: Item) -> Item:
 def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     sizes = ops.sizes_of(shape)
     if not allowzero:
+        if any(_copies(x, n, sizes[n]) for n in range(x.ndim, len(sizes))):
+            raise ModelError(f"a 0 in {sizes} stands for an axis that {x} lacks")
         sizes = [x.shape[n] if _copies(x, n, size) else size for n, size in enumerate(sizes)]
     return ops.reshape(x, sizes)
 
@@ -105,7 +108,7 @@ def concat(*parts: Value, axis: int) -> Value:
 def _split(x: Value, sizes: Sequence[Dim] | None, axis: int, count: int) -> tuple[Value, ...]:
     if not sizes:
         extent = x.shape[ops.axis_of(axis, x.ndim)]
-        chunk = E.ceil_div(extent, count)
+        chunk = E.ceil_div(extent, positive("the number of outputs", count))
         sizes = [chunk] * (count - 1) + [extent - chunk * (count - 1)]
     return tuple(ops.split(x, sizes, axis))
 
@@ -139,8 +142,8 @@ def _slice(
 ) -> Value:
     slices = [slice(None)] * x.ndim
     chosen = distinct_axes(axes or range(len(starts)), x.ndim)
-    for axis, start, end, step in zip(
-        chosen, starts, ends, steps or [1] * len(starts), strict=True
+    for axis, start, end, step in paired(
+        "its axes, starts, ends and steps", chosen, starts, ends, steps or [1] * len(starts)
     ):
         # Going backwards from before the first element, Python takes nothing and ONNX takes it.
         first = E.larger(start, -x.shape[axis]) if step < 0 and not _is_last(start) else start
@@ -178,7 +181,7 @@ def _pad(
     if not isinstance(fill, Value):
         return ops.pad(x, pairs, fill)
     if fill.is_constant:
-        return ops.pad(x, pairs, ops.data_of(fill).item())
+        return ops.pad(x, pairs, number_in(fill))
     inside = ops.pad(ops.full(x.shape, True, BOOL), pairs, False)
     return ops.where(inside, ops.pad(x, pairs), ops.reshape(fill, ()))
 
@@ -199,7 +202,9 @@ def pad(
 @operator("CenterCropPad")
 def center_crop_pad(x: Value, shape: Value, *, axes: Ints | None = None) -> Value:
     pairs: list[tuple[Dim, Dim]] = [(0, 0)] * x.ndim
-    for axis, size in zip(distinct_axes(axes, x.ndim), ops.sizes_of(shape), strict=True):
+    for axis, size in paired(
+        "its axes and sizes", distinct_axes(axes, x.ndim), ops.sizes_of(shape)
+    ):
         growth = size - x.shape[axis]
         lead = E.choose(growth, "lt", 0, -(-growth // 2), growth // 2)
         pairs[axis] = lead, growth - lead
@@ -208,8 +213,8 @@ def center_crop_pad(x: Value, shape: Value, *, axes: Ints | None = None) -> Valu
 
 @operator("DepthToSpace")
 def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    (batch, channels, height, width), block = x.shape, (blocksize, blocksize)
-    depth = channels // blocksize**2
+    (batch, channels, height, width), block = shape_as(x, "N C H W"), (blocksize, blocksize)
+    depth = channels // positive("blocksize", blocksize) ** 2
     layouts = {
         "DCR": ((*block, depth), (0, 3, 4, 1, 5, 2)),
         "CRD": ((depth, *block), (0, 1, 4, 2, 5, 3)),
@@ -221,8 +226,8 @@ def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
 
 @operator("SpaceToDepth")
 def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    batch, channels, height, width = x.shape
-    rows, columns = height // blocksize, width // blocksize
+    batch, channels, height, width = shape_as(x, "N C H W")
+    rows, columns = height // positive("blocksize", blocksize), width // blocksize
     order = choose("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
     blocks = ops.reshape(x, (batch, channels, rows, blocksize, columns, blocksize))
     return ops.reshape(

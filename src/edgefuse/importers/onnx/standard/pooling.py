@@ -13,6 +13,7 @@ from edgefuse.errors import ModelError
 from edgefuse.expr import Dim, Expr, Shape
 from edgefuse.graph import Like, Value, apply
 from edgefuse.graph import primitives as P
+from edgefuse.importers.expectations import paired, positive
 from edgefuse.importers.onnx.registry import Ints, operator
 from edgefuse.importers.onnx.standard.convolution import padding_of
 from edgefuse.operators.windows import Padding
@@ -136,8 +137,9 @@ def max_unpool(
 ) -> Value:
     rank = x.ndim - 2
     pads = pads or [0] * 2 * rank
-    parts = zip(
-        x.shape[2:], kernel_shape, strides or [1] * rank, pads[:rank], pads[rank:], strict=True
+    parts = paired(
+        "its spatial axes, kernel sizes, strides and pads at each end",
+        *(x.shape[2:], kernel_shape, strides or [1] * rank, pads[:rank], pads[rank:]),
     )
     shape = [*x.shape[:2], *((size - 1) * step + k - a - b for size, k, step, a, b in parts)]
     shape = shape if output_shape is None else ops.sizes_of(output_shape)
@@ -147,7 +149,7 @@ def max_unpool(
 
 
 def _powers(x: Value, p: int) -> Value:
-    return ops.binary("pow", abs(ops.widened(x)), p)
+    return ops.binary("pow", abs(ops.widened(x)), positive("p", p))
 
 
 @operator("LpPool", attributes_of=windows_of)

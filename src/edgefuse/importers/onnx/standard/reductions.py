@@ -10,6 +10,7 @@ from edgefuse.dtypes import F32, F64, I64
 from edgefuse.expr import Dim
 from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
+from edgefuse.importers.expectations import size_in
 from edgefuse.importers.onnx.registry import Ints, operator
 from edgefuse.importers.onnx.standard.movement import sizes_or_none
 
@@ -79,7 +80,7 @@ def _register_position(name: str, kind: P.ReduceKind) -> None:
 def _register_running(name: str, kind: P.ReduceKind) -> None:
     @operator(name)
     def running(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
-        (along,) = ops.sizes_of(axis)
+        along = size_in(axis)
         return ops.scan(kind, x, int(along), exclusive=bool(exclusive), reverse=bool(reverse))
 
 
@@ -105,5 +106,5 @@ def top_k_by_attribute(x: Value, *, k: int, axis: int = -1) -> tuple[Value, Valu
 def top_k(
     x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Value, Value]:
-    (count,) = ops.sizes_of(k)
+    count = size_in(k)
     return _top(x, count, axis, largest)

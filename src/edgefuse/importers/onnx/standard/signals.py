@@ -8,14 +8,14 @@ from edgefuse import limits
 from edgefuse import operators as ops
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value, constant
+from edgefuse.importers.expectations import number_in, shape_as, size_in
 from edgefuse.importers.onnx.registry import operator
 from edgefuse.importers.onnx.tensors import element_type
 from edgefuse.operators import fourier
 
 
 def _number(x: Value) -> int:
-    (number,) = ops.sizes_of(x)
-    return int(number)
+    return int(size_in(x))
 
 
 def _transform(x: Value, axis: int, length: int | None, inverse: int, onesided: int) -> Value:
@@ -62,7 +62,7 @@ def stft(
 ) -> Value:
     if signal.ndim == 2:  # PyTorch leaves out the last axis of a real signal.
         signal = ops.expand_dims(signal, [2])
-    batch, samples, parts = signal.shape
+    batch, samples, parts = shape_as(signal, "batch samples parts")
     size = _number(length) if length is not None else samples if window is None else window.size
     step = _number(hop)
     _, (count,) = ops.sliding_window((samples,), [size], [step], None, "valid")
@@ -84,7 +84,7 @@ def mel_weight_matrix(
     count, size = _number(bands), _number(length)
     if not 0 <= count <= limits.MAX_SHAPE_ELEMENTS:
         raise ModelError(f"{count} is out of range for the number of bands")
-    first, last = (np.log1p(ops.data_of(edge).item() / 700) for edge in (low, high))
+    first, last = (np.log1p(number_in(edge) / 700) for edge in (low, high))
     hertz = 700 * np.expm1(np.linspace(first, last, count + 2, endpoint=False))
     edges = ((size + 1) * hertz // _number(rate)).astype(np.float32)
     left, center, right = (constant(edges[n : n + count]) for n in range(3))

@@ -79,6 +79,8 @@ def subtract(node: Node, a: Value, b: Value) -> Value:
 def multiply(node: Node, a: Value, b: Value) -> Value:
     activation = node.options.fused_activation_function
     if node.output.type == "complex64":
+        if {node.input(0).type, node.input(1).type} != {"complex64"}:
+            raise ModelError("a complex product needs two complex inputs")
         (p, q), (r, s) = ops.unstack(a, -1), ops.unstack(b, -1)
         return ops.stack([p * r - q * s, p * s + q * r], -1)
     if not node.output.holds_steps:

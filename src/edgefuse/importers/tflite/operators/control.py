@@ -15,6 +15,7 @@ from edgefuse.dtypes import I32
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim
 from edgefuse.graph import Like, Value, Variable
+from edgefuse.importers.expectations import paired
 from edgefuse.importers.tflite import loop_idioms
 from edgefuse.importers.tflite.parsing import Subgraph
 from edgefuse.importers.tflite.registry import Options, operator, stablehlo_options
@@ -40,7 +41,9 @@ def while_(node: Node, *first: Any) -> list[Any]:
     changing = [
         n
         for n, (value, given, returned) in enumerate(
-            zip(first, graph.inputs, graph.outputs, strict=True)
+            paired(
+                "its inputs, and its body's inputs and outputs", first, graph.inputs, graph.outputs
+            )
         )
         if isinstance(value, Value) and given is not returned
     ]
@@ -69,7 +72,7 @@ def _trip_count(
 ) -> Dim | None:
     """How many steps a loop takes, if shapes alone decide it. A device then needs no condition."""
     condition = node.tracer.subgraph(node.options.cond_subgraph_index)
-    scope = dict(zip(condition.inputs, first, strict=True))
+    scope = dict(paired("its condition's inputs and its own", condition.inputs, first))
     counts = []
     for position, tensor in loop_idioms.upper_bounds(condition):
         moves = tensor.is_variable or any(tensor is condition.inputs[n] for n in changing)

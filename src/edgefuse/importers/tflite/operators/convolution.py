@@ -11,6 +11,7 @@ from edgefuse import operators as ops
 from edgefuse.dtypes import F32, I8, I16, I32, I64
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value
+from edgefuse.importers.expectations import positive
 from edgefuse.importers.tflite import products
 from edgefuse.importers.tflite.quantization import activate, requantize
 from edgefuse.importers.tflite.registry import FLOAT, FLOAT_OR_QUANTIZED, Options, operator
@@ -68,9 +69,8 @@ def _convolve(node: Node, x: Value, w: Value, bias: Value | None, *, asymmetric:
     stride = options.stride_h, options.stride_w
     dilation = options.dilation_h_factor, options.dilation_w_factor
     padding = padding_named(options.padding)
-    convolve = partial(
-        ops.conv, stride=stride, dilation=dilation, groups=int(x.shape[3] // w.shape[3])
-    )
+    groups = int(x.shape[3] // positive("the depth of a filter", w.shape[3]))
+    convolve = partial(ops.conv, stride=stride, dilation=dilation, groups=groups)
     if not x.dtype.is_float:
         return _quantized(node, partial(convolve, padding=padding), node.input(0), x, w, bias)
     if not products.is_hybrid(x, w):

@@ -7,6 +7,7 @@ from edgefuse import operators as ops
 from edgefuse.dtypes import F32, I32, U8
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value, constant
+from edgefuse.importers.expectations import paired, shape_as
 from edgefuse.importers.tflite.operators.indexing import reduce_segments
 from edgefuse.importers.tflite.products import signed_weights
 from edgefuse.importers.tflite.registry import Options, operator
@@ -23,7 +24,7 @@ def _scales_at(node: Node, table: Value, index: Value) -> Value:
     """The scales of the rows `index`, shaped to broadcast against them."""
     tensor = node.input(1)
     if tensor.blocks is not None:
-        height, width = table.shape
+        height, width = shape_as(table, "rows width")
         scales = ops.expand_dims(node.block_scales(tensor.blocks, height, width), [2])
         rows = ops.cast(ops.take(scales, index, 0, negative="clamp"), F32)
         spread = ops.broadcast_to(rows, (*rows.shape[:-1], tensor.blocks.size))
@@ -58,7 +59,7 @@ def embedding_lookup_sparse(
 ) -> Value:
     bags = ops.sizes_of(dense_shape)[:-1]
     bag = ops.full(ids.shape, 0, I32)
-    for extent, coordinate in zip(bags, ops.unstack(places, 1)[:-1], strict=True):
+    for extent, coordinate in paired("its axes and coordinates", bags, ops.unstack(places, 1)[:-1]):
         bag = bag * extent + ops.checked_index(coordinate, extent, "error")
     rows = ops.take(table, ids, 0, negative="error") * _per_row(weights, table.ndim)
     count = E.volume(bags)
@@ -73,8 +74,8 @@ def embedding_lookup_sparse(
 
 @operator("HASHTABLE_LOOKUP")
 def hashtable_lookup(node: Node, wanted: Value, keys: Value, table: Value) -> tuple[Value, Value]:
-    (count,) = keys.shape
-    if table.shape[0] != count:
+    (count,) = shape_as(keys, "keys")
+    if shape_as(table, "rows ...")[0] != count:
         raise ModelError(f"it has {count} keys for {table.shape[0]} rows")
     # The keys are sorted, so this is a binary search: each step settles one bit of the place.
     place = ops.full(wanted.shape, 0, I32)

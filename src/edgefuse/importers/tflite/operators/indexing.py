@@ -14,6 +14,7 @@ from edgefuse.errors import ModelError
 from edgefuse.expr import Dim, Expr
 from edgefuse.graph import Value, constant
 from edgefuse.graph import primitives as P
+from edgefuse.importers.expectations import exactly, shape_as, size_in
 from edgefuse.importers.tflite.registry import Options, operator
 from edgefuse.importers.tflite.tracer import Node
 
@@ -46,7 +47,7 @@ def sparse_to_dense(node: Node, index: Value, shape: Value, values: Value, defau
 
 @operator("ONE_HOT", Options("OneHotOptions", 61, "axis:i32"))
 def one_hot(node: Node, index: Value, depth: Value, on: Value, off: Value) -> Value:
-    axis, (count,) = node.options.axis, ops.sizes_of(depth)
+    axis, count = node.options.axis, size_in(depth)
     index = ops.expand_dims(index, [axis])
     labels = ops.iota([count] * index.ndim, axis, index.dtype)
     return ops.where(ops.equal(index, labels), ops.reshape(on, ()), ops.reshape(off, ()))
@@ -54,10 +55,10 @@ def one_hot(node: Node, index: Value, depth: Value, on: Value, off: Value) -> Va
 
 @operator("TOPK_V2")
 def top_k(node: Node, x: Value, k: Value) -> tuple[Value, Value]:
-    (count,) = ops.sizes_of(k)
+    count = size_in(k)
     places = ops.argsort(x, -1, descending=True, count=count)
     values = ops.take_along(x, places, -1, negative="clamp")
-    return values, ops.cast(places, node.operation.outputs[1].dtype)
+    return values, ops.cast(places, exactly(2, node.operation.outputs, "outputs")[1].dtype)
 
 
 @operator("REVERSE_SEQUENCE", Options("ReverseSequenceOptions", 87, "seq_dim:i32 batch_dim:i32"))
@@ -81,13 +82,13 @@ def _on_diagonal(rows: Dim, columns: Dim) -> Value:
 
 @operator("MATRIX_DIAG")
 def matrix_diag(node: Node, diagonal: Value) -> Value:
-    size = diagonal.shape[-1]
+    size = shape_as(diagonal, "... length")[-1]
     return ops.where(_on_diagonal(size, size), ops.expand_dims(diagonal, [-2]), 0)
 
 
 @operator("MATRIX_SET_DIAG")
 def matrix_set_diag(node: Node, x: Value, diagonal: Value) -> Value:
-    *batch, rows, columns = x.shape
+    *batch, rows, columns = shape_as(x, "... rows columns")
     diagonal = ops.reshape(diagonal, (*batch, 1, E.smaller(rows, columns)))
     line = ops.pad(diagonal, [*[(0, 0)] * (x.ndim - 1), (0, columns - diagonal.shape[-1])])
     return ops.where(_on_diagonal(rows, columns), line, x)
@@ -119,6 +120,7 @@ def reduce_segments(kind: P.ReduceKind, x: Value, segments: Value, count: Dim) -
 
 @operator("SEGMENT_SUM", types="float32 int32")
 def segment_sum(node: Node, x: Value, segments: Value) -> Value:
+    shape_as(segments, "rows")
     (count,) = ops.sizes_of(ops.slice_axis(segments, 0, -1, None) + 1) or [0]
     return reduce_segments("add", x, segments, count)
 
@@ -126,7 +128,7 @@ def segment_sum(node: Node, x: Value, segments: Value) -> Value:
 def _unsorted_segments(
     kind: P.ReduceKind, node: Node, x: Value, segments: Value, count: Value
 ) -> Value:
-    (number,) = ops.sizes_of(count)
+    number = size_in(count)
     return reduce_segments(kind, x, segments, number)
 
 

@@ -8,6 +8,7 @@ from edgefuse import operators as ops
 from edgefuse.dtypes import F32
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value
+from edgefuse.importers.expectations import size_in
 from edgefuse.importers.tflite.quantization import Activation
 from edgefuse.importers.tflite.registry import Options, operator
 from edgefuse.importers.tflite.tensors import Tensor
@@ -51,7 +52,7 @@ def _split_axis(node: Node, x: Value, axis: Value) -> int:
         raise ModelError(
             f"it makes {node.options.num_splits} parts for {len(node.operation.outputs)} outputs"
         )
-    (number,) = ops.sizes_of(axis)
+    number = size_in(axis)
     return ops.axis_of(number, x.ndim)
 
 

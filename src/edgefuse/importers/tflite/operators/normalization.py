@@ -7,6 +7,7 @@ from edgefuse import operators as ops
 from edgefuse.dtypes import U8
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value, apply
+from edgefuse.importers.expectations import shape_as
 from edgefuse.importers.tflite import fixed_point
 from edgefuse.importers.tflite.quantization import centered, require_output
 from edgefuse.importers.tflite.registry import FLOAT, Options, operator
@@ -39,7 +40,7 @@ def local_response_normalization(node: Node, x: Value) -> Value:
     options = node.options
     if options.radius < 0:
         raise ModelError(f"the radius {options.radius} is negative")
-    radius = int(E.smaller(options.radius, x.shape[-1]))
+    radius = int(E.smaller(options.radius, shape_as(x, "... channels")[-1]))
     squares = ops.reshape(x * x, (E.volume(x.shape[:-1]), x.shape[-1], 1))
     sums = ops.pool("add", squares, [2 * radius + 1], padding=[(radius, radius)])
     damping = ops.reshape(sums, x.shape) * options.alpha + options.bias

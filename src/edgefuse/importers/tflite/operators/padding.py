@@ -10,6 +10,7 @@ from edgefuse.dtypes import U8
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim
 from edgefuse.graph import Value, apply
+from edgefuse.importers.expectations import number_in, paired
 from edgefuse.importers.tflite.registry import Options, operator, stablehlo_options
 from edgefuse.importers.tflite.tracer import Node
 
@@ -21,13 +22,13 @@ def amounts_of(paddings: Value) -> Pads:
     flat = ops.sizes_of(paddings)
     if any(amount < 0 for amount in flat):
         raise ModelError(f"the amounts {flat} must not be negative")
-    return list(zip(flat[::2], flat[1::2], strict=True))
+    return paired("the amounts before and after", flat[::2], flat[1::2])
 
 
 def padded(x: Value, pads: Pads, fill: Value) -> Value:
     """`fill` may be data. A negative amount cuts."""
     if fill.is_constant:
-        return ops.pad(x, pads, ops.data_of(fill).item())
+        return ops.pad(x, pads, number_in(fill))
     inside = ops.pad(ops.full(x.shape, 1, U8), pads)
     operands = inside, ops.pad(x, pads), ops.reshape(fill, ())
     return apply(lambda mask, a, b: E.select(mask.ne(0), a, b), *operands, widen=False)
@@ -73,6 +74,10 @@ def dilate(node: Node, x: Value, steps: Value, fill: Value) -> Value:
 )
 def pad_everywhere(node: Node, x: Value, fill: Value) -> Value:
     options = node.options
-    pads = zip(options.edge_padding_low.tolist(), options.edge_padding_high.tolist(), strict=True)
+    pads = paired(
+        "the amounts before and after",
+        options.edge_padding_low.tolist(),
+        options.edge_padding_high.tolist(),
+    )
     steps = [gap + 1 for gap in options.interior_padding.tolist()]
-    return padded(dilated(x, steps, fill), list(pads), fill)
+    return padded(dilated(x, steps, fill), pads, fill)

@@ -7,6 +7,7 @@ from edgefuse import operators as ops
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim
 from edgefuse.graph import Value
+from edgefuse.importers.expectations import positive, shape_as
 from edgefuse.importers.tflite.operators.padding import amounts_of
 from edgefuse.importers.tflite.registry import Options, operator
 from edgefuse.importers.tflite.tracer import Node
@@ -55,8 +56,8 @@ def reverse(node: Node, x: Value, axes: Value) -> Value:
 
 @operator("SPACE_TO_DEPTH", Options("SpaceToDepthOptions", 19, "block_size:i32"))
 def space_to_depth(node: Node, x: Value) -> Value:
-    batch, height, width, depth = x.shape
-    block = node.options.block_size
+    batch, height, width, depth = shape_as(x, "N H W C")
+    block = positive("the block size", node.options.block_size)
     rows, columns = height // block, width // block
     tiles = ops.reshape(x, (batch, rows, block, columns, block * depth))
     moved = ops.transpose(tiles, (0, 1, 3, 2, 4))
@@ -65,8 +66,8 @@ def space_to_depth(node: Node, x: Value) -> Value:
 
 @operator("DEPTH_TO_SPACE", Options("DepthToSpaceOptions", 94, "block_size:i32"))
 def depth_to_space(node: Node, x: Value) -> Value:
-    batch, rows, columns, packed = x.shape
-    block = node.options.block_size
+    batch, rows, columns, packed = shape_as(x, "N H W C")
+    block = positive("the block size", node.options.block_size)
     depth = packed // (block * block)
     tiles = ops.reshape(x, (batch, rows, columns, block, block * depth))
     moved = ops.transpose(tiles, (0, 1, 3, 2, 4))

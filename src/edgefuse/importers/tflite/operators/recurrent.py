@@ -8,6 +8,7 @@ from edgefuse import operators as ops
 from edgefuse.dtypes import I8, I32
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value
+from edgefuse.importers.expectations import shape_as
 from edgefuse.importers.tflite import products
 from edgefuse.importers.tflite.lstm_cells import Cell, FloatCell, IntegerCell, Positions
 from edgefuse.importers.tflite.quantization import requantize, rescale
@@ -174,7 +175,10 @@ def bidirectional_rnn(node: Node, *inputs: Value | None) -> list[Value]:
 )
 def svdf(node: Node, *inputs: Value | None) -> Value:
     x, over_features, over_memory, state = (required(inputs, n) for n in (0, 1, 2, 4))
-    (batch, _), (filters, memory) = x.shape, over_memory.shape
+    (batch, _), (filters, memory) = (
+        shape_as(x, "batch inputs"),
+        shape_as(over_memory, "filters memory"),
+    )
     source, feature_weights, time_weights, kept = (node.input(n) for n in (0, 1, 2, 4))
     if x.dtype.is_float:
         newest, over_memory = _product(node, inputs, x, 1), real_weights(node, inputs, 2)

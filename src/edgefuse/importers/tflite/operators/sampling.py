@@ -14,6 +14,7 @@ from edgefuse.dtypes import F32, I32, U32, U64
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim, Expr
 from edgefuse.graph import Value, apply, constant
+from edgefuse.importers.expectations import exactly, shape_as, size_in
 from edgefuse.importers.tflite.operators.selection import reinterpret
 from edgefuse.importers.tflite.registry import FLOAT, Options, operator, stablehlo_options
 from edgefuse.importers.tflite.tracer import Node
@@ -105,7 +106,7 @@ def normal(node: Node, shape: Value) -> Value:
 
 @operator("MULTINOMIAL", _SEEDS, types=FLOAT, note=f"{_NOTE}; sums are float32, not float64")
 def multinomial(node: Node, logits: Value, samples: Value) -> Value:
-    (batch, classes), (count,) = logits.shape, ops.sizes_of(samples)
+    (batch, classes), count = shape_as(logits, "batch classes"), size_in(samples)
     words = _draw(node, batch * count * 2, batch * E.ceil_div(count, 4) * 2048)
     # Two words make 52 bits, of which float32 holds the first 24.
     high, low = ops.unstack(ops.reshape(words, (batch, count, 1, 2)), -1)
@@ -127,7 +128,7 @@ def random_bits(node: Node, state: Value) -> tuple[Value, Value]:
     if state.shape not in ((2,), (3,)):
         raise ModelError(f"its state must have two or three elements, not shape {state.shape}")
     key, counter, *rest = ops.unstack(state, 0)
-    _, output = node.operation.outputs
+    _, output = exactly(2, node.operation.outputs, "outputs")
     stream = None if node.options.algorithm == _THREEFRY else [*rest, key][0]
     per_element = output.dtype.itemsize // 4
     words, used = _words(E.volume(output.shape) * per_element, key, counter, stream)

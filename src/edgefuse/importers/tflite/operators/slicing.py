@@ -10,6 +10,7 @@ from edgefuse.dtypes import I32
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim
 from edgefuse.graph import Value
+from edgefuse.importers.expectations import paired, positive, size_in
 from edgefuse.importers.tflite.registry import Options, operator, stablehlo_options
 from edgefuse.importers.tflite.tracer import Node
 
@@ -27,11 +28,6 @@ def _scalars(vector: Value, count: Dim) -> list[Value]:
     return ops.unstack(vector, 0)
 
 
-def _size(scalar: Value) -> Dim:
-    (size,) = ops.sizes_of(scalar)
-    return size
-
-
 def _run_from(x: Value, axis: int, start: Value, count: Dim, step: int = 1) -> Value:
     """`count` elements along `axis` from a start that is data. All must be inside the axis."""
     places = ops.iota([count], 0, start.dtype) * step + start
@@ -40,12 +36,12 @@ def _run_from(x: Value, axis: int, start: Value, count: Dim, step: int = 1) -> V
 
 @operator("SLICE")
 def slice_(node: Node, x: Value, begin: Value, sizes: Value) -> Value:
-    pairs = zip(_scalars(begin, x.ndim), ops.sizes_of(sizes), strict=True)
+    pairs = paired("its starts and sizes", _scalars(begin, x.ndim), ops.sizes_of(sizes))
     for axis, (start, size) in enumerate(pairs):
         if not ops.is_known(start) and size >= 0:
             x = _run_from(x, axis, start, size)
             continue
-        first = _size(start)
+        first = size_in(start)
         stop = x.shape[axis] if size == -1 else first + size
         if not 0 <= first <= stop <= x.shape[axis]:
             raise ModelError(f"{size} elements from {first} do not fit an axis of {x.shape[axis]}")
@@ -70,9 +66,9 @@ def strided_slice(node: Node, x: Value, begin: Value, end: Value, strides: Value
             x = ops.take(x, ops.full((), 0, I32) if whole_start else start, axis)
             continue
         elif options.offset and not whole_stop:
-            x = _by_length(x, axis, None if whole_start else start, _size(stop), step)
+            x = _by_length(x, axis, None if whole_start else start, size_in(stop), step)
         else:
-            bounds = None if whole_start else _size(start), None if whole_stop else _size(stop)
+            bounds = None if whole_start else size_in(start), None if whole_stop else size_in(stop)
             x = ops.slice_axis(x, axis, *bounds, step)
         axis += 1
     return x
@@ -80,7 +76,8 @@ def strided_slice(node: Node, x: Value, begin: Value, end: Value, strides: Value
 
 def _by_length(x: Value, axis: int, start: Value | None, length: Dim, step: int) -> Value:
     """A slice whose end is given as a distance from its start."""
-    extent = x.shape[axis]
+    extent = x.shape[ops.axis_of(axis, x.ndim)]
+    positive("the magnitude of a stride", abs(step))
     if start is None:
         start = ops.full((), 0 if step > 0 else extent - 1, I32)
     count = E.larger(E.ceil_div(length if step > 0 else -length, abs(step)), 0)
@@ -93,7 +90,7 @@ def _clamped_starts(x: Value, sizes: E.Shape, starts: Sequence[Value]) -> list[V
         raise ModelError(f"a block of shape {sizes} does not fit shape {x.shape}")
     return [
         ops.clip(ops.reshape(start, ()), 0, extent - size)
-        for start, size, extent in zip(starts, sizes, x.shape, strict=True)
+        for start, size, extent in paired("its starts, sizes and axes", starts, sizes, x.shape)
     ]
 
 
@@ -132,4 +129,5 @@ def dynamic_slice(node: Node, x: Value, *starts: Value) -> Value:
 )
 def static_slice(node: Node, x: Value) -> Value:
     bounds = node.options.start_indices, node.options.limit_indices, node.options.strides
-    return ops.strided_slice(x, [slice(*map(int, part)) for part in zip(*bounds, strict=True)])
+    parts = paired("its starts, limits and strides", *(bound.tolist() for bound in bounds))
+    return ops.strided_slice(x, [slice(*part) for part in parts])

@@ -33,7 +33,8 @@ def _half_spectrum(x: Value, length: int) -> Complex:
 
 @operator("RFFT2D", types=FLOAT)
 def rfft2d(node: Node, x: Value, lengths: Value) -> Value:
-    height, width = map(int, ops.sizes_of(lengths))
+    height, width = map(int, exactly(2, ops.sizes_of(lengths), "lengths"))
+    shape_as(x, "... rows columns")
     a, b = (resized(ops.move_axis(part, -1, -2), height) for part in _half_spectrum(x, width))
     return ops.move_axis(ops.stack((a, b) if height == 1 else dft(a, b), -1), -2, -3)
 

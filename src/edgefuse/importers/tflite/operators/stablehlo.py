@@ -9,6 +9,7 @@ from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value
+from edgefuse.importers.expectations import exactly
 from edgefuse.importers.tflite.registry import operator, stablehlo_options
 from edgefuse.importers.tflite.tracer import Node
 
@@ -21,46 +22,51 @@ def _shift_left(x: Value, count: Value) -> Value:
     return ops.where((count < 0) | (count >= x.dtype.bits), 0, x << (count & (x.dtype.bits - 1)))
 
 
-_ELEMENTWISE: dict[str, tuple[Callable[..., Value], str]] = {
-    "ADD": (Value.__add__, NUMBERS),
-    "SUBTRACT": (Value.__sub__, NUMBERS),
-    "MULTIPLY": (Value.__mul__, NUMBERS),
-    "DIVIDE": (Value.__truediv__, NUMBERS),
-    "REMAINDER": (partial(ops.binary, "rem"), NUMBERS),
-    "POWER": (partial(ops.binary, "pow"), FLOATS),
-    "MAXIMUM": (ops.maximum, NUMBERS),
-    "MINIMUM": (ops.minimum, NUMBERS),
-    "CLAMP": (lambda low, x, high: ops.clip(x, low, high), NUMBERS),
-    "AND": (Value.__and__, f"bool {_INTEGERS}"),
-    "OR": (Value.__or__, f"bool {_INTEGERS}"),
-    "SHIFT_LEFT": (_shift_left, _INTEGERS),
-    "ABS": (abs, NUMBERS),
-    "NEGATE": (Value.__neg__, NUMBERS),
-    "FLOOR": (partial(ops.unary, "floor"), FLOATS),
-    "EXPONENTIAL": (partial(ops.unary, "exp"), FLOATS),
-    "LOG": (partial(ops.unary, "log"), FLOATS),
-    "COSINE": (partial(ops.unary, "cos"), FLOATS),
-    "TANH": (partial(ops.unary, "tanh"), FLOATS),
-    "LOGISTIC": (partial(ops.unary, "sigmoid"), FLOATS),
-    "RSQRT": (lambda x: 1 / ops.unary("sqrt", x), FLOATS),
-    "CBRT": (lambda x: ops.sign(x) * ops.binary("pow", abs(x), 1 / 3), FLOATS),
+_ELEMENTWISE: dict[str, tuple[Callable[..., Value], int, str]] = {
+    "ADD": (Value.__add__, 2, NUMBERS),
+    "SUBTRACT": (Value.__sub__, 2, NUMBERS),
+    "MULTIPLY": (Value.__mul__, 2, NUMBERS),
+    "DIVIDE": (Value.__truediv__, 2, NUMBERS),
+    "REMAINDER": (partial(ops.binary, "rem"), 2, NUMBERS),
+    "POWER": (partial(ops.binary, "pow"), 2, FLOATS),
+    "MAXIMUM": (ops.maximum, 2, NUMBERS),
+    "MINIMUM": (ops.minimum, 2, NUMBERS),
+    "CLAMP": (lambda low, x, high: ops.clip(x, low, high), 3, NUMBERS),
+    "AND": (Value.__and__, 2, f"bool {_INTEGERS}"),
+    "OR": (Value.__or__, 2, f"bool {_INTEGERS}"),
+    "SHIFT_LEFT": (_shift_left, 2, _INTEGERS),
+    "ABS": (abs, 1, NUMBERS),
+    "NEGATE": (Value.__neg__, 1, NUMBERS),
+    "FLOOR": (partial(ops.unary, "floor"), 1, FLOATS),
+    "EXPONENTIAL": (partial(ops.unary, "exp"), 1, FLOATS),
+    "LOG": (partial(ops.unary, "log"), 1, FLOATS),
+    "COSINE": (partial(ops.unary, "cos"), 1, FLOATS),
+    "TANH": (partial(ops.unary, "tanh"), 1, FLOATS),
+    "LOGISTIC": (partial(ops.unary, "sigmoid"), 1, FLOATS),
+    "RSQRT": (lambda x: 1 / ops.unary("sqrt", x), 1, FLOATS),
+    "CBRT": (lambda x: ops.sign(x) * ops.binary("pow", abs(x), 1 / 3), 1, FLOATS),
 }
+"""Each operator's function, the number of its operands, and their types."""
 
 
-def _elementwise(function: Callable[..., Value], node: Node, *operands: Value) -> Value:
+def _elementwise(function: Callable[..., Value], count: int, node: Node, *operands: Value) -> Value:
     if node.output.is_quantized:
         raise ModelError("quantized StableHLO arithmetic is not supported")
-    return function(*operands)
+    return function(*exactly(count, operands, "inputs"))
 
 
-for _name, (_function, _types) in _ELEMENTWISE.items():
-    operator(f"STABLEHLO_{_name}", types=_types)(partial(_elementwise, _function))
+for _name, (_function, _count, _types) in _ELEMENTWISE.items():
+    operator(f"STABLEHLO_{_name}", types=_types)(partial(_elementwise, _function, _count))
 
 
 @operator("STABLEHLO_COMPARE", stablehlo_options("Compare", 8, "comparison_direction:u32"))
 def compare(node: Node, a: Value, b: Value) -> Value:
     equal = ops.equal(a, b)
-    return [equal, ~equal, a >= b, a > b, a <= b, a < b][int(node.options.comparison_direction)]
+    results = [equal, ~equal, a >= b, a > b, a <= b, a < b]
+    direction = int(node.options.comparison_direction)
+    if direction >= len(results):
+        raise ModelError(f"its direction {direction} is unknown")
+    return results[direction]
 
 
 @operator("STABLEHLO_CONVERT")

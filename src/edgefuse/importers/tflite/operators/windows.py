@@ -11,6 +11,7 @@ from edgefuse.errors import ModelError
 from edgefuse.expr import Dim, Expr
 from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
+from edgefuse.importers.expectations import exactly, paired
 from edgefuse.importers.tflite.operators.padding import dilated, padded
 from edgefuse.importers.tflite.registry import Options, operator, stablehlo_options
 from edgefuse.importers.tflite.tracer import Node
@@ -40,6 +41,7 @@ def _kind_of(node: Node, body: int) -> P.ReduceKind:
 def _pooled(kind: P.ReduceKind, x: Value, start: Value, *window: Sequence[Dim]) -> Value:
     """`window` is the size, the stride and the dilation, each for every axis."""
     size, stride, dilation = ([int(n) for n in part] for part in window)
+    paired("its axes, window sizes, strides and dilations", x.shape, size, stride, dilation)
     if x.dtype is BOOL:
         return ops.cast(_pooled(kind, ops.cast(x, U8), ops.cast(start, U8), *window), BOOL)
     # An outer axis that the window leaves alone is a batch or channels, which kernels like best.
@@ -53,7 +55,11 @@ def _pooled(kind: P.ReduceKind, x: Value, start: Value, *window: Sequence[Dim]) 
 
 @operator("REDUCE_WINDOW", Options("ReduceWindowOptions", 20, "reduce_function:i32", second=True))
 def reduce_window(node: Node, x: Value, start: Value, *window: Value) -> Value:
-    return _pooled(_FUNCTIONS[node.options.reduce_function], x, start, *map(ops.sizes_of, window))
+    function = node.options.reduce_function
+    if function not in _FUNCTIONS:
+        raise ModelError(f"its function {function} is unknown")
+    sizes = map(ops.sizes_of, exactly(3, window, "inputs for the window"))
+    return _pooled(_FUNCTIONS[function], x, start, *sizes)
 
 
 @operator(
@@ -72,7 +78,8 @@ def padded_reduce_window(node: Node, x: Value, start: Value) -> Value:
         part.tolist() or [1] * x.ndim
         for part in (options.window_strides, options.base_dilations, options.window_dilations)
     )
-    pads = options.padding.reshape(-1, 2).tolist() or [(0, 0)] * x.ndim
+    flat = options.padding.tolist()
+    pads = paired("the amounts before and after", flat[::2], flat[1::2]) or [(0, 0)] * x.ndim
     x = padded(dilated(x, base, start), pads, start)
     kind = _kind_of(node, options.body_subgraph_index)
     return _pooled(kind, x, start, options.window_dimensions, stride, dilation)
@@ -96,12 +103,14 @@ def _starts(
     if vector_axis == indices.ndim:
         indices = ops.expand_dims(indices, [-1])
     vectors = ops.expand_dims(ops.move_axis(indices, vector_axis, -1), window_axes)
-    return dict(zip(targets, ops.unstack(vectors, -1), strict=True)), vectors.shape[:-1]
+    starts = paired("the indexed axes and the parts of an index", targets, ops.unstack(vectors, -1))
+    return dict(starts), vectors.shape[:-1]
 
 
 def _window_axes(rank: int, dropped: Sequence[int], axes: Sequence[int]) -> dict[int, int]:
     """For each axis of the operand that is not `dropped`, the one of `axes` that runs along it."""
-    return dict(zip([axis for axis in range(rank) if axis not in dropped], axes, strict=True))
+    kept = [axis for axis in range(rank) if axis not in dropped]
+    return dict(paired("the axes that are kept and the window's axes", kept, axes))
 
 
 @operator(
@@ -119,7 +128,10 @@ def gather(node: Node, x: Value, indices: Value) -> Value:
     targets = options.start_index_map.tolist()
     starts, shape = _starts(indices, options.index_vector_dim, targets, offsets)
     along = _window_axes(x.ndim, options.collapsed_slice_dims, offsets)
-    if any(not 0 <= size <= extent for size, extent in zip(sizes, x.shape, strict=True)):
+    if any(
+        not 0 <= size <= extent
+        for size, extent in paired("its slice sizes and axes", sizes, x.shape)
+    ):
         raise ModelError(f"slices of shape {tuple(sizes)} do not fit shape {x.shape}")
     for axis, offset in along.items():
         shape = ops.with_axis(shape, offset, sizes[axis])
