@@ -55,12 +55,12 @@ def _why_no_gpu() -> str:
 
 
 def _abilities(target: dict[str, Any]) -> str:
-    if target["dialect"] == "numpy":
-        return "unfused, for checking"
-    if target["dialect"] == "llvm":
+    if target["has_work_groups"]:
+        found = [terminal.counted(target["compute_units"], "compute unit")]
+    elif target["triple"]:
         found = [f"{8 * target['vector_bytes']}-bit vectors"]
     else:
-        found = [terminal.counted(target["compute_units"], "compute unit")]
+        return "unfused, for checking"
     return ", ".join(found + ["8-bit dot product"] * bool(target["dot4"]))
 
 
