@@ -39,15 +39,11 @@ def as_array(data):
     return numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else np.asarray(data)
 
 
-def is_random(case):
-    return any(node.op_type in _RANDOM for node in case.model.graph.node)
-
-
 def _compare(case, actual, expected, last_bits):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), (
         f"{actual.dtype}{actual.shape} in place of {expected.dtype}{expected.shape}"
     )
-    if is_random(case):
+    if any(node.op_type in _RANDOM for node in case.model.graph.node):
         return
     if "float" not in expected.dtype.name:
         np.testing.assert_array_equal(actual, expected)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from edgefuse import expr as E
+from edgefuse.compiler.rounds import rounds
 from edgefuse.compiler.schedule import (
     Checkpoint,
     Compute,
@@ -60,9 +61,9 @@ def _cut(trace: Trace, feeds: Mapping[str, Value], outputs: Sequence[Value]) -> 
     results = [*outputs, *state, *(() if trace.status is None else (trace.status,))]
     nodes = ancestors(results, trace.effects)
     cutter = _Cutter(given, results, state, nodes)
-    for node in nodes:
-        if isinstance(node.op, P.Host | P.Bind):
-            cutter.compute(node.inputs)
+    for group in rounds(nodes, trace.symbols):
+        cutter.compute([x for node in group for x in node.inputs])
+        for node in group:
             cutter.host(node)
     cutter.compute(results)
     slot, first = cutter.slot, {kept.entry: kept.initial for kept in variables}

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from edgefuse import expr as E
 from edgefuse.compiler.schedule import Sample, Schedule, extent_key
@@ -75,9 +76,13 @@ class _Traced:
     feeds: Mapping[str, Value]
     outputs: list[Value]
 
-    @property
+    @cached_property
     def nodes(self) -> list[Node]:
         return ancestors(self.outputs, self.trace.effects)
+
+    @cached_property
+    def extents(self) -> set[Expr]:
+        return {size for node in self.nodes for y in node.outputs for size in E.exprs(y.shape)}
 
 
 def _schedule(file: ModelFile, inputs: Inputs, sample: Sample) -> Schedule:
@@ -87,7 +92,7 @@ def _schedule(file: ModelFile, inputs: Inputs, sample: Sample) -> Schedule:
         if sample.data is None:
             raise
         traced = _refined(file, inputs, sample)
-    move_to_typical(traced.trace.symbols, _axes(inputs), traced.nodes)
+    move_to_typical(traced.trace.symbols, _axes(inputs), traced.extents)
     return schedule_of(traced.trace, traced.feeds, traced.outputs)
 
 
@@ -95,16 +100,19 @@ def _refined(file: ModelFile, inputs: Inputs, sample: Sample) -> _Traced:
     """Traces until a trace finds out nothing new."""
     findings = Findings()
     for remaining in reversed(range(_MOST_REFINEMENTS)):
-        solved = len(findings.solved)
         traced = _successful(file, inputs, sample, findings)
         symbols = traced.trace.symbols
-        if not remaining:
+        if not remaining or not symbols.sources:
             break
         if loose := _worth_loosening(traced, _axes(inputs)):
             findings = Findings(findings.numbers, loose=findings.loose | loose)
             continue
-        findings = symbols.conclusions(ones=_batches(symbols, inputs))
-        if len(findings.solved) == solved and not symbols.could_settle_more():
+        earlier, findings = findings, symbols.conclusions(ones=_batches(symbols, inputs))
+        # An extent that seems able to be negative keeps the simplifier from cancelling divisions.
+        gains_sign = findings.least != earlier.least and any(x.lo < 0 for x in traced.extents)
+        if not (
+            len(findings.solved) > len(earlier.solved) or gains_sign or symbols.could_settle_more()
+        ):
             break
     if symbols.pinned:
         raise NeedsDataError

@@ -9,7 +9,7 @@ import numpy as np
 
 from edgefuse import expr as E
 from edgefuse.expr import Expr, Symbols, probing
-from edgefuse.graph import Node
+from edgefuse.expr.probing import Point
 
 _SEQUENCE = 64, 64
 """The least extent of an axis, and the least after all of the model's strides."""
@@ -42,22 +42,41 @@ def first_guess(axis: Axis, number: int) -> int:
     return 3 + 2 * number if axis.is_batch else 32 * (331 + 6 * number)
 
 
-def move_to_typical(symbols: Symbols, axes: Sequence[Axis], nodes: Sequence[Node]) -> None:
+def move_to_typical(symbols: Symbols, axes: Sequence[Axis], extents: set[Expr]) -> None:
     """Moves each symbol as near to its typical value as the guards allow."""
     names = [name for name in symbols.sources if name not in symbols.findings.solved]
-    extents = {size for node in nodes for y in node.outputs for size in E.exprs(y.shape)}
     by_key = {axis.key: axis for axis in axes}
     wanted = {x: _wanted(x, by_key.get(symbols.sources[x]), extents) for x in names}
-    guards, point = symbols.constraints(), dict(symbols.point)
-    if E.guards_hold(guards, {**point, **wanted}):
-        point.update(wanted)
-    # A symbol may be held back by another, which has yet to move.
-    for name in names * 3:
-        if point[name] != wanted[name]:
-            values = probing.suitable_values([name], guards, point, [wanted[name]])
-            distances = np.abs(np.log(np.maximum(values, 0.01) / max(wanted[name], 0.01)))
-            point[name] = int(values[distances.argmin()]) if len(values) else point[name]
-    symbols.move(point)
+    guards = symbols.constraints()
+    point = _chosen_in_order(wanted, guards)
+    symbols.move(_approached(wanted, guards, symbols.point) if point is None else point)
+
+
+def _chosen_in_order(wanted: Point, guards: Sequence[Expr]) -> Point | None:
+    """None if an early choice leaves a later symbol no value."""
+    point: dict[Expr, int] = {}
+    for name, target in wanted.items():
+        point[name] = target
+        ready = [guard for guard in guards if probing.symbols_in(guard) <= point.keys()]
+        if not E.guards_hold(ready, dict(point)):
+            if (value := _nearest(name, target, ready, point)) is None:
+                return None
+            point[name] = value
+    return point
+
+
+def _approached(wanted: Point, guards: Sequence[Expr], start: Point) -> Point:
+    point = dict(start)
+    for name in [*wanted] * 3:  # A symbol may be held back by another, which has yet to move.
+        if (value := _nearest(name, wanted[name], guards, point)) is not None:
+            point[name] = value
+    return point
+
+
+def _nearest(name: Expr, target: int, guards: Sequence[Expr], point: Point) -> int | None:
+    values = probing.suitable_values([name], guards, point, [target])
+    distances = np.abs(np.log(np.maximum(values, 0.01) / max(target, 0.01)))
+    return int(values[distances.argmin()]) if len(values) else None
 
 
 def _wanted(name: Expr, axis: Axis | None, extents: set[Expr]) -> int:

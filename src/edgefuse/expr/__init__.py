@@ -14,15 +14,15 @@ from edgefuse.expr.scalar import (
     minimum, rescale, select, unary,
 )  # fmt: skip
 from edgefuse.expr.size import (
-    Dim, Shape, Size, agree, at_most, ceil_div, choose, exprs, hint, hints, is_empty, larger, same,
-    same_shape, shapes_agree, smaller, volume,
+    Dim, Shape, Size, agree, at_most, ceil_div, choose, either, exprs, hint, hints, is_empty,
+    larger, same, same_shape, shapes_agree, smaller, volume,
 )  # fmt: skip
 from edgefuse.expr.symbols import LARGEST_SYMBOL, Findings, Symbols, guards_hold, is_symbol, symbol
 
 __all__ = [
     "FALSE", "LARGEST_SYMBOL", "ONE", "TRANSCENDENTAL", "TRUE", "ZERO", "Dim", "Expr", "Findings",
     "Operand", "Shape", "Size", "Symbols", "agree", "as_expr", "at_most", "binary", "bitcast",
-    "cast", "ceil_div", "choose", "clamp", "compare", "const", "coordinate", "evaluate",
+    "cast", "ceil_div", "choose", "clamp", "compare", "const", "coordinate", "either", "evaluate",
     "evaluate_size", "exprs", "flatten", "fma", "from_terms", "guards_hold", "hint", "hints",
     "identity", "is_empty", "is_nan", "is_symbol", "lane", "lane_stride", "larger", "linear",
     "make", "maximum", "minimum", "postorder", "rescale", "same", "same_shape", "select",

@@ -85,18 +85,33 @@ def suitable_values(
     return np.extract(holds, values)
 
 
+def least_value(name: Expr, facts: Iterable[Expr]) -> int:
+    """A lower bound of `name`, from the facts that are about it alone."""
+    values = np.concatenate([[name.lo], -_CANDIDATES[:0:-1], _CANDIDATES])
+    values = values[values >= name.lo]
+    own = [fact for fact in facts if symbols_in(fact) == {name}]
+    first = _all_hold(own, {name: values}, len(values)).argmax()
+    return int(values[first - 1] + 1 if first else name.lo)
+
+
 def point_where(
     condition: Expr, facts: Sequence[Expr], point: Point, free: Sequence[Expr], least: int
 ) -> Point | None:
     """A point where `condition` holds beside `facts`. It differs from `point` only in `free`."""
     names = [name for name in reversed(free) if name in symbols_in(condition)]
-    for moving in [[name] for name in names] + [names] * (len(names) > 1):
-        exact = _crossings(condition, moving[0], point)
-        values = suitable_values(moving, [condition, *facts], point, exact)
+    trials = [([name], point) for name in names]
+    if len(names) > 1:
+        units = {**point, **dict.fromkeys(names, 1)}
+        trials += [(names, point), *(([name], units) for name in names)]
+    for moving, start in trials:
+        exact = _crossings(condition, moving[0], start)
+        values = suitable_values(moving, [condition, *facts], start, exact)
         values = values[values >= least]
         if len(values):
             # At either end of the range, extents are 0 or 1 by accident.
-            return {**point, **dict.fromkeys(moving, int(values[len(values) // 2]))}
+            found = {**start, **dict.fromkeys(moving, int(values[len(values) // 2]))}
+            if start is point or _all_hold(facts, found, 1).all():
+                return found
     return None
 
 

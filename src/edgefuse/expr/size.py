@@ -10,6 +10,7 @@ a result that depends on a comparison.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import reduce
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -176,7 +177,7 @@ def choose(a: Dim, op: str, b: Dim, then: Dim, otherwise: Dim) -> Dim:
 def same(a: Dim, b: Dim) -> bool:
     """Whether two extents are known to be equal at every size. It adds no guard."""
     symbols = _symbols_of(a, b)
-    return a == b if symbols is None else symbols.knows(scalar.compare("eq", a, b))
+    return a == b if symbols is None else symbols.are_equal(*exprs((a, b)))
 
 
 def same_shape(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
@@ -196,7 +197,17 @@ def shapes_agree(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
 def at_most(a: Dim, b: Dim) -> bool:
     """Whether `a <= b`, which the model requires, is so or can be."""
     symbols = _symbols_of(a, b)
-    return a <= b if symbols is None else symbols.assume(scalar.compare("le", a, b))
+    if symbols is None:
+        return a <= b
+    low, high = exprs((a, b))
+    return low.hi <= high.lo or symbols.assume(low <= high)
+
+
+def either(*comparisons: tuple[Dim, str, Dim]) -> bool:
+    """Whether one comparison (`lt`, `le` or `eq`) holds or can, as the model requires."""
+    condition = reduce(Expr.__or__, [scalar.compare(op, a, b) for a, op, b in comparisons])
+    symbols = next(filter(None, (_symbols_of(a, b) for a, _, b in comparisons)), None)
+    return condition is TRUE if symbols is None else symbols.assume(condition)
 
 
 def is_empty(shape: Iterable[Dim]) -> bool:

@@ -54,6 +54,8 @@ class Findings:
     guesses: dict[str, int] = field(default_factory=dict)
     solved: dict[Expr, Expr] = field(default_factory=dict)
     """Symbols that the model ties to others, or to a constant."""
+    least: dict[str, int] = field(default_factory=dict)
+    """For some keys, the value below which the model accepts none."""
     facts: list[Expr] = field(default_factory=list)
     loose: set[Expr] = field(default_factory=set)
     """Symbols that may be 1 where they broadcast against another extent."""
@@ -84,6 +86,7 @@ class Symbols:
     is_sealed: bool = False
     is_general: bool = False
     _point: dict[Expr, int] = field(default_factory=dict)
+    _equal: set[tuple[Expr, ...]] = field(default_factory=set)
     _answers: dict[Expr, Expr] = field(default_factory=dict)
     _joined: dict[Expr, frozenset[Expr]] = field(default_factory=dict)
 
@@ -119,6 +122,9 @@ class Symbols:
         is_data: bool = False,
     ) -> Dim:
         """A symbol for `key`, or what an earlier trace has found it to equal."""
+        low = self.findings.least.get(key, low)
+        if is_guess:
+            value = min(max(self.findings.guesses.get(key, value), low), high)
         if not low <= value <= high or low == high:
             return self.tie(key, value)
         numbers = self.findings.numbers
@@ -128,7 +134,6 @@ class Symbols:
             return self.tie(key, solution.attr if solution.is_const else Size(solution, self))
         self.findings.solved.pop(name, None)
         if is_guess:
-            value = min(max(self.findings.guesses.get(key, value), low), high)
             self.guessed.append(name)
         if is_data:
             self.from_data.append(name)
@@ -150,7 +155,10 @@ class Symbols:
         """Whether `condition` holds at all the sizes that the guards allow."""
         if condition is TRUE or condition in self.guards:
             return True
-        return condition.op == "eq" and condition.args[1].eq(condition.args[0]) in self.guards
+        return condition.op == "eq" and self.are_equal(*condition.args)
+
+    def are_equal(self, a: Expr, b: Expr) -> bool:
+        return a is b or (a, b) in self._equal
 
     def decide(self, condition: Expr) -> bool:
         if self.knows(condition) or self.knows(~condition):
@@ -214,8 +222,20 @@ class Symbols:
         units = {x: ONE for guard in self.pinned for x in symbols_in(self.reduced(guard)) & ones}
         solved = {x: substitute(y, units) for x, y in self.findings.solved.items()} | units
         kept = self.constraints(guard for guard in self.guards if guard not in self.pinned)
-        facts = [substitute(fact, solved) for fact in (*self.findings.facts, *kept)]
-        return replace(self.findings, guesses=self.observed, solved=solved, facts=facts)
+        facts = [substitute(fact, solved) for fact in dict.fromkeys((*self.findings.facts, *kept))]
+        facts = [part for fact in facts for part in _consequences(fact)]
+        least, renamed = dict(self.findings.least), {}
+        for name, key in self.sources.items():
+            if name.lo < (low := probing.least_value(name, facts)) < name.hi:
+                least[key], renamed[name] = low, var(name.attr[0], bounds=(low, name.hi))
+        return replace(
+            self.findings,
+            guesses=self.observed,
+            solved={name: substitute(x, renamed) for name, x in solved.items()},
+            least=least,
+            facts=[substitute(fact, renamed) for fact in facts],
+            loose={renamed.get(name, name) for name in self.findings.loose},
+        )
 
     def other_guesses(self, tried: set[Expr]) -> dict[str, int] | None:
         """Values at which the last decision that is not yet in `tried` goes the other way."""
@@ -233,7 +253,7 @@ class Symbols:
 
     def broadcast(self, a: Expr, b: Expr) -> Expr | None:
         """The extent where `a` and `b` meet. None if they cannot."""
-        if self.knows(a.eq(b)):
+        if self.are_equal(a, b):
             return min(a, b, key=_parts)
         for unit, other in ((a, b), (b, a)):
             if unit.hi <= 1 < other.hi and self.assume(unit.eq(1)):
@@ -290,12 +310,15 @@ class Symbols:
 
     def _record(self, guard: Expr) -> None:
         self.guards[guard] = None
-        if guard.op == "eq" and guard.args[0].dtype.kind == "index" and guard not in self.pinned:
-            self._solve(self.reduced(guard.args[0] - guard.args[1]))
+        if guard.op == "eq" and guard.args[0].dtype.kind == "index":
+            self._equal |= {guard.args, guard.args[::-1]}
+            if guard not in self.pinned:
+                self._solve(self.reduced(guard.args[0] - guard.args[1]))
 
     def _seems_settled(self, condition: Expr) -> bool:
         kept = [guard for guard in self.guards if guard not in self.pinned]
-        facts = [_cancelled(x) for x in (*self.constraints(kept), *self.findings.facts)]
+        facts = [part for fact in self.constraints(kept) for part in _consequences(fact)]
+        facts += self.findings.facts
         answer = condition if self._holds(condition) else ~condition
         if answer.op == "not" and condition.op == "eq":
             # Two sides that cross are equal somewhere, though perhaps at no size that is tried.
@@ -337,11 +360,17 @@ def _without_common_factors(x: Expr) -> Expr:
 
 
 @remembered
-def _cancelled(fact: Expr) -> Expr:
-    """An equation of volumes without the extents that both sides have."""
-    if fact.op != "eq" or fact.args[0].dtype.kind != "index":
-        return fact
-    return _without_common_factors(fact.args[0] - fact.args[1]).eq(const(0))
+def _consequences(fact: Expr) -> tuple[Expr, ...]:
+    """A fact about volumes, as facts about fewer extents."""
+    if fact.op not in ("eq", "lt") or fact.args[0].dtype.kind != "index":
+        return (fact,)
+    gap = fact.args[1] - fact.args[0]
+    if fact.op == "eq":
+        return (_without_common_factors(gap).eq(0),)
+    terms, constant = index.terms_of(gap)
+    if constant or len(terms) != 1 or next(iter(terms)).op != "product":
+        return (fact,)
+    return (fact, *(factor.ne(0) for factor in next(iter(terms)).args))
 
 
 @remembered

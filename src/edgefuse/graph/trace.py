@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -59,6 +59,9 @@ class Trace:
     """The elements of tensors that have been turned into sizes."""
     elements: dict[tuple[Value, tuple[Expr, ...]], Expr] = field(default_factory=dict)
     """The variables that stand for elements of data in the keys of `sizes`."""
+    originals: dict[Value, Value] = field(default_factory=dict)
+    signatures: dict[Hashable, Node] = field(default_factory=dict)
+    """With `originals`, what `duplicates.original` has found so far."""
 
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)

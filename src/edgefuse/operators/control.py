@@ -53,7 +53,8 @@ def check(failed: Value, message: str) -> None:
     if failed.is_constant and not trace.loop_depth:
         raise InputError(message)
     trace.messages.append(f'node "{trace.origin[0]}": {message}' if trace.origin else message)
-    code = reduce("max", cast(failed, I32), keepdims=False) * len(trace.messages)
+    worst = reduce("max", cast(failed, I32), keepdims=False)
+    code = (worst if isinstance(failed.size, int) else maximum(worst, 0)) * len(trace.messages)
     trace.status = code if trace.status is None else maximum(trace.status, code)
 
 

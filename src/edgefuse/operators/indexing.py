@@ -11,7 +11,7 @@ from edgefuse import expr as E
 from edgefuse.dtypes import I64, INDEX, Array
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim, Expr
-from edgefuse.graph import Value, apply, broadcast_shapes, constant, current_trace, emit, stretch
+from edgefuse.graph import Value, apply, broadcast_shapes, constant, emit, stretch
 from edgefuse.graph import primitives as P
 from edgefuse.operators.control import check
 from edgefuse.operators.elementwise import cast, full
@@ -71,9 +71,7 @@ def scatter(
         raise ModelError(f"cannot scatter {updates.dtype} into {data.dtype}")
     if E.is_empty((*data.shape, *updates.shape)):
         return data
-    has_room = (E.as_expr(data.size) > 0) | E.as_expr(updates.size).eq(0)
-    symbols = current_trace().symbols
-    if not symbols.assume(has_room) and not symbols.decide(has_room):
+    if not E.either((1, "le", data.size), (updates.size, "eq", 0)) and data.size == 0:
         return data
     wide = data.dtype if kind == "set" else data.dtype.wide
     op = P.Scatter(_place(data, updates.shape, indices, 2, locate), kind, unique)

@@ -33,12 +33,14 @@ def _same(a: Iterable[Dim], b: Iterable[Dim]) -> bool:
 
 def reshape(x: Value, shape: Sequence[Dim]) -> Value:
     """One extent may be -1, for whatever is left."""
-    free = [axis for axis, size in enumerate(shape) if not E.at_most(0, size) and size == -1]
+    negative = [axis for axis, size in enumerate(shape) if not E.at_most(0, size)]
+    free = [axis for axis in negative if shape[axis] == -1]
     if len(free) == 1:
         rest = E.volume(size for axis, size in enumerate(shape) if axis != free[0])
         if E.at_most(1, rest):
             shape = with_axis(tuple(shape), free[0], x.size // rest)
-    if any(size < 0 for size in shape) or not E.agree(E.volume(shape), x.size):
+            negative.remove(free[0])
+    if negative or not E.agree(E.volume(shape), x.size):
         raise ModelError(f"cannot reshape {x.shape} to {tuple(shape)}")
     if isinstance(x.op, P.Reshape):
         x = x.inputs[0]

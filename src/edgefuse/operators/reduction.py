@@ -16,7 +16,16 @@ from edgefuse.expr import Dim
 from edgefuse.graph import Value, apply, emit
 from edgefuse.graph import primitives as P
 from edgefuse.operators.elementwise import cast, equal, full, iota, unary, where, widened
-from edgefuse.operators.movement import axes_in, axis_of, flip, move_axis, narrow, pad, squeeze
+from edgefuse.operators.movement import (
+    axes_in,
+    axis_of,
+    flip,
+    move_axis,
+    narrow,
+    pad,
+    squeeze,
+    with_axis,
+)
 
 Axes = Iterable[Dim] | None
 
@@ -55,7 +64,8 @@ def arg_extreme(
 ) -> Value:
     """Where the `max` or `min` is: the first such place, or the `last`. A NaN wins."""
     extent = x.shape[axis_of(axis, x.ndim)]
-    if not E.at_most(1, extent):
+    others = E.volume(with_axis(x.shape, axis_of(axis, x.ndim), 1))
+    if not E.either((1, "le", extent), (others, "eq", 0)):
         raise ModelError(f"an empty axis has no {kind}imum")
     miss = E.as_expr(0 if last else extent - 1, I32)  # Some place always hits, and beats it.
     places = apply(

@@ -17,6 +17,7 @@ from edgefuse.dtypes import BOOL, F32, F64, INDEX
 from edgefuse.expr import LARGEST_SYMBOL, Dim, Expr
 from edgefuse.graph import Value, current_trace
 from edgefuse.graph import primitives as P
+from edgefuse.graph.duplicates import original
 from edgefuse.graph.elements import INLINABLE, element
 from edgefuse.reference import fold
 
@@ -61,7 +62,7 @@ def elements_of(x: Value) -> list[Expr]:
                     terms = [load(source, place, valid) for place in itertools.product(*ranges)]
                     start = E.identity(op.kind, value.dtype)
                     return reduce(partial(E.binary, op.kind), terms, start)
-        return data.setdefault((value, index), E.var(f"data{len(data)}", value.dtype))
+        return data.setdefault((original(value), index), E.var(f"data{len(data)}", value.dtype))
 
     places = np.ndindex(*map(int, x.shape))
     return [load(x, tuple(map(E.const, place)), E.TRUE) for place in places]

@@ -4,25 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from edgefuse import expr as E
 from edgefuse.graph import Graph, Node, Value, clone, rewrite
-from edgefuse.graph import primitives as P
-
-_LARGEST_COMPARED = 4096
-"""Bytes. Larger constants are the same only if they are one tensor."""
+from edgefuse.graph.duplicates import signature
 
 
 def merge_duplicates(graph: Graph) -> Graph:
     first: dict[Hashable, Node] = {}
 
     def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
-        op, y = node.op, node.output
-        if isinstance(op, P.Loop) or (
-            isinstance(op, P.Constant) and op.data.nbytes > _LARGEST_COMPARED
-        ):
+        y, key = node.output, signature(node, inputs)
+        if key is node:
             return None
-        what = op.data.tobytes() if isinstance(op, P.Constant) else op
-        key = (what, inputs, E.exprs(y.shape), y.dtype)
         kept = first.get(key)
         if kept is None:
             kept = first[key] = node if inputs == node.inputs else clone(node, inputs)

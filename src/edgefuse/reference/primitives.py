@@ -137,6 +137,8 @@ def _contract(op: P.Contract, x: Array, w: Array, shape: tuple[int, ...], sizes:
         exact = np.float64 if max(x.itemsize, w.itemsize) <= 2 else np.int64
         x, w = x.astype(exact) - op.x_zero, w.astype(exact) - op.w_zero
     groups, depth = x.shape[-2:]
+    if not depth:
+        return np.zeros(shape)
     total, by_tap = np.zeros(shape, x.dtype), np.moveaxis(w, (0, 1), (-3, -2))
     for tap, outputs, met in _windows(x, op.window, shape, sizes):
         weights = by_tap[tap]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.dtypes import F32, I32, Array
 from edgefuse.errors import ModelError
@@ -32,7 +33,7 @@ def over_time(
 ) -> tuple[Value, Sequence[Value]]:
     """Every step's output along `axis`, in the order of `x`, and the last state."""
     count = x.shape[axis]
-    if count == 1:
+    if E.same(count, 1):
         state = step(ops.squeeze(x, [axis]), state)
         return ops.expand_dims(state[0], [axis]), state
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.dtypes import I32
 from edgefuse.errors import ModelError
@@ -102,7 +103,7 @@ def layer(
     backwards = choose("direction", direction, _BACKWARDS)
     count, hidden, each = len(backwards), hidden_size or r.shape[-1], len(kind.activations)
     rows, dtype = (count, kind.gates * hidden), x.dtype
-    if x.ndim != 3 or w.shape != (*rows, x.shape[2]) or r.shape != (*rows, hidden):
+    if x.ndim != 3 or not E.shapes_agree((*w.shape, *r.shape), (*rows, x.shape[2], *rows, hidden)):
         raise ModelError(f"weights of {w.shape} and {r.shape} do not fit an input of {x.shape}")
 
     def time_first(y: Value) -> Value:
@@ -110,7 +111,7 @@ def layer(
 
     def given(y: Value | None, shape: Shape) -> list[Value]:
         y = ops.full(shape, 0, dtype) if y is None else y
-        if y.shape != shape:
+        if not E.shapes_agree(y.shape, shape):
             raise ModelError(f"a bias or first state has shape {y.shape}, and needs {shape}")
         return ops.unstack(ops.widened(y), 0)
 
@@ -157,7 +158,7 @@ def _run(
         kept = [ops.where(number < ends, *pair) for pair in zip(following, state, strict=True)]
         return kept, [ops.where(number < ends, following[0], 0)]
 
-    if steps == 1:
+    if E.same(steps, 1):
         last, (row,) = step(constant(0, I32), first)
         y = ops.expand_dims(row, [0])
     else:

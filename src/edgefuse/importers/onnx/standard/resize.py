@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
@@ -74,22 +74,29 @@ def _half_pixel(axis: _Axis, shift: Dim = 0) -> _Line:
 
 
 def _align_corners(axis: _Axis) -> _Line:
-    return _Line(axis.before - 1, 0, axis.after - 1) if axis.after > 1 else _Line(0, 0, 1)
+    if E.same(axis.before, axis.after):
+        return _Line(1, 0, 1)
+    return _Line(E.larger(axis.before - 1, 0), 0, E.larger(axis.after - 1, 1))
+
+
+def _pytorch_half_pixel(axis: _Axis) -> _Line:
+    line = _half_pixel(axis)
+    return replace(line, offset=E.choose(axis.after, "le", 1, 0, line.offset))
 
 
 def _crop(axis: _Axis, start: Fraction, end: Fraction) -> _Line:
     unit, last = math.lcm(start.denominator, end.denominator), axis.before - 1
     first, final = int(start * unit) * last, int(end * unit) * last
-    if axis.after <= 1:
-        return _Line(0, first + final, 2 * unit)
-    return _Line(final - first, first * (axis.after - 1), unit * (axis.after - 1))
+    steps = E.choose(axis.after, "le", 1, 2, axis.after - 1)
+    offset = E.choose(axis.after, "le", 1, first + final, first * (axis.after - 1))
+    return _Line(final - first, offset, unit * steps)
 
 
 _TRANSFORMS: dict[str, Callable[[_Axis], _Line]] = {
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": lambda a: _half_pixel(a, a.before * a.up - a.after * a.down),
-    "pytorch_half_pixel": lambda a: _half_pixel(a) if a.after > 1 else _Line(0, 0, 1),
-    "tf_half_pixel_for_nn": lambda a: _half_pixel(a, 0 if a.up == a.down else a.up),
+    "pytorch_half_pixel": _pytorch_half_pixel,
+    "tf_half_pixel_for_nn": lambda a: _half_pixel(a, E.choose(a.up, "eq", a.down, 0, a.up)),
     "asymmetric": lambda a: _Line(a.down, 0, a.up),
     "align_corners": _align_corners,
 }
@@ -124,12 +131,18 @@ def _scaled_axis(before: Dim, scale: float) -> _Axis:
     return _Axis(before, after, ratio.numerator, ratio.denominator, E.const(scale, F32))
 
 
+def _growth(size: Dim) -> int:
+    """The greatest common factor of a size's terms."""
+    terms, constant = E.terms_of(E.as_expr(size))
+    return math.gcd(constant, *terms.values())
+
+
 def _sized_axis(before: Dim, after: Dim) -> _Axis:
-    if after < 0 or (before == 0 and after != 0):
+    if not (E.at_most(0, after) and E.either((1, "le", before), (after, "eq", 0))):
         raise ModelError(f"cannot resize an axis of {before} to {after}")
-    if after == 0:
-        return _axis(before, 0, 1, 1)
-    ratio = Fraction(E.hint(after), E.hint(before))
+    if E.same(after, 0) or E.same(before, after):
+        return _axis(before, after, 1, 1)
+    ratio = Fraction(_growth(after), _growth(before))
     up, down = ratio.numerator, ratio.denominator
     # A ratio that holds for every size, as when `after` was computed from `before`, is a constant.
     if E.as_expr(after * down) is E.as_expr(before * up):
@@ -139,10 +152,12 @@ def _sized_axis(before: Dim, after: Dim) -> _Axis:
 
 def _proportional_axes(before: Sequence[Dim], sizes: Sequence[Dim], smallest: bool) -> list[_Axis]:
     best, *others = (_sized_axis(*pair) for pair in zip(before, sizes, strict=True))
-    for other in others:
-        if (other.up * best.down < best.up * other.down) == smallest:
-            best = other
     up, down = best.up, best.down
+    for other in others:
+        low, high = (other.up * down, up * other.down)[:: 1 if smallest else -1]
+        up, down = (
+            E.choose(low, "lt", high, *pair) for pair in ((other.up, up), (other.down, down))
+        )
     return [_axis(size, (2 * size * up + down) // (2 * down), up, down) for size in before]
 
 
@@ -186,7 +201,7 @@ class _Filter:
     exclude_outside: bool
 
     def resample(self, x: Value, position: int, axis: _Axis, line: _Line) -> Value:
-        stretched = self.antialias and axis.up < axis.down
+        stretched = self.antialias and not E.same(axis.up, axis.down) and axis.up < axis.down
         radius = int(E.ceil_div(self.radius * axis.down, axis.up)) if stretched else self.radius
         dtype, shape = x.dtype, (axis.after, 2 * radius)
 
@@ -223,8 +238,7 @@ def _interpolate(x: Value, axes: dict[int, _Axis], lines: dict[int, _Line], by: 
 
 def _is_identity(axis: _Axis, line: _Line) -> bool:
     pairs = (axis.before, axis.after), (line.slope, line.denominator), (line.offset, 0)
-    same = all(E.as_expr(a) is E.as_expr(b) for a, b in pairs)
-    return same or (axis.before == 1 and axis.after == 1)
+    return all(E.same(*pair) for pair in pairs) or E.same_shape((axis.before, axis.after), (1, 1))
 
 
 @operator("Resize", since=11)
@@ -263,7 +277,7 @@ def resize(
     lines = {
         n: line for n, line in zip(chosen, every, strict=True) if not _is_identity(by_axis[n], line)
     }
-    if not lines or E.volume(shape) == 0:
+    if not lines or E.is_empty(shape):
         return ops.full(shape, 0, x.dtype) if lines else x
 
     def coordinates(n: int) -> Value:
@@ -293,12 +307,14 @@ def resize(
 
 def _plan(before: list[Dim], scales: Value | None, sizes: Value | None, policy: str) -> list[_Axis]:
     one_of("keep_aspect_ratio_policy", policy, "stretch", "not_larger", "not_smaller")
-    given = [x for x in (scales, sizes) if x is not None and x.size != 0]
+    given = [x for x in (scales, sizes) if x is not None and not E.is_empty(x.shape)]
     if len(given) != 1 or given[0].shape != (len(before),):
         raise ModelError(f"it needs either scales or sizes, for {len(before)} axes")
     if given[0] is scales:
         return [_scaled_axis(*pair) for pair in zip(before, ops.data_of(given[0]), strict=True)]
     after = ops.sizes_of(given[0])
+    if len(before) > 2 and isinstance(after[0], int):
+        E.agree(before[0], after[0])  # Most likely the batch, which the exporter took as fixed.
     if policy != "stretch":
         return _proportional_axes(before, after, policy == "not_larger")
     return [_sized_axis(*pair) for pair in zip(before, after, strict=True)]

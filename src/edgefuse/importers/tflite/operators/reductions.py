@@ -8,7 +8,7 @@ from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.dtypes import I32, I64
 from edgefuse.errors import ModelError
-from edgefuse.graph import Value
+from edgefuse.graph import Value, apply
 from edgefuse.graph.primitives import ReduceKind
 from edgefuse.importers.tflite.quantization import (
     Multiplier,
@@ -52,12 +52,12 @@ def mean(node: Node, x: Value, axes: Value) -> Value:
     if not node.input(0).holds_steps:
         return ops.cast(_reduce(node, "add", ops.cast(x, I64), axes) / _count(x, axes), x.dtype)
     # LiteRT folds the division into the multiplier, and truncates that.
-    count = max(int(_count(x, axes)), 1)
+    count = E.as_expr(E.larger(_count(x, axes), 1), I64)
     ratio = Multiplier.of(scale_ratio(node.input(0), node.output))
-    extra = min(count.bit_length() - 1, 31 + ratio.exponent.item())
-    mantissa, shift = (ratio.mantissa.item() << extra) // count, 31 - ratio.exponent.item() + extra
+    extra = E.minimum(63 - E.unary("clz", count), 31 + ratio.exponent.item())
+    mantissa, shift = (ratio.mantissa.item() << extra) / count, 31 - ratio.exponent.item() + extra
     total = _reduce(node, "add", centered(x, node.input(0)), axes)
-    steps = ops.rescale(total, mantissa, shift, double=True)
+    steps = apply(lambda a: E.rescale(a, mantissa, shift, double=True), total)
     return saturate(steps + node.output.zero_point, node.output)
 
 

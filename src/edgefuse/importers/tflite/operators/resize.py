@@ -41,7 +41,7 @@ def _axes(node: Node, x: Value, size: Value) -> list[_Axis]:
         raise ModelError(f"cannot resize {x} to {sizes}")
     axes = []
     for inputs, outputs in zip(x.shape[1:3], sizes, strict=True):
-        corners = int(node.options.align_corners and outputs > 1)
+        corners = E.choose(outputs, "le", 1, 0, int(node.options.align_corners))
         axes.append(_Axis(outputs, inputs - corners, outputs - corners))
     return axes
 
