@@ -46,7 +46,10 @@ def move_to_typical(symbols: Symbols, axes: Sequence[Axis], extents: set[Expr]) 
     """Moves each symbol as near to its typical value as the guards allow."""
     names = [name for name in symbols.sources if name not in symbols.findings.solved]
     by_key = {axis.key: axis for axis in axes}
-    wanted = {x: _wanted(x, by_key.get(symbols.sources[x]), extents) for x in names}
+    wanted = {
+        x: int(min(max(_wanted(x, by_key.get(symbols.sources[x]), extents), x.lo), x.hi))
+        for x in names
+    }
     guards = symbols.constraints()
     point = _chosen_in_order(wanted, guards)
     symbols.move(_approached(wanted, guards, symbols.point) if point is None else point)
@@ -81,7 +84,7 @@ def _nearest(name: Expr, target: int, guards: Sequence[Expr], point: Point) -> i
 
 def _wanted(name: Expr, axis: Axis | None, extents: set[Expr]) -> int:
     if axis is None:
-        return int(max(min(_FROM_DATA, name.hi), name.lo))
+        return _FROM_DATA
     if axis.is_batch:
         return 1
     least, deepest = _IMAGE if axis.rank >= 4 else _SEQUENCE
