@@ -10,7 +10,7 @@ from edgefuse.graph import Value
 from edgefuse.importers.expectations import exactly, shape_as
 from edgefuse.importers.tflite import products
 from edgefuse.importers.tflite.quantization import Activation, activate, real_value
-from edgefuse.importers.tflite.recurrence import Weights, over_time, state_activation
+from edgefuse.importers.tflite.recurrence import GateWeights, over_time, state_activation
 from edgefuse.importers.tflite.registry import FLOAT, FLOAT_OR_QUANTIZED, Options, operator
 from edgefuse.importers.tflite.tracer import Node
 
@@ -81,7 +81,7 @@ def gru(node: Node, *inputs: Value | None) -> Value:
     if x is None or first is None:
         raise ModelError("it needs an input and a state")
     shape_as(first, "... width")
-    from_input, from_state = (Weights.of(node, inputs, [n], asymmetric=False) for n in (1, 3))
+    from_input, from_state = (GateWeights.of(node, inputs, [n], asymmetric=False) for n in (1, 3))
     # Converters leave the option unset for the usual tanh.
     activation = node.options.fused_activation_function or Activation.TANH
 
@@ -112,7 +112,7 @@ def attention(node: Node, *inputs: Value) -> Value:
     _, tokens, _ = shape_as(x, "batch tokens width")
 
     def projected(y: Value, weights: int) -> Value:
-        return Weights.of(node, inputs, [weights], asymmetric=False).times(y)
+        return GateWeights.of(node, inputs, [weights], asymmetric=False).times(y)
 
     def turned(y: Value) -> Value:
         return _rotate(y, ops.expand_dims(sin, [-2]), ops.expand_dims(cos, [-2]), _GPT_NEOX)

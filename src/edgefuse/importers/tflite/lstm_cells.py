@@ -23,9 +23,9 @@ from edgefuse.graph import Value, apply
 from edgefuse.importers.tflite import fixed_point, products, short_fixed_point
 from edgefuse.importers.tflite.quantization import Multiplier, rescale
 from edgefuse.importers.tflite.recurrence import (
+    GateWeights,
     Inputs,
     Step,
-    Weights,
     over_time,
     real_weights,
     required,
@@ -120,10 +120,10 @@ class Cell(ABC):
     def input(self, position: int) -> Value:
         return required(self.inputs, position)
 
-    def weights(self, first: int) -> Weights:
+    def weights(self, first: int) -> GateWeights:
         positions = [first + gate for gate in self.gates]
         asymmetric = self.node.options.asymmetric_quantize_inputs
-        return Weights.of(self.node, self.inputs, positions, asymmetric=asymmetric)
+        return GateWeights.of(self.node, self.inputs, positions, asymmetric=asymmetric)
 
     def joined(self, first: int) -> Value:
         return ops.concat([self.input(first + gate) for gate in self.gates], 0)
@@ -155,7 +155,7 @@ class FloatCell(Cell):
         output = opening(Gate.OUTPUT, cell) * state_activation(cell, activation)
         if self.has(self.at.projection):
             asymmetric = options.asymmetric_quantize_inputs
-            w = Weights.of(self.node, self.inputs, [self.at.projection], asymmetric=asymmetric)
+            w = GateWeights.of(self.node, self.inputs, [self.at.projection], asymmetric=asymmetric)
             output = products.add_bias(w.times(output), self.inputs[self.at.projection + 1])
             output = _clipped(output, options.proj_clip)
         return output, cell

@@ -64,7 +64,7 @@ def real_weights(node: Node, inputs: Inputs, position: int) -> Value:
 
 
 @dataclass(frozen=True)
-class Weights:
+class GateWeights:
     """The matrices of several gates side by side, so that one product serves them all."""
 
     matrix: Value
@@ -74,18 +74,20 @@ class Weights:
     """How floats are quantized to meet integer weights."""
 
     @staticmethod
-    def of(node: Node, inputs: Inputs, positions: Sequence[int], *, asymmetric: bool) -> Weights:
+    def of(
+        node: Node, inputs: Inputs, positions: Sequence[int], *, asymmetric: bool
+    ) -> GateWeights:
         parts = [required(inputs, n) for n in positions]
         if parts[0].ndim != 2:
             raise ModelError(f"its weights must be matrices, not {parts[0]}")
         matrix = ops.transpose(ops.concat(parts, 0))
         if matrix.dtype.is_float:
-            return Weights(ops.cast(matrix, F32), None, asymmetric)
+            return GateWeights(ops.cast(matrix, F32), None, asymmetric)
         scales = [
             np.broadcast_to(products.channel_scales(node.input(n), w.shape[0]), int(w.shape[0]))
             for n, w in zip(positions, parts, strict=True)
         ]
-        return Weights(matrix, np.concatenate(scales), asymmetric)
+        return GateWeights(matrix, np.concatenate(scales), asymmetric)
 
     def times(self, x: Value) -> Value:
         """The product with floats."""

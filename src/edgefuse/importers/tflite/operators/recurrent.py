@@ -13,8 +13,8 @@ from edgefuse.importers.tflite import products
 from edgefuse.importers.tflite.lstm_cells import Cell, FloatCell, IntegerCell, Positions
 from edgefuse.importers.tflite.quantization import requantize, rescale
 from edgefuse.importers.tflite.recurrence import (
+    GateWeights,
     Inputs,
-    Weights,
     over_time,
     real_weights,
     required,
@@ -107,7 +107,7 @@ def bidirectional_lstm(node: Node, *inputs: Value | None) -> list[Value]:
 
 def _product(node: Node, inputs: Inputs, x: Value, position: int) -> Value:
     asymmetric = node.options.asymmetric_quantize_inputs
-    return Weights.of(node, inputs, [position], asymmetric=asymmetric).times(x)
+    return GateWeights.of(node, inputs, [position], asymmetric=asymmetric).times(x)
 
 
 def _rnn(
