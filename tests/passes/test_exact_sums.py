@@ -19,7 +19,7 @@ TRAINED = noise(64, 64, 3, 3) / 24
 
 def masked():
     g, mask = builder.Graph(), np.ones((1, 64, 32, 32), np.float32)
-    mask[..., 9:22, 7:21] = 0
+    mask[..., 5:18, 6:19] = 0
     return g, g.input(mask)
 
 
