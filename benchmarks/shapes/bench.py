@@ -15,7 +15,7 @@ from benchmarks.shapes.runtimes import Edgefuse, OnnxRuntime
 from conformance import onnx_models
 
 _TOLERANCES = {"piper": 2e-3}
-"""A Piper voice magnifies rounding in every runtime: see `conformance/piper_rounding.py`."""
+"""A Piper voice magnifies rounding in every runtime: see `conformance/speech_rounding.py`."""
 
 
 def error(actual, expected):
