@@ -1,9 +1,8 @@
 """Each runtime behind one call, through its own Python API and with its fastest exact settings."""
 
+import math
 import os
 import sys
-
-import numpy as np
 
 import edgefuse as ef
 
@@ -58,9 +57,11 @@ def litert(path, feeds, threads, resolver="AUTO"):
 
 
 def error(actual, expected):
-    """The largest difference: in steps for integers, else as a share of the largest magnitude."""
-    worst = 0.0
-    for a, b in zip(actual, expected, strict=True):
-        scale = max(float(np.abs(b).max()), 0.01) if b.dtype.kind == "f" else 1
-        worst = max(worst, float(np.abs(a.astype(np.float64) - b).max()) / scale)
-    return worst
+    """The largest difference: in steps for integers, else as a share of the largest magnitude.
+
+    It is infinite for a NaN, a type or a shape that the expected output does not have.
+    """
+    from edgefuse.cli.compare import difference
+
+    found = [difference(a, b, tolerance=1, steps=1) for a, b in zip(actual, expected, strict=True)]
+    return max(x["max_error"] / x["allowed"] if "allowed" in x else math.inf for x in found)

@@ -22,6 +22,7 @@ from huggingface_hub import hf_hub_download
 from onnx import numpy_helper
 
 import edgefuse as ef
+from edgefuse.cli.compare import difference
 
 LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 MINILM = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
@@ -114,9 +115,11 @@ EXPORTED = {
 
 
 def error(actual, expected):
+    """As a share of the largest magnitude. It is infinite for another shape, or for a NaN."""
     if actual.shape != expected.shape:
         return math.inf
-    return np.abs(actual - expected).max(initial=0) / np.abs(expected).max(initial=0.01)
+    found = difference(actual.astype(np.float64), expected.astype(np.float64), tolerance=1, steps=1)
+    return found["max_error"] / found["allowed"]
 
 
 def session(source, *, optimized):
@@ -163,7 +166,7 @@ def main():
             if not largest <= TOLERANCE:
                 own = compare(case, partial(session, optimized=False))
                 print(f"{name}: ONNX Runtime without its optimizer: {own:.1e}", flush=True)
-                failed |= not largest <= own
+                failed |= not largest <= own < math.inf
     return failed
 
 

@@ -9,6 +9,8 @@ import edgefuse as ef
 from edgefuse.runtime.discovery import drivers
 
 BACKENDS = os.environ.get("EDGEFUSE_TEST_BACKENDS", "reference,cpu,opencl").split(",")
+EVERYTHING = bool(os.environ.get("EDGEFUSE_TEST_EVERYTHING"))
+"""Whether GPUs get every case too, although their drivers are slow to build kernels."""
 
 
 def require(backend):

@@ -3,10 +3,12 @@
 import numpy as np
 
 import edgefuse as ef
+from tests.backends import BACKENDS, EVERYTHING
 from tests.importers.tflite.oracle import assert_all_match, assert_equals_litert
 
 QUANTIZED = ("uint8", "int8", "int16")
-QUICK_BACKENDS = ("reference", "cpu")
+THOROUGH_BACKENDS = [name for name in BACKENDS if EVERYTHING or name in ("reference", "cpu")]
+"""Those that get every case."""
 
 
 def quantization(dtype):
@@ -41,8 +43,8 @@ def several(graph, operator, inputs, dtypes, table=None, **fields):
 
 
 def thin_out(graph, backend):
-    """GPU drivers are slow to build kernels, so they get only the last case of each operator."""
-    if backend in QUICK_BACKENDS:
+    """By default a GPU gets only the last case of each operator."""
+    if backend in THOROUGH_BACKENDS:
         return
     main = graph.graph
     main.outputs = list({graph.name_of(n).split()[0]: n for n in main.outputs}.values())

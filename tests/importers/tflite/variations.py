@@ -6,11 +6,11 @@ def test_tanh(graph, dtype):
 """
 
 import itertools
-import os
 
 import numpy as np
 import pytest
 
+from tests.backends import EVERYTHING
 from tests.importers.tflite.builder import GraphBuilder
 from tests.importers.tflite.cases import assert_cases_equal_litert
 
@@ -54,7 +54,7 @@ class Cases(GraphBuilder):
 
 def sample_on_opencl(backend, chosen):
     """PoCL takes long over each kernel, so a default run gives it only the chosen tests."""
-    if backend == "opencl" and not chosen and not os.environ.get("EDGEFUSE_TEST_EVERYTHING"):
+    if backend == "opencl" and not chosen and not EVERYTHING:
         pytest.skip("set EDGEFUSE_TEST_EVERYTHING=1 to build these kernels with OpenCL")
 
 

@@ -6,7 +6,7 @@ import pytest
 import edgefuse as ef
 from tests.backends import BACKENDS
 from tests.importers.tflite.builder import GraphBuilder, options
-from tests.importers.tflite.cases import QUICK_BACKENDS, assert_cases_equal_litert, fresh_feeds
+from tests.importers.tflite.cases import THOROUGH_BACKENDS, assert_cases_equal_litert, fresh_feeds
 from tests.importers.tflite.oracle import LiteRT, assert_all_match
 
 BATCH, STEPS, FEATURES, CELLS = 2, 3, 5, 8
@@ -17,7 +17,7 @@ FEWER_ON_GPUS = [
     (backend, kind)
     for backend in BACKENDS
     for kind in ("float", "hybrid")
-    if kind == "float" or backend in QUICK_BACKENDS
+    if kind == "float" or backend in THOROUGH_BACKENDS
 ]
 
 

@@ -6,7 +6,7 @@ import pytest
 import edgefuse as ef
 from tests.importers.tflite.builder import GraphBuilder, options
 from tests.importers.tflite.cases import (
-    QUICK_BACKENDS,
+    THOROUGH_BACKENDS,
     assert_cases_equal,
     assert_cases_equal_litert,
     fed,
@@ -109,7 +109,7 @@ class Table:
         self.expected[y] = result
 
 
-@pytest.mark.parametrize("backend", QUICK_BACKENDS)
+@pytest.mark.parametrize("backend", THOROUGH_BACKENDS, indirect=True)
 def test_arithmetic_that_litert_lacks(backend):
     cases = Table()
     a, b = cases.graph.random((2, 3, 4))
@@ -143,7 +143,7 @@ def test_arithmetic_that_litert_lacks(backend):
     assert_cases_equal(cases.graph, backend, cases.expected)
 
 
-@pytest.mark.parametrize("backend", QUICK_BACKENDS)
+@pytest.mark.parametrize("backend", THOROUGH_BACKENDS, indirect=True)
 def test_movement_that_litert_lacks(backend):
     cases = Table()
     g = cases.graph
