@@ -24,6 +24,10 @@ from tests.importers.tflite.variations import Cases
 
 FORMATS = "tflite", "circle", "onnx", "tosa"
 _LARGEST = 8192
+_TESTS = (
+    *("tflite/operators", "tflite/test_sparsity.py", "circle"),
+    *("onnx/test_operators.py", "onnx/test_microsoft.py", "onnx/test_quantization.py"),
+)
 _ONNX_NETWORK = """
 <ir_version: 9, opset_import: ["" : 19]>
 network (float[1, 2, 6, 6] x, int64[2] picks) => (float[2, 9] y)
@@ -147,9 +151,7 @@ def _models_that_tests_load():
         return package
 
     folder = Path(__file__).parents[1] / "importers"
-    tests = [
-        str(folder / name) for name in ("tflite/operators", "tflite/test_sparsity.py", "circle")
-    ]
+    tests = [str(folder / name) for name in _TESTS]
     os.environ["EDGEFUSE_TEST_BACKENDS"] = "reference"
     with (
         mock.patch.object(importers, "importer_for", record),

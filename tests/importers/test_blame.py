@@ -38,6 +38,7 @@ ONNX_MISTAKES = [
     ("Conv", [IMAGE, IMAGE], {"pads": [1, 1, 1]}, "a start and an end for each axis"),
     ("ConvTranspose", [IMAGE, IMAGE], {"strides": [1]}, "must be equally many"),
     ("Reshape", [IMAGE[0, 0, 0], [2, 0]], {}, "stands for an axis"),
+    ("ScatterElements", [IMAGE[0, 0], [[0, 0]], IMAGE], {}, "do not fit"),
     ("Crop", [IMAGE], {"border": [0, 0, 0, 0], "scale": [3, 1]}, "do not fit"),
     ("ImageScaler", [IMAGE], {"bias": [1.0]}, "1 biases for 4 channels"),
     ("AffineGrid", [IMAGE[0, :2], [2, 1, 3, 3]], {}, "do not fit"),

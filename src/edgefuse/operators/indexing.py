@@ -135,6 +135,8 @@ def scatter_along(
     data: Value, index: Value, updates: Value, axis: int, kind: ScatterKind = "set"
 ) -> Value:
     axis = _check_along(data, index, axis)
+    if updates.ndim != index.ndim:
+        raise ModelError(f"updates {updates} do not fit indices {index}")
     places = [checked_index(index, data.shape[axis], "wrap")]
     return scatter(data, updates, places, lambda at, n: (*at[:axis], n[0], *at[axis + 1 :]), kind)
 

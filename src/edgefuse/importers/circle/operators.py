@@ -109,6 +109,7 @@ _KEYS, _VALUES = 8, 9
 def attention(node: Node, *inputs: Value) -> Value:
     x, _, _, _, _, cos, sin, mask, _, _, position = exactly(11, inputs, "inputs")
     batch, capacity, groups, depth = shape_as(inputs[_KEYS], "batch capacity groups depth")
+    shape_as(inputs[_VALUES], "batch capacity groups depth")
     _, tokens, _ = shape_as(x, "batch tokens width")
 
     def projected(y: Value, weights: int) -> Value:

@@ -122,6 +122,7 @@ def stored_value(tensor: Tensor) -> Value:
         )
         return constant(densify(stored, tensor.shape, tensor.sparsity))
     shape = (*tensor.shape, 2) if tensor.type in COMPLEX_PARTS else tensor.shape
+    Value(shape, tensor.dtype)  # This refuses absurd extents, which an empty tensor can have.
     if tensor.dtype.bits >= 8 and tensor.dtype is not BOOL:
         return constant(tensor.data[: tensor.stored_bytes].view(tensor.dtype.numpy).reshape(shape))
     return ops.reshape(elements(tensor.data, tensor.dtype, math.prod(shape)), shape)

@@ -10,6 +10,7 @@ from typing import Any
 from edgefuse import operators as ops
 from edgefuse.dtypes import F32
 from edgefuse.graph import Value
+from edgefuse.importers.expectations import paired
 from edgefuse.importers.onnx.registry import MICROSOFT, Ints, operator
 from edgefuse.importers.onnx.standard import activations, integers, pooling, recurrent
 from edgefuse.importers.onnx.standard.integers import Grid, Quantized, grid, quantized
@@ -178,7 +179,8 @@ def dynamic_matmul(
 
 def _quantized_weights(w: Value, scale: Value, zero: Value) -> recurrent.GateMatrices:
     def multiply(x: Value, direction: int, rows: slice) -> Value:
-        matrix, *parameters = (ops.unstack(part, 0)[direction] for part in (w, scale, zero))
+        parts = (ops.unstack(part, 0) for part in (w, scale, zero))
+        matrix, *parameters = paired("its weights, scales and zero points", *parts)[direction]
         y = dynamic_matmul(x, matrix, parameters[0], parameters[1], None)
         return ops.slice_axis(y, -1, rows.start, rows.stop)
 

@@ -13,6 +13,7 @@ from edgefuse.dtypes import I32
 from edgefuse.errors import ModelError
 from edgefuse.expr import Shape
 from edgefuse.graph import Value, constant
+from edgefuse.importers.expectations import shape_as
 from edgefuse.importers.onnx.registry import Floats, Strings, choose, one_of, operator
 from edgefuse.importers.onnx.standard.activations import BY_NAME, parameters_of
 from edgefuse.importers.onnx.standard.indexing import reversed_prefixes
@@ -229,6 +230,8 @@ def lstm_kind(peepholes: Value | None, input_forget: int) -> _Kind:
 
         def gate(total: Value, memory: Value, position: int) -> Value:
             if peepholes is not None:
+                if shape_as(peepholes, "directions weights")[0] <= p.number:
+                    raise ModelError(f"its peepholes {peepholes} lack a direction")
                 own = ops.unstack(ops.widened(peepholes), 0)[p.number]
                 total += memory * _gates(own, 3)[position]
             return f(p.clip(total))

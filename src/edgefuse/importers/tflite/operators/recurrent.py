@@ -36,7 +36,7 @@ def _time_axis(node: Node, x: Value) -> int:
 
 
 def _single_step(x: Value) -> Value:
-    return ops.reshape(x, (1, -1, x.shape[-1]))
+    return ops.reshape(x, (1, -1, shape_as(x, "... inputs")[-1]))
 
 
 def _directions(x: Value, other: Value | None, has_weights: bool) -> tuple[Value, Value | None]:

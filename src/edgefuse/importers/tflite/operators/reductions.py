@@ -10,6 +10,7 @@ from edgefuse.dtypes import I32, I64
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value, apply
 from edgefuse.graph.primitives import ReduceKind
+from edgefuse.importers.expectations import positive
 from edgefuse.importers.tflite.quantization import (
     Multiplier,
     centered,
@@ -70,7 +71,9 @@ def reduce_product(node: Node, x: Value, axes: Value) -> Value:
     factors = ops.transpose(centered(x, source), [*gone, *kept])
     factors = ops.reshape(factors, [count, *(x.shape[axis] for axis in kept)])
     # Every step takes its share of the rescaling, so that the running product stays in range.
-    real = float(source.scale) / float(output.scale) ** (1 / count)
+    real = float(source.scale) / float(output.scale) ** (
+        1 / positive("the number of factors", count)
+    )
 
     def step(n: Value, running: Sequence[Value]) -> tuple[list[Value], list[Value]]:
         factor = ops.take(factors, n + 1, 0, negative="clamp")

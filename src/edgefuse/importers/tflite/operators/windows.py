@@ -168,7 +168,7 @@ def scatter(node: Node, x: Value, indices: Value, updates: Value) -> Value:
     for axis, extent in enumerate(x.shape):
         place = starts.get(axis, ops.full((), 0, I64))
         if axis in along:
-            place += ops.iota(updates.shape, along[axis], I64)
+            place += ops.iota(updates.shape, ops.axis_of(along[axis], updates.ndim), I64)
         flat, inside = flat * extent + place, inside & (place >= 0) & (place < extent)
     # An update that falls outside is dropped: it goes to a spare element.
     result = ops.scatter(
