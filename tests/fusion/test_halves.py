@@ -6,6 +6,7 @@ import pytest
 from edgefuse import operators as ops
 from edgefuse.dtypes import F32, I32
 from edgefuse.graph import constant
+from edgefuse.operators import selection
 from tests.backends import assert_matches
 from tests.graphs import noise, run_function
 
@@ -78,3 +79,13 @@ def test_a_tensor_of_ordinary_size_is_rounded_to_half(name):
     (actual,) = run_function(between, [X], "cpu", precision="fp16")
     np.testing.assert_array_equal(actual, actual.astype(np.float16))
     assert_matches(actual, run_function(between, [X], "reference")[0], 2e-3)
+
+
+def test_boxes_reach_suppression_unrounded():
+    def kept(x):
+        corners = ops.reshape(x, (1, -1, 2)) + 20_000
+        boxes, scores = ops.concat([corners, corners + 1], 2), ops.reshape(x, (1, 2, -1))
+        return selection.suppress(boxes, scores, constant(0.3, F32), 50)
+
+    (actual,) = run_function(kept, [X], "cpu", precision="fp16", fuse=False)
+    assert_matches(actual, run_function(kept, [X], "reference")[0])

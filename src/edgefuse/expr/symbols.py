@@ -16,7 +16,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
@@ -213,6 +215,44 @@ class Symbols:
                 self._record(condition if self._holds(condition) else ~condition)
         return self._answers[condition]
 
+    def saved(self) -> Symbols:
+        """A copy for `restore`."""
+        other = Symbols(**{name: copy(part) for name, part in vars(self).items()})
+        other.findings = replace(self.findings, solved=dict(self.findings.solved))
+        return other
+
+    def restore(self, saved: Symbols) -> None:
+        vars(self).update(vars(saved.saved()))
+
+    @contextmanager
+    def provided(self, condition: Expr) -> Iterator[None]:
+        """For code that runs only where `condition` holds: its guards apply only there.
+
+        The compiler cannot rely on such guards. NeedsDataError therefore says that the code fixes
+        an extent, which a template may need as a plain integer or a broadcast may take for 1.
+        """
+        outer, held = self.saved(), self._holds(condition)
+        self.assume(condition)
+        inside = self._point
+        self.restore(outer)
+        self.move(inside)
+        self._answers.clear()
+        self.findings.facts = [*outer.findings.facts, condition]
+        yield
+        added = [guard for guard in self.guards if guard not in outer.guards]
+        is_pinned = self.pinned != outer.pinned
+        self.guards, self.decisions, self.findings = outer.guards, outer.decisions, outer.findings
+        self._answers, self._joined, self._equal = outer._answers, outer._joined, outer._equal
+        if not held:  # What the code would have read is then zero.
+            unread = {name: 0 for name in self._point if name not in self.guessed and name.lo <= 0}
+            self.move({**self._point, **unread, **outer._point})
+        for guard in added:
+            is_range = not symbols_in(guard) <= self.sources.keys() and guard.op != "eq"
+            self.guards[guard if is_range else ~condition | guard] = None
+        fixed = [x for x in added if _fixes_an_extent(x) and symbols_in(x) <= self.sources.keys()]
+        if is_pinned or any(self.settle(guard) is not TRUE for guard in fixed):
+            raise NeedsDataError
+
     def could_settle_more(self) -> bool:
         """Whether a choice that was left open has since been ruled on by a guard."""
         return any(a is b and self._seems_settled(a) for a, b in self._answers.items())
@@ -347,6 +387,10 @@ class Symbols:
                 solved.update({x: substitute(y, {name: rest}) for x, y in solved.items()})
                 solved[name] = rest
                 return
+
+
+def _fixes_an_extent(guard: Expr) -> bool:
+    return guard.op == "eq" and any(side.is_const and side.attr for side in guard.args)
 
 
 def _without_common_factors(x: Expr) -> Expr:

@@ -7,6 +7,7 @@ from edgefuse.fusion.group import Fused
 from edgefuse.fusion.ranges import beyond_half
 from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
+from edgefuse.graph.elements import INLINABLE
 from edgefuse.options import Options
 
 
@@ -16,9 +17,20 @@ def stored_as_half(fused: Fused, options: Options) -> set[Value]:
     allowed = fused.in_memory if options.precision == "fp16" else _halves_in_file(fused)
     if not allowed:
         return set()
-    kept = (*beyond_half(fused.nodes), *fused.inputs, *fused.outputs)
+    kept = (*beyond_half(fused.nodes), *_suppressed(fused), *fused.inputs, *fused.outputs)
     full = {fused.root(x) for x in kept}
     return {x for x in allowed if x.dtype is F32 and x not in fused.sub_tensors and x not in full}
+
+
+def _suppressed(fused: Fused) -> set[Value]:
+    """Boxes and scores on their way to non-maximum suppression. A half would move a box at pixel
+    3,000 by a whole pixel, and exporters add far larger offsets to keep classes apart."""
+    found: set[Value] = set()
+    for node in reversed(fused.nodes):
+        feeds = isinstance(node.op, INLINABLE) and node.output in found
+        if feeds or isinstance(node.op, P.Suppress):
+            found.update(node.inputs)
+    return found
 
 
 def _halves_in_file(fused: Fused) -> set[Value]:

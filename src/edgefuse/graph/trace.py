@@ -52,6 +52,13 @@ class Trace:
     messages: list[str] = field(default_factory=list)
     origin: tuple[str, ...] = ()
     loop_depth: int = 0
+    """How many bodies that may not run, of loops and branches, enclose what is being traced."""
+    branch_depth: int = 0
+    """How many of those are branches that can be cut into stages."""
+    steps: dict[Value, Dim | None] = field(default_factory=dict)
+    """The step number of each enclosing device loop, and the most steps that it takes."""
+    unproven_slices: int = 0
+    """How many slices in loops so far are only assumed to stay inside their axis."""
     nodes: int = 0
     readings: Counter[str] = field(default_factory=Counter)
     """How many times each of the model's nodes has read sizes from data."""
@@ -62,6 +69,10 @@ class Trace:
     originals: dict[Value, Value] = field(default_factory=dict)
     signatures: dict[Hashable, Node] = field(default_factory=dict)
     """With `originals`, what `duplicates.original` has found so far."""
+
+    @property
+    def can_read_sizes(self) -> bool:
+        return self.loop_depth == self.branch_depth
 
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)

@@ -3,7 +3,8 @@
 Import as `from edgefuse import operators as ops`. Each checks its shapes and raises ModelError.
 """
 
-from edgefuse.operators.control import check, cond, loop, unrolled_loop, variable
+from edgefuse.operators.branches import cond
+from edgefuse.operators.control import check, variable
 from edgefuse.operators.convolution import conv, conv_transpose, matmul
 from edgefuse.operators.elementwise import (
     binary,
@@ -41,6 +42,7 @@ from edgefuse.operators.indexing import (
     take,
     take_along,
 )
+from edgefuse.operators.loops import Growth, device_loop, loop, sliding_slice, unrolled_loop
 from edgefuse.operators.movement import (
     axes_in,
     axis_of,
@@ -89,16 +91,16 @@ from edgefuse.operators.sizes import (
 from edgefuse.operators.windows import channels_first, channels_last, sliding_window
 
 __all__ = [
-    "arg_extreme", "argsort", "average_pool", "axes_in", "axis_of", "binary", "bitcast",
+    "Growth", "arg_extreme", "argsort", "average_pool", "axes_in", "axis_of", "binary", "bitcast",
     "bounds_of", "broadcast_to", "cast", "channels_first", "channels_last", "check",
     "checked_index", "clip", "concat", "cond", "conv", "conv_transpose", "data_of", "dequantize",
-    "elu", "equal", "example", "expand_dims", "flip", "from_sizes", "full", "gather", "gather_nd",
-    "gelu", "generate", "hard_sigmoid", "hard_swish", "host", "iota", "is_known", "leaky_relu",
-    "log_of_sum", "log_softmax", "log_sum_exp", "loop", "matmul", "maximum", "mean", "minimum",
-    "move_axis", "narrow", "normalize", "pad", "pad_from_border", "pool", "quantize", "read_extent",
-    "reduce", "relu", "resample", "rescale", "reshape", "saturate", "scan", "scatter",
-    "scatter_along", "scatter_nd", "sign", "sizes_of", "slice_axis", "sliding_window", "softmax",
-    "softplus", "split", "squeeze", "stack", "strided_slice", "table", "take", "take_along", "tile",
-    "transpose", "unary", "unrolled_loop", "unstack", "variable", "where", "widened",
-    "window_counts", "with_axis",
+    "device_loop", "elu", "equal", "example", "expand_dims", "flip", "from_sizes", "full", "gather",
+    "gather_nd", "gelu", "generate", "hard_sigmoid", "hard_swish", "host", "iota", "is_known",
+    "leaky_relu", "log_of_sum", "log_softmax", "log_sum_exp", "loop", "matmul", "maximum", "mean",
+    "minimum", "move_axis", "narrow", "normalize", "pad", "pad_from_border", "pool", "quantize",
+    "read_extent", "reduce", "relu", "resample", "rescale", "reshape", "saturate", "scan",
+    "scatter", "scatter_along", "scatter_nd", "sign", "sizes_of", "slice_axis", "sliding_slice",
+    "sliding_window", "softmax", "softplus", "split", "squeeze", "stack", "strided_slice", "table",
+    "take", "take_along", "tile", "transpose", "unary", "unrolled_loop", "unstack", "variable",
+    "where", "widened", "window_counts", "with_axis",
 ]  # fmt: skip

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 
 from edgefuse import expr as E
 from edgefuse.dtypes import BOOL, F32, I32, I64
+from edgefuse.errors import ModelError
 from edgefuse.expr import Dim, Expr
 from edgefuse.graph import Value, apply, as_value, emit
 from edgefuse.graph import primitives as P
-from edgefuse.operators.control import check, loop
 from edgefuse.operators.elementwise import cast, equal, full, iota, minimum, unary, where, widened
 from edgefuse.operators.indexing import gather, scatter, take
+from edgefuse.operators.loops import loop
 from edgefuse.operators.movement import reshape, unstack
 from edgefuse.operators.reduction import argsort, reduce, scan
 from edgefuse.operators.sizes import read_extent
@@ -25,13 +26,13 @@ from edgefuse.operators.sizes import read_extent
 _SCAN_BLOCK = 1024
 
 
-def true_positions(mask: Value) -> Value:
-    """The int32 row-major positions of the true elements of `mask`, as a vector."""
-    if E.as_expr(mask.size).hi > I32.highest:
-        check(as_value(mask.size) > I32.highest, "it selects among 2**31 elements or more")
-    flat = reshape(mask, [mask.size])
-    count = read_extent(reduce("add", cast(flat, I32), keepdims=False), flat.size)
-    return emit(P.Compact(), [flat], [count], I32)
+def true_positions(x: Value) -> Value:
+    """The int32 row-major positions of the elements of `x` that are not zero, as a vector."""
+    if not E.at_most(x.size, int(I32.highest)):
+        raise ModelError(f"cannot select among the elements of {x}: the limit is 2**31 - 1")
+    mask = reshape(cast(x, BOOL), [x.size])
+    count = read_extent(reduce("add", cast(mask, I32), keepdims=False), mask.size)
+    return emit(P.Compact(), [mask], [count], I32)
 
 
 def coordinates(positions: Value, shape: Sequence[Dim], axis: int) -> Value:

@@ -72,7 +72,7 @@ def _sizes(x: Value, low: int, high: int, readable: Callable[[], Value]) -> list
         return [int(n) for n in fold(x).ravel()]
     trace, parts = current_trace(), elements_of(x)
     if any(as_size(part) is None for part in parts):
-        if trace.loop_depth:
+        if not trace.can_read_sizes:
             raise NotInLoopError
         source, prefix = cast(readable(), I64), _next_key()
         keys = tuple(f"{prefix}.{n}" for n in range(len(parts)))

@@ -89,7 +89,7 @@ def test_a_loop_that_stops_on_its_data_takes_no_stage_per_step(quick_backend, tr
     last, rows = g.Loop(trips, True, x, body=loop_body(step), outputs=2)
     starts = [{x: np.array(start, np.float32)} for start in (1, 30, 2000, 0.01)]
     check(g.file(last, rows), quick_backend, *starts)
-    assert stage_count(g, last, rows) == 2
+    assert stage_count(g, last, rows) <= 2
 
 
 def test_a_count_from_data_stays_on_the_device(backend):

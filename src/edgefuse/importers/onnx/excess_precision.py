@@ -27,6 +27,8 @@ from edgefuse.importers.onnx.registry import Item
 _SHORT = F16, BF16
 _CONVERSIONS = frozenset({"Cast", "CastLike", "QuantizeLinear", "DequantizeLinear"})
 """Their own roundings are what the file asks for."""
+_COUNTING = frozenset({"NonZero", "Unique"})
+"""They have already counted their results from the rounded tensor."""
 
 
 class ExcessPrecision:
@@ -87,13 +89,17 @@ class ExcessPrecision:
 
 
 def _tensors(items: Sequence[Item]) -> tuple[Value, ...]:
-    lists = ([item] if isinstance(item, Value) else item or [] for item in items)
-    return tuple(x for tensors in lists for x in tensors)
+    return tuple(
+        x
+        for item in items
+        for x in (item if isinstance(item, list) else [item])
+        if isinstance(x, Value)
+    )
 
 
 def _asks_to_round(op_type: str, results: Sequence[Value]) -> bool:
     is_widening = op_type.startswith("Cast") and results[0].dtype not in _SHORT
-    return op_type in _CONVERSIONS and not is_widening
+    return op_type in _COUNTING or (op_type in _CONVERSIONS and not is_widening)
 
 
 def _is_widened_half(x: Value) -> bool:

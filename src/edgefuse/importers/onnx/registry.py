@@ -16,10 +16,13 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from edgefuse import expr as E
+from edgefuse import limits
+from edgefuse import operators as ops
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value
 from edgefuse.importers.onnx.messages import pb
-from edgefuse.importers.onnx.records import Declaration, qualified
+from edgefuse.importers.onnx.records import Graph, qualified
 
 NEWEST_OPSET = 29
 MICROSOFT = "com.microsoft"
@@ -27,8 +30,27 @@ MICROSOFT = "com.microsoft"
 Ints: TypeAlias = Sequence[int]
 Floats: TypeAlias = Sequence[float]
 Strings: TypeAlias = Sequence[str]
-Item: TypeAlias = "Value | list[Value] | None"
+Item: TypeAlias = "Value | list[Value] | Stacked | None"
 """What a name holds while a graph is traced: a tensor, a sequence, or an empty optional."""
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """A sequence whose length may be a symbol: the tensors `head`, then the rows of `rows`.
+
+    An operator that does not ask for one by its annotation gets a list, which fixes the length.
+    """
+
+    head: list[Value]
+    rows: Value
+
+    def unstacked(self) -> list[Value]:
+        if not E.at_most(self.rows.shape[0], limits.MAX_UNROLLED_STEPS):
+            raise ModelError(
+                f"a sequence of {int(self.rows.shape[0]):,} tensors is over the limit of "
+                f"{limits.MAX_UNROLLED_STEPS:,}"
+            )
+        return [*self.head, *ops.unstack(self.rows, 0)]
 
 
 @dataclass(frozen=True)
@@ -36,7 +58,7 @@ class Body:
     """A sub-graph, which may read the tensors around it."""
 
     run: Callable[[Sequence[Item]], list[Any]]
-    declared_outputs: Sequence[Declaration]
+    graph: Graph
 
     def __call__(self, *inputs: Item) -> list[Any]:
         return self.run(inputs)
@@ -61,7 +83,9 @@ _INPUT_KINDS: dict[str, tuple[type, ...]] = {
     "Value": (Value,),
     "Value | None": (Value, type(None)),
     "list[Value]": (list,),
-    "Item": (Value, list, type(None)),
+    "list[Value] | Stacked": (list, Stacked),
+    "Value | list[Value]": (Value, list),
+    "Item": (Value, list, Stacked, type(None)),
 }
 
 
@@ -112,6 +136,8 @@ class Operator:
             raise ModelError(f"it has {len(inputs)} inputs, and takes {len(parameters)}")
         arguments = [*inputs, *[None] * len(parameters)][: len(parameters)]
         for position, (parameter, x) in enumerate(zip(parameters, arguments, strict=True)):
+            if isinstance(x, Stacked) and Stacked not in _INPUT_KINDS[parameter.annotation]:
+                x = arguments[position] = x.unstacked()
             if not isinstance(x, _INPUT_KINDS[parameter.annotation]):
                 found = (
                     "missing" if x is None else "a sequence" if isinstance(x, list) else "a tensor"

@@ -145,7 +145,7 @@ class Tracer:
         result = {}
         for name, value in node.attributes.items():
             if isinstance(value, Graph):
-                result[name] = Body(partial(self._run_body, value, scope), value.declared_outputs)
+                result[name] = Body(partial(self._run_body, value, scope), value)
             elif not isinstance(value, Reference):
                 result[name] = value
             elif value.name in scope.attributes:

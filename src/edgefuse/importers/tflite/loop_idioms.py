@@ -1,10 +1,12 @@
 """How TensorFlow's converter spells loops, recognised so that they stay on the device.
 
-Both idioms come with every Keras recurrent layer that has no builtin, and with `tf.map_fn`.
+List updates and counters come with `tf.map_fn`, and with each Keras recurrent layer that has no
+builtin.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -13,6 +15,7 @@ import numpy as np
 from edgefuse.importers.tflite.parsing import Operation, Subgraph
 from edgefuse.importers.tflite.registry import known_operators
 from edgefuse.importers.tflite.tensors import Tensor
+from edgefuse.operators import Growth
 
 Operands = Sequence["Tensor | None"]
 
@@ -98,6 +101,24 @@ def counters(body: Subgraph) -> list[int]:
     """The positions of the loop's scalars that each step raises by one."""
     sources, pairs = _Sources(body), zip(body.inputs, body.outputs, strict=True)
     return [n for n, (x, y) in enumerate(pairs) if not x.shape and sources.predecessor(y) is x]
+
+
+def growing_tensors(body: Subgraph, condition: Subgraph) -> dict[int, Growth]:
+    """By position, the loop's tensors that nothing reads but a concatenation for the next step."""
+    graphs, sources, found = (body, condition), _Sources(body), {}
+    uses = Counter(x for graph in graphs for each in graph.operations for x in each.inputs)
+    uses.update([*body.outputs, *condition.outputs])
+    for n, (x, y, tested) in enumerate(
+        zip(body.inputs, body.outputs, condition.inputs, strict=False)
+    ):
+        join = sources.operations.get(y)
+        if join is None or join.operator != "CONCATENATION" or not x.is_quantized_like(y):
+            continue
+        layout = known_operators()[join.operator].options
+        is_end = x in (*join.inputs[:1], *join.inputs[-1:])
+        if layout and is_end and (uses[x], uses[y], uses[tested]) == (1, 1, 0):
+            found[n] = Growth(layout.of(join.table).axis, at_front=x is not join.inputs[0])
+    return found
 
 
 def upper_bounds(condition: Subgraph) -> list[tuple[int, Tensor]]:

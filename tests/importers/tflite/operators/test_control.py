@@ -134,6 +134,26 @@ def test_a_loop_whose_tensor_grows(backend):
     assert_equals_litert(g, backend, runs=with_counts(g, 2, 0, 1))
 
 
+def test_a_loop_that_slices_by_its_counter_and_appends(quick_backend):
+    g = GraphBuilder()
+    count, x = g.input(np.array(2, np.int32), name="count"), g.input(g.random((4200, 2)))
+
+    def step(sub, n, x, rows):
+        start = binary(sub, "ADD", n, sub.constant([0]), "int32", (1,))
+        bounds = [start, binary(sub, "ADD", start, sub.constant(1), "int32", (1,))]
+        row = sub.tensor("float32")
+        sub.add("STRIDED_SLICE", [x, *bounds, sub.constant([1])], row, options("StridedSlice"))
+        parts = [rows, binary(sub, "MUL", row, row)]
+        return [x, sub.add("CONCATENATION", parts, sub.tensor("float32"), options("Concatenation"))]
+
+    carried, signature = (
+        [x, g.input(g.random((1, 2)))],
+        [("float32", (4200, 2)), ("float32", (1, 2))],
+    )
+    g.output(counted_loop(g, count, carried, signature, step)[1])
+    assert_equals_litert(g, quick_backend, runs=with_counts(g, 2, 0, 4200))
+
+
 def branch(g, condition, x, shape, then, otherwise):
     graphs = [function(g, [("float32", shape)], build) for build in (then, otherwise)]
     table = options("If", then_subgraph_index=graphs[0], else_subgraph_index=graphs[1])

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from edgefuse import expr as E
 from edgefuse import limits
 from edgefuse import operators as ops
-from edgefuse.dtypes import BOOL, I32, I64
+from edgefuse.dtypes import BOOL, I64
 from edgefuse.errors import InputError, ModelError
 from edgefuse.expr import Dim
-from edgefuse.graph import Value, constant
-from edgefuse.importers.expectations import paired, shape_as, size_in
-from edgefuse.importers.onnx.registry import Body, Ints, Item, operator
+from edgefuse.graph import NotInLoopError, Value, constant, current_trace
+from edgefuse.importers.expectations import paired, shape_as
+from edgefuse.importers.onnx.accumulators import growing_sequences, growing_tensors
+from edgefuse.importers.onnx.records import Graph
+from edgefuse.importers.onnx.registry import Body, Ints, Item, Stacked, operator
 from edgefuse.importers.onnx.tensors import element_type
 from edgefuse.operators.control import Results
 
@@ -37,22 +40,15 @@ def _tensors(items: Sequence[Item]) -> list[Value]:
 
 
 def _flag(condition: Value) -> Value:
-    if condition.dtype is not BOOL or condition.size != 1:
+    is_flag = isinstance(condition, Value) and condition.dtype is BOOL
+    if not is_flag or not E.agree(condition.size, 1):
         raise ModelError(f"a condition must be one bool, not {condition}")
     return ops.reshape(condition, ())
 
 
 @operator("If")
 def branch(condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[Item, ...]:
-    taken = _flag(condition)
-    if not ops.is_known(taken):
-        try:
-            return tuple(
-                ops.cond(taken, lambda: _tensors(then_branch()), lambda: _tensors(else_branch()))
-            )
-        except _ContainerError:
-            pass
-    return tuple(then_branch() if ops.sizes_of(taken)[0] else else_branch())
+    return tuple(ops.cond(_flag(condition), then_branch, else_branch))
 
 
 @operator("Loop")
@@ -60,28 +56,56 @@ def loop(
     trips: Value | None, condition: Value | None, *first: Item, body: Body, outputs: int
 ) -> tuple[Item, ...]:
     def step(number: Value, carried: Sequence[Item]) -> tuple[Value, list[Any], list[Value]]:
-        going, *results = body(ops.cast(number, I64), constant(True), *carried)
-        if len(results) < len(first):
-            raise ModelError(f"its body gives {len(results)} of {len(first)} carried values")
+        results = body(ops.cast(number, I64), constant(True), *carried)
+        if len(results) <= len(first):
+            raise ModelError(f"its body gives {len(results)} of {1 + len(first)} values")
         # The standard ignores the body's condition when the node has none. ONNX Runtime does not,
         # and that is how ONNX Script writes a `break`.
-        return _flag(going), results[: len(first)], results[len(first) :]
+        return _flag(results[0]), results[1 : 1 + len(first)], results[1 + len(first) :]
 
+    first = tuple(x.unstacked() if isinstance(x, Stacked) else x for x in first)
     limit = None if trips is None else ops.reshape(ops.cast(trips, I64), ())
     going = constant(True) if condition is None else _flag(condition)
     try:
         try:
-            last, stacks = _tensor_loop(step, limit, going, _tensors(first), outputs > len(first))
-        except _ContainerError:
-            last, stacks = _container_loop(step, limit, going, first)
+            return _device_loop(step, limit, going, first, body.graph, outputs > len(first))
+        except (_ContainerError, NotInLoopError):
+            if not current_trace().can_read_sizes:
+                raise NotInLoopError from None
+        return _unrolled_loop(step, limit, going, first)
     except (ModelError, InputError):
         # A body that never runs need not fit its inputs, as when it takes a row of no detections.
-        rows = body.declared_outputs[1 + len(first) : 1 + outputs]
+        rows = body.graph.declared_outputs[1 + len(first) : 1 + outputs]
         runs = going if limit is None else going & (limit > 0)
         if not all(code for code, _ in rows) or ops.sizes_of(runs)[0]:
             raise
         return (*first, *(ops.full((0, *shape), 0, element_type(code)) for code, shape in rows))
-    return (*last, *stacks)
+
+
+def _device_loop(
+    step: _Step, limit: Value | None, going: Value, first: Sequence[Item], body: Graph, stacks: bool
+) -> tuple[Item, ...]:
+    """A sequence that only grows is left out of the loop, which stacks its new tensors."""
+    heads = {n: head for n in growing_sequences(body) for head in first[n : n + 1]}
+    sequences = {n: head for n, head in heads.items() if isinstance(head, list)}
+    tensors = [n for n in range(len(first)) if n not in sequences]
+    growing = {tensors.index(n): way for n, way in growing_tensors(body).items() if n in tensors}
+
+    def on_tensors(number: Value, carried: Sequence[Item]) -> tuple[Value, list[Any], list[Value]]:
+        items = dict(zip(tensors, carried, strict=True))
+        again, following, rows = step(number, [items.get(n, []) for n in range(len(first))])
+        return (
+            again,
+            [following[n] for n in tensors],
+            [*(following[n][0] for n in sequences), *rows],
+        )
+
+    start, stacks = _tensors([first[n] for n in tensors]), stacks or bool(sequences or growing)
+    last, rows = _tensor_loop(on_tensors, limit, going, start, growing, stacks)
+    results: dict[int, Item] = dict(zip(tensors, last, strict=True))
+    for (n, head), pieces in zip(sequences.items(), rows, strict=False):
+        results[n] = Stacked(head, pieces)
+    return *(results[n] for n in range(len(first))), *rows[len(sequences) :]
 
 
 def _always(flag: Value) -> bool:
@@ -89,12 +113,13 @@ def _always(flag: Value) -> bool:
 
 
 def _tensor_loop(
-    step: _Step, limit: Value | None, going: Value, first: list[Value], stacks: bool
+    step: _Step,
+    limit: Value | None,
+    going: Value,
+    first: list[Value],
+    growing: Mapping[int, ops.Growth],
+    stacks: bool,
 ) -> Results:
-    def counted(number: Value, carried: Sequence[Value]) -> Results:
-        _, following, rows = step(number, carried)
-        return _tensors(following), rows
-
     def never_stopping(number: Value, carried: Sequence[Value]) -> Results:
         again, following, rows = step(number, carried)
         if not _always(again):
@@ -102,45 +127,45 @@ def _tensor_loop(
         return _tensors(following), rows
 
     def within_limit(flag: Value, done: Value) -> Value:
-        return flag if limit is None else flag & (done < limit)
+        return flag if limit is None or count is not None else flag & (done < limit)
 
     def conditional(number: Value, carried: Sequence[Value]) -> Results:
-        again, following, _ = step(number, carried[2:])
-        done = ops.cast(number, I64) + 1
-        return [within_limit(again, done), done, *_tensors(following)], []
+        again, following, rows = step(number, carried[1:])
+        return [within_limit(again, ops.cast(number, I64) + 1), *_tensors(following)], rows
 
-    if limit is not None and _always(going) and ops.is_known(limit):
-        count = size_in(limit)
-        if count <= int(I32.highest):
-            try:
-                return ops.loop(never_stopping, first, count=count)
-            except _StopsEarlyError:
-                pass
-    none = constant(0, I64)
-    start = [within_limit(going, none), none, *first]
-    (_, done, *last), _ = ops.loop(conditional, start, conditional=True)
-    if not stacks:
-        return last, []
-    # The stacks need their length beforehand, so the first pass only counted the steps.
-    return ops.loop(counted, first, count=ops.sizes_of(done)[0])
+    # Stacks need their length beforehand, so for them it pays to read a limit from data.
+    count = _count(limit) if limit is not None and (stacks or ops.is_known(limit)) else None
+    if count is not None and _always(going):
+        with suppress(_StopsEarlyError):
+            return ops.device_loop(never_stopping, first, count=count, growing=growing)
+    start = [within_limit(going, constant(0, I64)), *first]
+    shifted = {n + 1: way for n, way in growing.items()}
+    last, rows = ops.device_loop(conditional, start, count=count, conditional=True, growing=shifted)
+    return last[1:], rows
 
 
-def _container_loop(
+def _count(limit: Value) -> Dim | None:
+    """Exporters give a loop that has no limit the largest int64."""
+    count = ops.read_extent(ops.clip(limit, 0, E.LARGEST_SYMBOL), E.LARGEST_SYMBOL)
+    return None if isinstance(count, int) and count >= E.LARGEST_SYMBOL else count
+
+
+def _unrolled_loop(
     step: _Step, limit: Value | None, going: Value, first: Sequence[Item]
-) -> Results:
+) -> tuple[Item, ...]:
     def conditional(number: Value, carried: Sequence[Item]) -> Results:
         again, following, rows = step(number, carried[1:])
         return [again, *following], rows
 
-    count = None if limit is None else ops.sizes_of(limit)[0]
+    count = None if limit is None else _count(limit)
     last, stacks = ops.unrolled_loop(conditional, [going, *first], count=count, conditional=True)
-    return last[1:], stacks
+    return *last[1:], *stacks
 
 
 def _scan(body: Body, first: Sequence[Value], sequences: Sequence[Value]) -> Results:
     """Runs `body` along the first axis of `sequences`."""
     count: Dim = sequences[0].shape[0]
-    if any(x.shape[0] != count for x in sequences):
+    if not all(E.agree(x.shape[0], count) for x in sequences):
         raise ModelError(f"the scanned inputs {list(sequences)} differ in length")
 
     def step(number: Value, state: Sequence[Value]) -> Results:

@@ -10,7 +10,7 @@ from edgefuse import operators as ops
 from edgefuse.dtypes import BOOL
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim
-from edgefuse.graph import Value, broadcast_shapes
+from edgefuse.graph import Value, broadcast_shapes, current_trace
 from edgefuse.importers.expectations import number_in, paired, positive, shape_as
 from edgefuse.importers.onnx.registry import Ints, Item, choose, one_of, operator
 
@@ -160,8 +160,20 @@ def slice_by_attributes(x: Value, *, starts: Ints, ends: Ints, axes: Ints | None
 def strided_slice(
     x: Value, starts: Value, ends: Value, axes: Value | None, steps: Value | None
 ) -> Value:
-    bounds = ops.bounds_of(starts), ops.bounds_of(ends)
-    return _slice(x, *bounds, sizes_or_none(axes), sizes_or_none(steps))
+    if current_trace().can_read_sizes:
+        bounds = ops.bounds_of(starts), ops.bounds_of(ends)
+        return _slice(x, *bounds, sizes_or_none(axes), sizes_or_none(steps))
+    firsts, lasts = (ops.unstack(ops.reshape(bound, [-1]), 0) for bound in (starts, ends))
+    chosen = distinct_axes(sizes_or_none(axes) or range(len(firsts)), x.ndim)
+    strides = sizes_or_none(steps) or [1] * len(firsts)
+    for axis, start, end, step in paired(
+        "its starts, ends, axes and steps", chosen, firsts, lasts, strides
+    ):
+        if E.same(step, 1) and not (ops.is_known(start) and ops.is_known(end)):
+            x = ops.sliding_slice(x, axis, start, end)
+        else:
+            x = _slice(x, ops.bounds_of(start), ops.bounds_of(end), [axis], [step])
+    return x
 
 
 def _pad(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from edgefuse import expr as E
 from edgefuse import operators as ops
-from edgefuse.dtypes import BOOL, F32, I32, I64, DType
+from edgefuse.dtypes import F32, I32, I64, DType
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value, apply, constant
 from edgefuse.importers.onnx.registry import one_of, operator
@@ -13,7 +13,7 @@ from edgefuse.operators import selection
 
 @operator("NonZero")
 def non_zero(x: Value) -> Value:
-    return selection.coordinates(selection.true_positions(ops.cast(x, BOOL)), x.shape or (1,), 0)
+    return selection.coordinates(selection.true_positions(x), x.shape or (1,), 0)
 
 
 @operator("Compress")
@@ -23,7 +23,7 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
     if axis is None:
         x, axis = ops.reshape(x, [x.size]), 0
     length = E.smaller(condition.shape[0], x.shape[ops.axis_of(axis, x.ndim)])
-    mask = ops.gather(ops.cast(condition, BOOL), [length], [], lambda at, _: at)
+    mask = ops.narrow(condition, 0, 0, length)
     return ops.take(x, selection.true_positions(mask), axis, negative="clamp")
 
 
@@ -61,7 +61,7 @@ def non_max_suppression(
     center_point_box: int = 0,
 ) -> Value:
     one_of("center_point_box", center_point_box, 0, 1)
-    if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
+    if scores.ndim != 3 or not E.shapes_agree(boxes.shape, (*scores.shape[::2], 4)):
         raise ModelError(f"boxes of shape {boxes.shape} do not fit scores of {scores.shape}")
 
     def number(x: Value | None, dtype: DType) -> Value:

@@ -63,7 +63,14 @@ def while_(node: Node, *first: Any) -> list[Any]:
     def body(steps: Value, carried: Sequence[Value]) -> tuple[list[Value], list[Value]]:
         return to_carry(node.tracer.call(step, arguments(steps, carried))), []
 
-    last, _ = ops.loop(body, to_carry(first), count=count, conditional=count is None)
+    growing = {
+        moving.index(n) + (count is None): growth
+        for n, growth in loop_idioms.growing_tensors(graph, node.tracer.subgraph(test)).items()
+        if n in moving
+    }
+    last, _ = ops.loop(
+        body, to_carry(first), count=count, conditional=count is None, growing=growing
+    )
     return arguments(count or 0, last)
 
 

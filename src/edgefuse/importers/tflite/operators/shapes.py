@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from edgefuse import expr as E
 from edgefuse import operators as ops
-from edgefuse.dtypes import BOOL, I32
+from edgefuse.dtypes import I32
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value, broadcast_shapes, constant
 from edgefuse.importers.expectations import exactly, shape_as
@@ -53,7 +53,7 @@ def range_(node: Node, start: Value, limit: Value, delta: Value) -> Value:
 
 @operator("WHERE")
 def where(node: Node, x: Value) -> Value:
-    return selection.coordinates(selection.true_positions(ops.cast(x, BOOL)), x.shape, 1)
+    return selection.coordinates(selection.true_positions(x), x.shape, 1)
 
 
 @operator("UNIQUE")

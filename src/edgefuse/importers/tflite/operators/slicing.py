@@ -9,7 +9,7 @@ from edgefuse import operators as ops
 from edgefuse.dtypes import I32
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim
-from edgefuse.graph import Value
+from edgefuse.graph import Value, current_trace
 from edgefuse.importers.expectations import paired, positive, size_in
 from edgefuse.importers.tflite.registry import Options, operator, stablehlo_options
 from edgefuse.importers.tflite.tracer import Node
@@ -67,11 +67,17 @@ def strided_slice(node: Node, x: Value, begin: Value, end: Value, strides: Value
             continue
         elif options.offset and not whole_stop:
             x = _by_length(x, axis, None if whole_start else start, size_in(stop), step)
+        elif step == 1 and not (whole_start or whole_stop) and _moves_in_a_loop(start, stop):
+            x = ops.sliding_slice(x, ops.axis_of(axis, x.ndim), start, stop)
         else:
             bounds = None if whole_start else size_in(start), None if whole_stop else size_in(stop)
             x = ops.slice_axis(x, axis, *bounds, step)
         axis += 1
     return x
+
+
+def _moves_in_a_loop(*bounds: Value) -> bool:
+    return not current_trace().can_read_sizes and not all(map(ops.is_known, bounds))
 
 
 def _by_length(x: Value, axis: int, start: Value | None, length: Dim, step: int) -> Value:
