@@ -39,16 +39,21 @@ def _readings(nodes: Sequence[Node], symbols: Symbols) -> list[list[Node]]:
     related = [group for group in related if len(group) > 1]
     known_after: dict[str, int] = {}
     ready_after: dict[Value, int] = {}
+    # All that follows may have the value of such a key built in, with no symbol to show it.
+    fixed = set(keys) - set(symbols.sources.values())
+    fixed |= {key_of[x] for guard in symbols.decisions for x in symbols_in(guard) if x in key_of}
     result: list[list[Node]] = []
+    earliest = 0
     for node in nodes:
         waits = [ready_after.get(x, 0) for x in node.inputs]
         waits += [known_after[key_of[x]] for x in set(_symbols(node)) if x in key_of]
-        number = max(waits, default=0)
+        number = max([earliest, *waits])
         ready_after.update(dict.fromkeys(node.outputs, number))
         if isinstance(node.op, P.Bind):
             result += [[] for _ in range(len(result), number + 1)]
             result[number].append(node)
             known_after.update(dict.fromkeys(node.op.keys, number + 1))
+            earliest = earliest if fixed.isdisjoint(node.op.keys) else number + 1
             _wait_together([group for group in related if known_after.keys() >= group], known_after)
     return result
 

@@ -54,6 +54,10 @@ def _probes(condition: Expr) -> dict[Expr, Array]:
     if len(rows) > _MOST_PROBES:
         chooser = random.Random(0)
         rows = list(zip(*(chooser.choices(c, k=_MOST_PROBES) for c in columns), strict=True))
+        # Chance alone would never make a sum of many counts 0 or 1.
+        nearest = [sorted(column, key=abs) for column in columns]
+        least = [column[0] for column in nearest]
+        rows += [(*least[:n], k, *least[n + 1 :]) for n, c in enumerate(nearest) for k in c[:3]]
     return dict(zip(names, np.array(rows, np.int64).T, strict=True))
 
 
