@@ -30,7 +30,8 @@ from edgefuse.expr.probing import Point, symbols_in
 from edgefuse.expr.size import Dim, Size
 
 LARGEST_SYMBOL = (1 << 31) - 1
-_MOST_PARTS = 300
+_MOST_PARTS = 2000
+_DEEPEST = 100
 
 
 def symbol(key: str) -> Expr:
@@ -425,6 +426,10 @@ def _parts(x: Expr) -> int:
     return 0 if x.is_const else parts[x]
 
 
+@remembered
 def _is_intricate(x: Expr) -> bool:
-    """Bounding the parts of an extent bounds the time and the stack of all that handles it."""
-    return _parts(x) > _MOST_PARTS
+    """These bounds on an extent bound the time and the stack of all that handles it."""
+    depths: dict[Expr, int] = {}
+    for node in postorder([x]):
+        depths[node] = 1 + max([depths[arg] for arg in node.args], default=0)
+    return depths[x] > _DEEPEST or _parts(x) > _MOST_PARTS

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim, Shape
@@ -39,7 +40,7 @@ def paired(what: str, *lists: Sequence[Any]) -> list[tuple[Any, ...]]:
 
 def positive(what: str, number: _Count) -> _Count:
     """`number`, which something is about to be divided by."""
-    if number < 1:
+    if not E.at_most(1, number):
         raise ModelError(f"{what} must be positive, not {number}")
     return number
 
@@ -55,6 +56,6 @@ def number_in(x: Value) -> Any:
 
 
 def _single(x: Value) -> Value:
-    if x.size != 1:
+    if not E.shapes_agree(x.shape, [1] * x.ndim):
         raise ModelError(f"{x} must hold one number")
     return x

@@ -8,7 +8,7 @@ import numpy as np
 
 from edgefuse import expr as E
 from edgefuse.dtypes import dtype_of
-from edgefuse.errors import Error, ModelError
+from edgefuse.errors import Error, ModelError, NeedsDataError
 from edgefuse.graph import Trace, Value, tracing
 from edgefuse.importers.model_file import TensorSpec
 from edgefuse.importers.onnx.messages import pb
@@ -92,11 +92,15 @@ def _traced_specs(
         sizes = enumerate((None,) if spec.shape is None else spec.shape)
         shape = [size if isinstance(size, int) else extent if axis else 1 for axis, size in sizes]
         feeds[spec.name] = Value(shape, dtype_of(spec.dtype))
-    ones = {
-        x: np.broadcast_to(np.ones((), x.dtype.numpy), E.hints(x.shape)) for x in feeds.values()
-    }
-    with tracing(Trace(examples=ones)) as trial:
-        results = trace(feeds)
+    try:
+        with tracing(Trace(E.Symbols(is_general=True))) as trial:
+            results = trace(feeds)
+    except NeedsDataError:
+        ones = {
+            x: np.broadcast_to(np.ones((), x.dtype.numpy), E.hints(x.shape)) for x in feeds.values()
+        }
+        with tracing(Trace(examples=ones)) as trial:
+            results = trace(feeds)
     exact = all(map(_is_static, inputs)) and not trial.effects
     return [
         TensorSpec(name, y.dtype.numpy, E.hints(y.shape) if exact else (None,) * y.ndim)

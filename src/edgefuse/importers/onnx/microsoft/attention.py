@@ -34,9 +34,9 @@ def _allowed(mask: Value, batch: Dim, keys: Dim) -> Value:
     """A mask is each entry's end, its end and start, or a flag for each key or each pair."""
     if mask.ndim in (2, 3):
         return ops.expand_dims(mask > 0, range(1, 5 - mask.ndim))
-    if mask.shape not in ((batch,), (2 * batch,)):
+    if not any(E.shapes_agree(mask.shape, [n * batch]) for n in (1, 2)):
         raise ModelError(f"a mask of shape {mask.shape} is not supported")
-    ends, *starts = ops.unstack(ops.reshape(mask, (-1, batch)), 0)
+    ends, *starts = ops.unstack(ops.reshape(mask, (1 if E.same(mask.size, batch) else 2, batch)), 0)
     allowed = key_numbers(keys) < per_entry(ends)
     return allowed & (key_numbers(keys) >= per_entry(starts[0])) if starts else allowed
 
@@ -86,7 +86,7 @@ def _self_attention(
     if past is not None:
         k, v = map(extended, exactly(2, ops.unstack(past, 0), "halves of a past"), (k, v))
     y = _masked(q, k, v, mask, bias, **options)[0]
-    return (y, ops.stack([k, v], 0)) if k.shape == v.shape else (y,)
+    return (y, ops.stack([k, v], 0)) if E.same_shape(k.shape, v.shape) else (y,)
 
 
 @operator("Attention", domain=MICROSOFT, attributes_of=(_self_attention, _masked))
@@ -171,10 +171,10 @@ def _in_buffer(buffer: Value, new: Value, start: Dim, beams: Value | None) -> tu
     In a beam search, `beams (batch, width, length)` says which beam holds each row of the past.
     """
     end = start + new.shape[2]
-    if start < 0 or end > buffer.shape[2]:
+    if not (E.at_most(0, start) and E.at_most(end, buffer.shape[2])):
         raise ModelError(f"a past of {start} and {new.shape[2]} new tokens do not fit {buffer}")
-    past = ops.slice_axis(buffer, 2, 0, start)
-    updated = ops.concat([past, new, ops.slice_axis(buffer, 2, end, None)], 2)
+    past = ops.narrow(buffer, 2, 0, start)
+    updated = ops.concat([past, new, ops.narrow(buffer, 2, end, buffer.shape[2] - end)], 2)
     if beams is not None:
         batch, width, _ = shape_as(beams, "batch beams length")
         sources = ops.checked_index(ops.slice_axis(beams, 2, 0, start), width, "error")
@@ -229,13 +229,13 @@ def group_query_attention(
     total, queries, wide = size_in(total_length), q.shape[2], q.dtype.wide
     keys = total if past_key is None else E.larger(total, past_key.shape[2])
     ends = per_entry(last_keys) + 1
-    start = ends * 0 if total == queries else ends - queries  # A first prompt may be padded.
+    start = (ends - queries) * E.choose(total, "eq", queries, 0, 1)  # A first prompt may be padded.
     ops.check((start < 0) | (ends > keys), "a length in seqlens_k is out of range")
     if do_rotary:
         if cos is None or sin is None:
             raise ModelError("do_rotary needs cos_cache and sin_cache")
         if positions is None:
-            positions = ops.reshape(start, (-1, 1)) + ops.iota([queries], 0, I32)
+            positions = ops.reshape(start, (start.size, 1)) + ops.iota([queries], 0, I32)
         angles = [ops.take(table, positions, 0, negative="error") for table in (cos, sin)]
         q, k = (rotated(x, angles[0], angles[1], rotary_interleaved) for x in (q, k))
     k, v = _written(past_key, k, start, keys), _written(past_value, v, start, keys)
@@ -271,7 +271,9 @@ def rotary(
     one_of("scale", scale, 1)
     tokens, width = shape_as(x, "batch ... tokens width")[-2:]
     pairs = positive("the number of angles", shape_as(cos, "positions pairs")[-1])
-    if positions.size == 1:  # Only the first token's.
+    each = (x.shape[0], tokens)
+    has_each = not E.same(positions.size, 1) and E.shapes_agree(positions.shape, each)
+    if not has_each and E.agree(positions.size, 1):  # Only the first token's.
         positions = ops.reshape(positions, (1, 1)) + ops.iota([tokens], 0, positions.dtype)
     return rotary_embedding(
         *(x, cos, sin, positions),

@@ -48,10 +48,11 @@ def matmul_n_bits(
     one_of("weight_prepacked", weight_prepacked, 0)
     if groups is not None:
         raise ModelError("the input g_idx is not supported")
-    if b.dtype is not U8 or not a.ndim or a.shape[-1] != K or block_size <= 0 or block_size % 8:
+    fits = b.dtype is U8 and E.shapes_agree(a.shape[-1:], [K])
+    if not fits or block_size <= 0 or block_size % 8:
         raise ModelError(f"cannot multiply {a} by {b}, with K = {K} in blocks of {block_size}")
     x, shape = ops.widened(a), (*a.shape[:-1], N)
-    if a.size == 0 or b.size == 0:
+    if E.is_empty((*a.shape, *b.shape)):
         return ops.cast(with_bias(ops.full(shape, 0, x.dtype), bias), a.dtype)
     rows, blocks, fields = a.size // K, E.ceil_div(K, block_size), 8 // bits
     if zeros is None:

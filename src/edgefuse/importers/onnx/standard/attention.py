@@ -6,11 +6,12 @@ import functools
 import math
 from collections.abc import Sequence
 
+from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.dtypes import BOOL, I32, DType
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim
-from edgefuse.graph import Value
+from edgefuse.graph import Value, as_value
 from edgefuse.importers.expectations import positive, shape_as
 from edgefuse.importers.onnx.registry import one_of, operator
 
@@ -58,7 +59,7 @@ def penalty(allowed: Value, dtype: DType, amount: float = -math.inf) -> Value:
 def _shared(x: Value, heads: Dim) -> Value:
     """Keys or values, with each head repeated for the query heads that share it."""
     batch, own, *rest = x.shape
-    if own == 0 or heads % own != 0:
+    if not (E.at_most(1, own) and E.agree(heads % own, 0)):
         raise ModelError(f"{heads} query heads cannot share {own} key heads")
     copies = ops.broadcast_to(ops.expand_dims(x, [2]), (batch, own, heads // own, *rest))
     return ops.reshape(copies, (batch, heads, *rest))
@@ -70,11 +71,14 @@ def attend(
     """The result, and the scores at each stage: scaled, capped, biased, and as probabilities."""
     q, k, v = map(ops.widened, (q, k, v))
     k, v = _shared(k, q.shape[1]), _shared(v, q.shape[1])
-    scale = scale or float(positive("the size of a head", q.shape[3])) ** -0.5
-    scaled = ops.matmul(q, ops.transpose(k, (0, 1, 3, 2))) * scale
+    size = positive("the size of a head", q.shape[3])
+    default = (
+        size**-0.5 if isinstance(size, int) else 1 / ops.unary("sqrt", as_value(size, q.dtype))
+    )
+    scaled = ops.matmul(q, ops.transpose(k, (0, 1, 3, 2))) * (scale or default)
     capped = ops.unary("tanh", scaled / softcap) * softcap if softcap > 0 else scaled
     biased = capped + functools.reduce(Value.__add__, biases) if biases else capped
-    if biased.shape != scaled.shape:
+    if not E.shapes_agree(biased.shape, scaled.shape):
         raise ModelError(f"the masks {list(biases)} do not fit scores of shape {scaled.shape}")
     probabilities = ops.softmax(biased)
     return ops.matmul(probabilities, v), [scaled, capped, biased, probabilities]
@@ -164,7 +168,7 @@ def rotary_embedding(
     pairs = (rotary_embedding_dim or heads.shape[3]) // 2
     if positions is not None:
         cos, sin = (ops.take(table, positions, 0, negative="error") for table in (cos, sin))
-    if shape_as(cos, "... pairs")[-1] < pairs:
+    if not E.at_most(pairs, shape_as(cos, "... pairs")[-1]):
         raise ModelError(f"angles of shape {cos.shape} are too few for {pairs} pairs of features")
     cos, sin = (ops.slice_axis(table, -1, 0, pairs) for table in (cos, sin))
     y = rotated(heads, cos, sin, interleaved)

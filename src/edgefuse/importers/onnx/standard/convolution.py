@@ -60,7 +60,7 @@ def convolve(
 
 
 def check_kernel(w: Value, kernel_shape: Ints) -> None:
-    if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
+    if kernel_shape and not E.shapes_agree(kernel_shape, w.shape[2:]):
         raise ModelError(f"kernel_shape {kernel_shape} does not fit filters of shape {w.shape}")
 
 
@@ -111,7 +111,7 @@ def conv_transpose(
         whole = (size - 1) * strides[axis] + span + extra[axis]
         if output_shape or auto_pad.startswith("SAME"):
             extents.append(output_shape[axis - rank] if output_shape else size * strides[axis])
-            total = max(whole - extents[-1], 0) if output_shape else whole - extents[-1]
+            total = E.larger(whole - extents[-1], 0) if output_shape else whole - extents[-1]
             before.append(total // 2 if auto_pad == "SAME_UPPER" else total - total // 2)
         else:
             extents.append(whole - pads[axis] - pads[rank + axis])
@@ -153,7 +153,7 @@ def columns_to_image(
         E.volume(window.size),
         len(extents),
     )
-    if rows % taps != 0 or count != E.volume(blocks):
+    if not (E.agree(rows % taps, 0) and E.agree(count, E.volume(blocks))):
         raise ModelError(f"{blocks} blocks of {window.size} do not fit columns of shape {x.shape}")
 
     def starts(at: Sequence[Expr]) -> list[Expr]:

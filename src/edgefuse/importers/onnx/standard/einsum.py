@@ -11,7 +11,7 @@ from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim
-from edgefuse.graph import Value, broadcast_shapes
+from edgefuse.graph import Value, broadcast_shapes, stretch
 from edgefuse.importers.onnx.registry import operator
 
 
@@ -41,11 +41,13 @@ def _labels(text: str, ellipsis: int) -> list[str]:
 
 def _diagonal(x: Value, labels: list[str], sizes: dict[str, Dim]) -> _Term:
     """`x` with one axis for each label, less those along which it only broadcasts."""
-    distinct = [n for n in dict.fromkeys(labels) if x.shape[labels.index(n)] == sizes[n]]
+    x = stretch(x, tuple(sizes[label] for label in labels))
+    own = {label: x.shape[labels.index(label)] for label in labels}
+    distinct = [n for n, size in own.items() if E.same(sizes[n], 1) or not E.same(size, 1)]
     shape = [sizes[label] for label in distinct]
     if len(set(labels)) == len(labels):
         return _Term(ops.reshape(x, shape), distinct)
-    if any(size != x.shape[labels.index(n)] for n, size in zip(labels, x.shape, strict=True)):
+    if not E.shapes_agree(x.shape, [own[label] for label in labels]):
         raise ModelError(f"a tensor of shape {x.shape} has no such diagonal")
     places = [distinct.index(label) if label in distinct else None for label in labels]
     picked = ops.gather(

@@ -82,10 +82,11 @@ def tensor_scatter(
     one_of("mode", mode, "linear", "circular")
     axis = ops.axis_of(axis, cache.ndim)
     room, length = cache.shape[axis], update.shape[ops.axis_of(axis, update.ndim)]
-    if not axis or length > room or update.shape != ops.with_axis(cache.shape, axis, length):
+    fits = E.shapes_agree(update.shape, ops.with_axis(cache.shape, axis, length))
+    if not (axis and fits and E.at_most(length, room)):
         raise ModelError(f"cannot write {update} into {cache} along axis {axis}")
     if starts is None:
-        return ops.concat([update, ops.slice_axis(cache, axis, length, None)], axis)
+        return ops.concat([update, ops.narrow(cache, axis, length, room - length)], axis)
     if mode == "linear":
         ops.check((starts < 0) | (starts > room - length), "the update does not fit the cache")
     return ops.scatter(

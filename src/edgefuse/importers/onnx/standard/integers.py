@@ -15,7 +15,7 @@ from edgefuse import operators as ops
 from edgefuse.dtypes import BOOL, F32, I16, I32, I64, U8
 from edgefuse.errors import ModelError
 from edgefuse.expr import Expr
-from edgefuse.graph import Value, apply, broadcast_shapes
+from edgefuse.graph import Value, apply, as_value, broadcast_shapes
 from edgefuse.importers.onnx.standard.convolution import convolve, padding_of
 
 
@@ -81,7 +81,7 @@ def quantized(x: Value, scale: Value | None, zero: Value | None, axis: int = 0) 
     if not x.dtype.is_integer or zero.dtype is not x.dtype:
         raise ModelError(f"{x.dtype} with a zero point of {zero.dtype} is not a quantized tensor")
     scale, zero = along(scale, x, axis), along(zero, x, axis)
-    if broadcast_shapes(x.shape, scale.shape, zero.shape) != x.shape:
+    if not E.shapes_agree(broadcast_shapes(x.shape, scale.shape, zero.shape), x.shape):
         raise ModelError(f"a scale {scale.shape} or zero point {zero.shape} does not fit {x.shape}")
     return Quantized(x, scale, zero)
 
@@ -166,10 +166,16 @@ def add(a: Quantized, b: Quantized, result: Grid) -> Value:
     _whole_tensors(a, b)
     # ONNX Runtime adds a broadcast operand first, and the order of the roundings decides ties.
     shape = broadcast_shapes(a.values.shape, b.values.shape)
-    pairs = zip(reversed(shape), (*reversed(a.values.shape), *[1] * len(shape)), strict=False)
-    if next((own == 1 for size, own in pairs if size != 1), True):
-        a, b = b, a
+    swaps: E.Dim = 1
+    for size, own in zip(shape, (1,) * (len(shape) - a.values.ndim) + a.values.shape, strict=True):
+        is_broadcast = 0 if E.same(own, size) else E.choose(own, "eq", 1, 1, 0)
+        swaps = E.choose(size, "eq", 1, swaps, is_broadcast)
+    if isinstance(swaps, int):
+        return _sum(b, a, result) if swaps else _sum(a, b, result)
+    return ops.where(as_value(swaps) > 0, _sum(b, a, result), _sum(a, b, result))
 
+
+def _sum(a: Quantized, b: Quantized, result: Grid) -> Value:
     def total(x: Expr, y: Expr, p: Expr, q: Expr, x_zero: Expr, y_zero: Expr, zero: Expr) -> Expr:
         offset = zero.cast(F32) - E.fma(p, x_zero.cast(F32), q * y_zero.cast(F32))
         return E.unary("rint", E.fma(x.cast(F32), p, E.fma(y.cast(F32), q, offset)))

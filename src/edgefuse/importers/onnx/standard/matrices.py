@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.dtypes import F32, I32
 from edgefuse.errors import ModelError
@@ -51,7 +52,7 @@ def gemm(
 def determinant(x: Value) -> Value:
     """By Gaussian elimination. Each step swaps in the row with the largest pivot."""
     *batch, order, columns = shape_as(x, "... rows columns")
-    if order != columns:
+    if not E.agree(order, columns):
         raise ModelError(f"matrices of shape {x.shape} are not square")
     rows = ops.iota(x.shape, -2, I32)
 

@@ -15,7 +15,7 @@ def scaled(y: Value, scale: Value, bias: Value | None) -> Value:
     """`y * scale + bias` in the type and shape of `y`."""
     result = y * ops.cast(scale, y.dtype)
     result = result if bias is None else result + ops.cast(bias, y.dtype)
-    if result.shape != y.shape:
+    if not E.shapes_agree(result.shape, y.shape):
         raise ModelError(f"a scale or bias of {scale.shape} does not fit shape {y.shape}")
     return result
 

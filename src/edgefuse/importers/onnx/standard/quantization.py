@@ -22,8 +22,8 @@ def spread(parameter: Value, x: Value, axis: int, block_size: int) -> Value:
     if parameter.size == 1 or (parameter.ndim == 1 and not block_size):
         return integers.along(parameter, x, axis)
     axis = ops.axis_of(axis, x.ndim)
-    if block_size <= 0 or parameter.shape != ops.with_axis(
-        x.shape, axis, E.ceil_div(x.shape[axis], block_size)
+    if block_size <= 0 or not E.shapes_agree(
+        parameter.shape, ops.with_axis(x.shape, axis, E.ceil_div(x.shape[axis], block_size))
     ):
         raise ModelError(f"{parameter} does not fit blocks of {block_size} of shape {x.shape}")
     return ops.gather(

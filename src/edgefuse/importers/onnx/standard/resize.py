@@ -201,8 +201,9 @@ class _Filter:
     exclude_outside: bool
 
     def resample(self, x: Value, position: int, axis: _Axis, line: _Line) -> Value:
-        stretched = self.antialias and not E.same(axis.up, axis.down) and axis.up < axis.down
-        radius = int(E.ceil_div(self.radius * axis.down, axis.up)) if stretched else self.radius
+        down = E.larger(axis.down, axis.up) if self.antialias else axis.up
+        stretched = not E.same(down, axis.up)
+        radius = E.ceil_div(self.radius * down, axis.up) if stretched else self.radius
         dtype, shape = x.dtype, (axis.after, 2 * radius)
 
         def place(n: Expr, tap: Expr) -> Expr:
@@ -211,7 +212,7 @@ class _Filter:
         def weigh(n: Expr, tap: Expr) -> Expr:
             past = (line.numerator(n) % line.denominator).cast(dtype) / line.denominator
             distance = (tap + 1 - radius).cast(dtype) - past
-            result = self.weight(distance * axis.up / axis.down if stretched else distance)
+            result = self.weight(distance * axis.up / down if stretched else distance)
             inside = (place(n, tap) >= 0) & (place(n, tap) < axis.before)
             return E.select(inside, result, 0) if self.exclude_outside else result
 
@@ -220,7 +221,7 @@ class _Filter:
         if stretched or self.exclude_outside:
             total = ops.reduce("add", weights, [1])
             weights = weights / ops.where(ops.equal(total, 0), 1, total)
-        if 2 * radius <= _MOST_UNROLLED_TAPS:
+        if isinstance(radius, int) and 2 * radius <= _MOST_UNROLLED_TAPS:
             return ops.resample(x, position, ops.unstack(places, 1), ops.unstack(weights, 1))
         taps = ops.take(x, places, position, negative="clamp")
         weights = ops.reshape(weights, (*shape, *[1] * (x.ndim - 1 - position)))

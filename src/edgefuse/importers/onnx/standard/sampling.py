@@ -73,12 +73,10 @@ def _sample(image: Value, leading: Sequence[Value], taps: Sequence[Sequence[_Tap
 
 def _reflected(position: Value, extent: Dim, align_corners: int) -> Value:
     low, span = (0.0, extent - 1) if align_corners else (-0.5, extent)
-    if span == 0:
-        return position * 0
 
     def fold(a: Expr, width: Expr) -> Expr:
         within = E.binary("rem", abs(a - low), width * 2)
-        return E.minimum(within, width * 2 - within) + low
+        return E.select(width.eq(0), a * 0, E.minimum(within, width * 2 - within) + low)
 
     return apply(fold, position, span)
 
@@ -96,7 +94,7 @@ def affine_grid(theta: Value, size: Value, *, align_corners: int = 0) -> Value:
     sizes = ops.sizes_of(size)
     extents = sizes[2:]
     rank = len(extents)
-    if rank not in (2, 3) or theta.shape != (sizes[0], rank, rank + 1):
+    if rank not in (2, 3) or not E.shapes_agree(theta.shape, (sizes[0], rank, rank + 1)):
         raise ModelError(f"the matrices {theta} do not fit an image of shape {tuple(sizes)}")
     matrices = ops.expand_dims(ops.widened(theta), range(1, rank + 1))
     *columns, grid = ops.unstack(matrices, -1)
@@ -121,7 +119,8 @@ def grid_sample(
 ) -> Value:
     interpolate = choose("mode", mode, _INTERPOLATIONS)
     one_of("padding_mode", padding_mode, "zeros", "border", "reflection")
-    if grid.ndim != x.ndim or (grid.shape[0], grid.shape[-1]) != (x.shape[0], x.ndim - 2):
+    ends = (*grid.shape[:1], *grid.shape[-1:])
+    if grid.ndim != x.ndim or not E.shapes_agree(ends, (*x.shape[:1], x.ndim - 2)):
         raise ModelError(f"a grid of shape {grid.shape} does not fit an input of {x.shape}")
 
     def padded(position: Value, extent: Dim) -> Value:
@@ -191,7 +190,7 @@ def deformable_convolution(
 
 def _regions(x: Value, rois: Value, numbers: int) -> list[Value]:
     """Each number of a region, shaped for `(regions, rows, columns, two axes of samples, 1)`."""
-    if x.ndim != 4 or rois.ndim != 2 or rois.shape[1] != numbers:
+    if x.ndim != 4 or rois.ndim != 2 or not E.agree(rois.shape[1], numbers):
         raise ModelError(f"regions of shape {rois.shape} do not fit an input of {x.shape}")
     return [ops.expand_dims(part, range(1, 6)) for part in ops.unstack(ops.widened(rois), 1)]
 

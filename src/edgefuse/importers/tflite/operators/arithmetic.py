@@ -182,7 +182,7 @@ def minimum(node: Node, a: Value, b: Value) -> Value:
 
 @operator("ADD_N", types="float32 int32")
 def add_n(node: Node, first: Value, *others: Value) -> Value:
-    if any(x.shape != first.shape for x in others):
+    if not all(E.shapes_agree(x.shape, first.shape) for x in others):
         raise ModelError("its inputs have different shapes")
     return sum(others, first)
 

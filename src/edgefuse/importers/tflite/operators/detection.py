@@ -112,9 +112,9 @@ def detection_post_process(
 ) -> tuple[Value, ...]:
     count, columns = shape_as(anchors, "boxes 4")[0], int(shape_as(scores, "1 boxes classes")[-1])
     if (
-        anchors.shape != (count, 4)
-        or scores.shape != (1, count, columns)
-        or encodings.shape[:-1] != (1, count)
+        not E.shapes_agree(anchors.shape, (count, 4))
+        or not E.shapes_agree(scores.shape, (1, count, columns))
+        or not E.shapes_agree(encodings.shape[:-1], (1, count))
         or encodings.shape[-1] < 4  # Key points may follow the four numbers of a box.
     ):
         raise ModelError(f"encodings {encodings}, scores {scores} and anchors {anchors} do not fit")
@@ -143,7 +143,7 @@ def soft_suppression(
     node: Node, boxes: Value, scores: Value, limit: Value, *thresholds: Value
 ) -> tuple[Value, Value, Value]:
     """The positions chosen and their scores, both padded with zeros to `limit`, and their count."""
-    if scores.ndim != 1 or boxes.shape != (scores.shape[0], 4):
+    if scores.ndim != 1 or not E.shapes_agree(boxes.shape, (scores.shape[0], 4)):
         raise ModelError(f"boxes {boxes} and scores {scores} do not fit")
     overlap, least, sigma = (ops.reshape(x, ()) for x in exactly(3, thresholds, "thresholds"))
     ops.check(sigma < 0, "sigma must not be negative")

@@ -75,7 +75,7 @@ def embedding_lookup_sparse(
 @operator("HASHTABLE_LOOKUP")
 def hashtable_lookup(node: Node, wanted: Value, keys: Value, table: Value) -> tuple[Value, Value]:
     (count,) = shape_as(keys, "keys")
-    if shape_as(table, "rows ...")[0] != count:
+    if not E.agree(shape_as(table, "rows ...")[0], count):
         raise ModelError(f"it has {count} keys for {table.shape[0]} rows")
     # The keys are sorted, so this is a binary search: each step settles one bit of the place.
     place = ops.full(wanted.shape, 0, I32)

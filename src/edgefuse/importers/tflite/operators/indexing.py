@@ -64,7 +64,7 @@ def top_k(node: Node, x: Value, k: Value) -> tuple[Value, Value]:
 @operator("REVERSE_SEQUENCE", Options("ReverseSequenceOptions", 87, "seq_dim:i32 batch_dim:i32"))
 def reverse_sequence(node: Node, x: Value, lengths: Value) -> Value:
     time, batch = (ops.axis_of(n, x.ndim) for n in (node.options.seq_dim, node.options.batch_dim))
-    if time == batch or lengths.shape != (x.shape[batch],):
+    if time == batch or not E.shapes_agree(lengths.shape, [x.shape[batch]]):
         raise ModelError(f"lengths {lengths} along axis {batch} do not fit shape {x.shape}")
     ops.check(lengths > x.shape[time], "a sequence is longer than its axis")
 
@@ -107,7 +107,7 @@ def bucketize(node: Node, x: Value) -> Value:
 
 def reduce_segments(kind: P.ReduceKind, x: Value, segments: Value, count: Dim) -> Value:
     """Reduces the parts of `x` into `count` segments, and drops those with a negative one."""
-    if x.shape[: segments.ndim] != segments.shape:
+    if not E.shapes_agree(x.shape[: segments.ndim], segments.shape):
         raise ModelError(f"segments of shape {segments.shape} do not fit shape {x.shape}")
     ops.check(segments >= count, "a segment's number is past the last segment")
     # LiteRT leaves the extreme finite float in an empty segment, where a reduction has infinity.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.dtypes import F32
 from edgefuse.errors import ModelError
@@ -42,7 +43,7 @@ def pack(node: Node, *parts: Value) -> Value:
 @operator("UNPACK", Options("UnpackOptions", 64, "num:i32 axis:i32"))
 def unpack(node: Node, x: Value) -> list[Value]:
     axis, count = ops.axis_of(node.options.axis, x.ndim), len(node.operation.outputs)
-    if x.shape[axis] != count:
+    if not E.agree(x.shape[axis], count):
         raise ModelError(f"axis {axis} of shape {x.shape} does not make {count} outputs")
     return ops.unstack(x, axis)
 

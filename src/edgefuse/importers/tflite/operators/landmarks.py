@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.dtypes import F32, I32
 from edgefuse.errors import ModelError
@@ -26,14 +27,14 @@ def _crop_size(node: Node) -> tuple[int, int]:
 
 def _coordinates(points: Value, counts: tuple[int, ...]) -> list[Value]:
     """One vector for each coordinate of `points (1, N, count)`."""
-    if points.ndim != 3 or points.shape[0] != 1 or points.shape[2] not in counts:
+    if points.ndim != 3 or not E.agree(points.shape[0], 1) or points.shape[2] not in counts:
         wanted = " or ".join(f"(1, N, {count})" for count in counts)
         raise ModelError(f"its landmarks {points} must have the shape {wanted}")
     return ops.unstack(ops.squeeze(points, [0]), 1)
 
 
 def _mapped(matrix: Value, x: Value, y: Value) -> list[Value]:
-    if matrix.size != 16:
+    if not E.agree(matrix.size, 16):
         raise ModelError(f"its matrix {matrix} must be 4 by 4")
     entries = ops.unstack(ops.reshape(matrix, (16,)), 0)
     return [entries[row] * x + entries[row + 1] * y + entries[row + 3] for row in (0, 4)]
@@ -82,7 +83,7 @@ def transform_landmarks(node: Node, points: Value, matrix: Value) -> Value:
 @operator("TransformTensorBilinear", types=FLOAT, note=_NOTE)
 def crop(node: Node, image: Value, matrix: Value) -> Value:
     """Samples at the centres of the crop's pixels. Past the image's outer centres it is zero."""
-    if image.ndim != 4 or image.shape[0] != 1:
+    if image.ndim != 4 or not E.agree(image.shape[0], 1):
         raise ModelError(f"its image {image} must have the shape (1, H, W, C)")
     width, height = _crop_size(node)
     centres = (ops.iota((1, height, width, 1), axis, F32) + 0.5 for axis in (2, 1))

@@ -69,7 +69,7 @@ def max_pool_with_argmax(node: Node, x: Value) -> tuple[Value, Value]:
 @operator("MaxUnpooling2D", types=FLOAT, note="MediaPipe; the stride must equal the window")
 def max_unpool(node: Node, x: Value, taps: Value) -> Value:
     _, stride_w, stride_h, width, height = _fields(node, 5)
-    if (stride_h, stride_w) != (height, width) or taps.shape != x.shape:
+    if (stride_h, stride_w) != (height, width) or not E.shapes_agree(taps.shape, x.shape):
         raise ModelError("its stride must equal its window, and its two inputs' shapes must agree")
     batch, rows, columns, channels = shape_as(x, "N H W C")
     shape = (batch, rows, height, columns, width, channels)

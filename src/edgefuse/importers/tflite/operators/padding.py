@@ -53,7 +53,7 @@ def dilated(x: Value, steps: Sequence[Dim], fill: Value) -> Value:
     if len(steps) != x.ndim or min(steps, default=1) < 1:
         raise ModelError(f"cannot spread shape {x.shape} by {tuple(steps)}")
     for axis, step in enumerate(steps):
-        if step > 1 and x.shape[axis]:
+        if step > 1 and not E.same(x.shape[axis], 0):
             gaps = [(0, step - 1 if n == axis + 1 else 0) for n in range(x.ndim + 1)]
             spread = padded(ops.expand_dims(x, [axis + 1]), gaps, fill)
             joined = ops.reshape(spread, ops.with_axis(x.shape, axis, x.shape[axis] * step))
