@@ -19,7 +19,7 @@ Point = Mapping[Expr, int]
 """A value for each symbol."""
 
 _PROBES = (0, 1, 2, 3, 4, 5, 7, 12, 31, 64, 97, 250, 1024, 4099, 100_003)
-_LARGEST_PROBE = 1 << 24
+_LARGEST_PROBE = 1 << 22
 _MOST_PROBES = 4096
 _CANDIDATES = np.concatenate([np.arange(4096), np.arange(4096, 1 << 17, 32)])
 

@@ -7,6 +7,7 @@ element is written as one expression, and then as index arithmetic, which the si
 from __future__ import annotations
 
 import itertools
+import math
 from functools import partial, reduce
 
 import numpy as np
@@ -24,6 +25,9 @@ from edgefuse.reference import fold
 _DEEPEST = 100
 _MOST_STEPS = 4 * limits.MAX_SHAPE_ELEMENTS
 _MOST_TERMS = 64
+_MOST_FLOAT_STEPS = 8
+_FINEST_FRACTION = 256
+_LARGEST_WHOLE_FLOAT = 1 << 24
 _SIZE_OPERATIONS = frozenset(
     {"const", "sum", "product", "floordiv", "mod", "min", "max", "lt", "le", "eq", "not", "and"}
     | {"or", "xor", "select", "cast", "add", "sub", "mul", "div", "rem", "neg", "abs", "floor"}
@@ -117,8 +121,11 @@ def _arithmetic(x: Expr) -> Dim | None:
         return symbols.size(E.select(condition, then, otherwise))
     if x.dtype is INDEX and x.op != "cast":
         return symbols.size(x) if _is_computable(x) else None
-    if x.dtype.bits < 32 or any(arg.dtype.is_float for arg in x.args):
+    if x.dtype.bits < 32:
         return None
+    if x.op == "cast" and x.args[0].dtype.is_float:
+        exact = _exact(x.args[0], 0) if x.dtype.kind == "int" else None
+        return None if exact is None else _rounded("trunc", *exact)
     args = [size for size in map(_operand, x.args) if size is not None]
     if not args or len(args) < len(x.args):
         return known.get(x)
@@ -131,6 +138,38 @@ def _arithmetic(x: Expr) -> Dim | None:
     if x.dtype.bits == 64 and x.dtype.lowest < 0 and not value.is_const:
         return size if x.dtype.lowest <= E.hint(size) <= x.dtype.highest else None
     return size if symbols.decide(fits) else None
+
+
+def _exact(x: Expr, depth: int) -> tuple[Dim, int] | None:
+    """A float as a size over a power of two, if no step towards it rounds. Exporters write
+    `floor(height * 0.5)` and the like in floats."""
+    result: tuple[Dim, int] | None = None
+    if x.dtype not in (F32, F64) or depth > _MOST_FLOAT_STEPS:
+        return None
+    if x.is_const:
+        result = x.value.as_integer_ratio() if math.isfinite(x.value) else None
+    elif x.op == "cast" and x.args[0].dtype.is_integer:
+        size = _operand(x.args[0])
+        result = None if size is None else (size, 1)
+    elif x.op in ("cast", "floor", "ceil", "trunc"):
+        result = _exact(x.args[0], depth + 1)
+        if result is not None and x.op != "cast":
+            result = _rounded(x.op, *result), 1
+    elif x.op in ("add", "sub", "mul"):
+        left, right = (_exact(arg, depth + 1) for arg in x.args)
+        if left is not None and right is not None:
+            (a, b), (c, d) = left, right
+            result = a * c if x.op == "mul" else a * d + b * c * (1 if x.op == "add" else -1), b * d
+    if result is None or result[1] > _FINEST_FRACTION:
+        return None
+    top = E.as_expr(result[0])
+    is_whole = (top >= -_LARGEST_WHOLE_FLOAT) & (top <= _LARGEST_WHOLE_FLOAT)
+    return result if current_trace().symbols.settle(is_whole) is E.TRUE else None
+
+
+def _rounded(op: str, a: Dim, b: int) -> Dim:
+    down, up = a // b, E.ceil_div(a, b)
+    return down if op == "floor" else up if op == "ceil" else E.choose(a, "lt", 0, up, down)
 
 
 def _operand(x: Expr) -> Dim | None:

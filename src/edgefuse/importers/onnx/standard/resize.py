@@ -23,6 +23,7 @@ from edgefuse.graph import Value, apply, as_value
 from edgefuse.importers.onnx.registry import Floats, Ints, one_of, operator
 from edgefuse.importers.onnx.standard import float_coordinates
 from edgefuse.importers.onnx.standard.movement import distinct_axes
+from edgefuse.operators.shape_arithmetic import as_size, elements_of
 
 _LARGEST_DENOMINATOR = 1 << 16
 _LARGEST_SIMPLE = 1 << 10
@@ -131,6 +132,50 @@ def _scaled_axis(before: Dim, scale: float) -> _Axis:
     return _Axis(before, after, ratio.numerator, ratio.denominator, E.const(scale, F32))
 
 
+def _ratio(scale: Expr) -> tuple[Dim, Dim] | None:
+    """A scale that the model computes from sizes, as a numerator and a denominator."""
+    if scale.is_const:
+        return _fraction(scale.value).as_integer_ratio()
+    if scale.op == "cast" and scale.args[0].dtype.is_integer:
+        size = as_size(scale.args[0])
+        return None if size is None else (size, 1)
+    if scale.op not in ("div", "mul", "add", "sub", "min", "max"):
+        return None
+    left, right = map(_ratio, scale.args)
+    if left is None or right is None:
+        return None
+    (a, b), (c, d) = left, right
+    if scale.op in ("div", "mul"):
+        return (a * d, b * c) if scale.op == "div" else (a * c, b * d)
+    if scale.op in ("add", "sub"):
+        return a * d + b * c * (1 if scale.op == "add" else -1), b * d
+    return (E.smaller if scale.op == "min" else E.larger)(a * d, b * c), b * d
+
+
+def _scaled_axes(before: Sequence[Dim], scales: Value) -> list[_Axis]:
+    elements = [] if scales.is_constant else elements_of(scales)
+    ratios = [ratio for ratio in map(_ratio, elements) if ratio is not None]
+    if len(ratios) < len(before):
+        return list(map(_scaled_axis, before, ops.data_of(scales)))
+    return list(map(_computed_axis, before, elements, ratios))
+
+
+def _computed_axis(before: Dim, scale: Expr, ratio: tuple[Dim, Dim]) -> _Axis:
+    up, down = ratio
+    if not (E.at_most(1, up) and E.at_most(1, down)):
+        raise ModelError(f"a scale must be positive, not {up} / {down}")
+    if fixed := _constant_ratio(up, down):
+        return _scaled_axis(before, scale.value if scale.is_const else float(np.float32(fixed)))
+    (after,) = ops.sizes_of(ops.generate((), lambda: (scale * before).cast(I64)))
+    return _Axis(before, after, up, down, scale)
+
+
+def _constant_ratio(up: Dim, down: Dim) -> Fraction | None:
+    """`up / down`, if it is the same at every size."""
+    ratio = Fraction(_growth(up), _growth(down))
+    return ratio if E.as_expr(up * ratio.denominator) is E.as_expr(down * ratio.numerator) else None
+
+
 def _growth(size: Dim) -> int:
     """The greatest common factor of a size's terms."""
     terms, constant = E.terms_of(E.as_expr(size))
@@ -142,12 +187,8 @@ def _sized_axis(before: Dim, after: Dim) -> _Axis:
         raise ModelError(f"cannot resize an axis of {before} to {after}")
     if E.same(after, 0) or E.same(before, after):
         return _axis(before, after, 1, 1)
-    ratio = Fraction(_growth(after), _growth(before))
-    up, down = ratio.numerator, ratio.denominator
-    # A ratio that holds for every size, as when `after` was computed from `before`, is a constant.
-    if E.as_expr(after * down) is E.as_expr(before * up):
-        return _axis(before, after, up, down)
-    return _axis(before, after, after, before)
+    ratio = _constant_ratio(after, before)
+    return _axis(before, after, *((after, before) if ratio is None else ratio.as_integer_ratio()))
 
 
 def _proportional_axes(before: Sequence[Dim], sizes: Sequence[Dim], smallest: bool) -> list[_Axis]:
@@ -312,7 +353,7 @@ def _plan(before: list[Dim], scales: Value | None, sizes: Value | None, policy: 
     if len(given) != 1 or given[0].shape != (len(before),):
         raise ModelError(f"it needs either scales or sizes, for {len(before)} axes")
     if given[0] is scales:
-        return [_scaled_axis(*pair) for pair in zip(before, ops.data_of(given[0]), strict=True)]
+        return _scaled_axes(before, given[0])
     after = ops.sizes_of(given[0])
     if len(before) > 2 and isinstance(after[0], int):
         E.agree(before[0], after[0])  # Most likely the batch, which the exporter took as fixed.
@@ -325,12 +366,11 @@ def _plan(before: list[Dim], scales: Value | None, sizes: Value | None, policy: 
 @operator("Upsample", since=9)
 def upsample(x: Value, scales: Value, *, mode: str = "nearest") -> Value:
     mode = "linear" if mode == "bilinear" else mode
-    factors = ops.data_of(scales)
     # These versions round down on the axes that grow, and up on those that shrink.
-    steps = {"floor": np.maximum(factors, 1), "ceil": np.minimum(factors, 1)}
+    steps = {"floor": ops.maximum(scales, 1), "ceil": ops.minimum(scales, 1)}
     for rounding, part in steps.items():
         x = resize(
-            *(x, None, as_value(part), None),
+            *(x, None, part, None),
             coordinate_transformation_mode="asymmetric",
             mode=mode,
             nearest_mode=rounding,
