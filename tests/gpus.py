@@ -34,7 +34,7 @@ def kernel_of(builder, parameters, items=1, symbols=()):
 
 def load_kernel(driver, kernel):
     codes = (print_kernel(kernel, driver.target),)
-    return driver.load(driver.compile(codes), codes)
+    return driver.load([driver.compile(codes)], codes)
 
 
 def run_kernel(driver, kernel, arrays):

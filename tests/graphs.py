@@ -11,6 +11,10 @@ from edgefuse.options import Options
 from edgefuse.passes import simplify
 from edgefuse.program import leaves
 from edgefuse.runtime.discovery import drivers
+from edgefuse.session.devices import DeviceList
+from edgefuse.session.loader import Loader
+from edgefuse.session.session import Session
+from edgefuse.source.origin import Origin
 
 
 class FunctionFile(ModelFile):
@@ -33,10 +37,13 @@ class FunctionFile(ModelFile):
         return []
 
 
-def load_function(function, arrays, backend, **options):
-    """A model that takes inputs with the types of `arrays`, in any shape."""
-    driver = None if backend == "reference" else drivers(backend)[0]
-    return Model(FunctionFile(function, arrays), driver, Options(**{"threads": 2, **options}))
+def load_function(function, arrays, backend, *, general=False, **options):
+    """A model that takes inputs with the types of `arrays`, in any shape. Their own shapes are
+    built in, unless it is to be `general`. `backend` is a name or a driver."""
+    driver = drivers(backend)[0] if isinstance(backend, str) else backend
+    loader = Loader(Origin(FunctionFile(function, arrays)), Options(**{"threads": 2, **options}))
+    shapes = {} if general else {f"x{n}": x.shape for n, x in enumerate(arrays)}
+    return Model(Session(loader, DeviceList((driver,)), shapes))
 
 
 def run_function(function, arrays, backend, **options):

@@ -3,16 +3,20 @@ on a CPU by the pages on either side, and on a GPU by Oclgrind."""
 
 import ctypes
 import mmap
+from contextlib import closing
 
 import numpy as np
 
 from edgefuse import expr as E
+from edgefuse.cache.code import Builds
 from edgefuse.compiler.pipeline import compile_graph
 from edgefuse.dtypes import dtype_of
 from edgefuse.graph import Graph, Trace, Value, tracing
 from edgefuse.program import Loop
-from edgefuse.runtime.cpu.driver import CpuDriver, HostMemory
-from edgefuse.runtime.driver import Address, Call
+from edgefuse.runtime.cpu import CpuDriver
+from edgefuse.runtime.driver import Call
+from edgefuse.runtime.host_driver import HostMemory
+from edgefuse.runtime.memory import Address
 
 _mprotect = ctypes.CDLL(None, use_errno=True).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -56,7 +60,8 @@ class IsolatedModel:
             graph = Graph(inputs, tuple(self.function(*inputs)))
         symbols.is_sealed = True
         program = compile_graph(graph, self.drivers[0].target, self.options)
-        binary = self.drivers[0].compile(program.codes)
+        with closing(Builds(self.drivers[0], None)) as builds:
+            binary = builds.binaries(program.codes)
         first, *others = (
             _run(program, binary, driver, arrays, symbols.values, self.options.threads)
             for driver in self.drivers

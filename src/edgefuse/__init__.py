@@ -7,21 +7,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from edgefuse.api.arena import Arena
+from edgefuse.api.compiling import compile, targets
 from edgefuse.api.device import Device, device, devices
 from edgefuse.api.loading import load
 from edgefuse.api.model import Model
 from edgefuse.api.tensor import Mapping, Tensor
+from edgefuse.compiler.module import Module
 from edgefuse.errors import DeviceError, Error, InputError, InternalError, ModelError
 
 if TYPE_CHECKING:
     from edgefuse import ops
-    from edgefuse.api.builder import Builder
-    from edgefuse.api.custom import host_op
+    from edgefuse.sketch.builder import Builder
+    from edgefuse.sketch.custom import host_op
 
 __version__ = "0.1.0"
 __all__ = [
     "Arena", "Builder", "Device", "DeviceError", "Error", "InputError", "InternalError",
-    "Mapping", "Model", "ModelError", "Tensor", "device", "devices", "host_op", "load", "ops",
+    "Mapping", "Model", "ModelError", "Module", "Tensor", "compile", "device", "devices",
+    "host_op", "load", "ops", "targets",
 ]  # fmt: skip
 
 
@@ -31,7 +34,7 @@ def __getattr__(name: str) -> Any:
         return import_module("edgefuse.ops")
     if name in ("Builder", "host_op"):
         module = import_module(
-            "edgefuse.api.builder" if name == "Builder" else "edgefuse.api.custom"
+            "edgefuse.sketch.builder" if name == "Builder" else "edgefuse.sketch.custom"
         )
         return getattr(module, name)
     raise AttributeError(f"module 'edgefuse' has no attribute '{name}'")

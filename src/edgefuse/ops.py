@@ -14,11 +14,11 @@ from numpy.typing import DTypeLike
 
 from edgefuse import expr as E
 from edgefuse import operators as library
-from edgefuse.api.device import checked_dtype
-from edgefuse.api.values import operand, operation
+from edgefuse.arguments import checked_dtype
 from edgefuse.dtypes import F32, I32, dtype_of
 from edgefuse.errors import InputError
 from edgefuse.graph import Value, as_value
+from edgefuse.sketch.values import operand, operation
 
 __all__ = [
     "argmax", "average_pool2d", "cast", "clip", "concat", "conv2d", "dense", "dequantize", "equal",

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypeAlias, TypeVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 from edgefuse.dtypes import Array, DType
-from edgefuse.expr import Expr
+from edgefuse.expr import Expr, variables
+
+if TYPE_CHECKING:
+    from edgefuse.graph import Graph
 
 Role = Literal["user", "constant", "state", "auxiliary", "virtual"]
 Work = TypeVar("Work")
@@ -32,13 +36,22 @@ class Code:
     """The buffers that it reads as images, each with the type of a texel's four lanes."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Interpreted(Code):
+    """For `reference`: a kernel that has a graph in place of source."""
+
+    graph: Graph
+    variables: tuple[Expr, ...]
+    """The symbols that it takes."""
+
+
 @dataclass(frozen=True)
 class Launch:
     code: int
     tensors: tuple[int, ...]
     symbols: tuple[Expr, ...]
     grid: tuple[Expr, ...]
-    """Work-groups along each axis, or CPU tasks."""
+    """Work-groups along each axis, or CPU tasks. A launch with none is skipped."""
     group: int
 
 
@@ -106,6 +119,32 @@ class Program:
     """Inputs and outputs are dense and row-major, and each is a different tensor."""
     conditions: tuple[Expr, ...] = ()
     """What must hold of the sizes, for 32-bit indices to reach every element."""
+    offsets: dict[int, int] = field(default_factory=dict)
+    """For each tensor of the arena, its place at typical sizes."""
+    digests: dict[int, str] = field(default_factory=dict)
+    """For each constant, the name of its bytes. Equal ones are stored once."""
+
+    @cached_property
+    def symbols(self) -> tuple[Expr, ...]:
+        """All that its sizes depend on."""
+        extents = dict.fromkeys(size for tensor in self.tensors for size in tensor.shape)
+        return tuple(variables(*extents, *_sizes(self.steps)))
+
+
+def _sizes(steps: Iterable[Step]) -> Iterator[Expr]:
+    for step in steps:
+        if isinstance(step, Launch):
+            yield from (*step.symbols, *step.grid)
+        else:
+            yield from (*_sizes(step.steps), *(() if step.count is None else (step.count,)))
+
+
+class Workload(NamedTuple):
+    """A rough count of a run's work."""
+
+    float_operations: int
+    integer_operations: int
+    launches: int
 
 
 def link(codes: tuple[Code, ...]) -> str:

@@ -22,7 +22,7 @@ class Pretender(CpuDriver):
 
     def __init__(self, name, kind="gpu", fault=None, **figures):
         super().__init__(replace(ef.device("cpu").target, name=name, **figures))
-        self.backend, self.kind, self.sharing = "opencl", kind, ef.device("cpu")._sharing
+        self.backend, self.kind = "opencl", kind
         if fault:
             setattr(self, fault, self._fail)
 
@@ -37,7 +37,7 @@ def install(monkeypatch):
 
         def drivers(backend):
             asked.append(backend)
-            if backend == "cpu":
+            if backend in ("cpu", "reference"):
                 return real(backend)
             if backend == "cuda" or not opencl:
                 raise ef.DeviceError(f"there is no {backend} device")
@@ -52,7 +52,7 @@ def install(monkeypatch):
 
 def chosen(source):
     model = Recipe(source, threads=2).open()
-    return devices_of(model)[0].name, " ".join(model._engine.notes)
+    return devices_of(model)[0].name, " ".join(model._session.notes)
 
 
 def test_auto_takes_a_gpu_only_where_it_gains(install):
@@ -80,12 +80,12 @@ def test_no_device_node_means_no_gpu(tmp_path):
     assert discovery.may_have_gpu(tmp_path)
 
 
-@pytest.mark.parametrize("fault", ["compile", "load", "upload", "allocate", "record"])
+@pytest.mark.parametrize("fault", ["prepare", "load", "upload", "allocate", "record"])
 def test_a_faulty_driver_gives_way_with_a_warning(install, monkeypatch, fault):
     install(Pretender("faulty", fault=fault, compute_units=100))
     with pytest.raises(ef.DeviceError, match="CL_OUT_OF_RESOURCES"):
         ef.load(SMALL, "opencl", cache=False)
-    monkeypatch.setattr("edgefuse.api.backends._cpu_seconds", lambda *_: 1.0)
+    monkeypatch.setattr("edgefuse.session.devices._cpu_seconds", lambda *_: 1.0)
     for backend in ("auto", ["opencl", "cpu"]):
         with pytest.warns(RuntimeWarning, match="faulty.*CL_OUT_OF_RESOURCES"):
             model = ef.load(SMALL, backend, cache=False)
@@ -97,10 +97,10 @@ def test_a_faulty_driver_gives_way_with_a_warning(install, monkeypatch, fault):
 def test_a_fault_in_a_run_leaves_the_model_usable(device, monkeypatch):
     model, x = ef.load(SMALL, device), noise(4, WIDTH)
     model.run([x])
-    (workspace,) = model._engine.pool.members[0].by_driver.values()
-    executable = model._latest.variant.executables[0]
+    (workspace,) = model._session.pool.members[0].by_driver.values()
+    executable = model._latest[0].stages[0].executable
     with monkeypatch.context() as patch:
-        patch.setattr(workspace.recording(executable, ()).replay, "run", Pretender._fail)
+        patch.setattr(workspace.replay(executable, ()), "run", Pretender._fail)
         for _ in range(20):
             with pytest.raises(ef.DeviceError, match="CL_OUT_OF_RESOURCES"):
                 model.run([x])

@@ -81,7 +81,7 @@ def test_stateful_runs_take_turns(backend):
 
 
 def test_arenas_are_made_as_needed_and_no_more_than_the_bound(monkeypatch):
-    monkeypatch.setattr("edgefuse.api.engine.usable_cpus", lambda: 3)
+    monkeypatch.setattr("edgefuse.session.session.usable_cpus", lambda: 3)
     inside, most, together = [], [], threading.Barrier(3)
 
     def meet(x):
@@ -97,7 +97,7 @@ def test_arenas_are_made_as_needed_and_no_more_than_the_bound(monkeypatch):
     b.output("y", ef.host_op(meet)(b.input("x", X.shape) + 1))
     model = ef.load(b.graph(), "cpu")
     model.run([X])
-    assert [bool(each.by_driver) for each in model._engine.pool.members] == [True, False, False]
+    assert [bool(each.by_driver) for each in model._session.pool.members] == [True, False, False]
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda _: model.run([X]), range(40)))
     assert max(most) == 3
@@ -114,7 +114,7 @@ def test_an_interrupt_at_any_moment_leaves_the_model_usable():
                 signal.setitimer(signal.ITIMER_REAL, (100 + n) * 1e-6)
                 for _ in range(1_000_000):
                     model.run(feeds)
-            assert not any(x.lock.locked() for x in (model._state, *model._engine.pool.members))
+            assert not any(x.lock.locked() for x in (model._state, *model._session.pool.members))
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
@@ -200,7 +200,7 @@ def test_a_forked_process_runs_cpu_and_refuses_a_gpu(kernel_backend):
     # As if other threads were in the middle of runs.
     child = context.Process(target=work, daemon=True)
     with ExitStack() as turns:
-        for workspaces in model._engine.pool.members:
+        for workspaces in model._session.pool.members:
             turns.enter_context(workspaces.lock)
         child.start()
     assert ours.poll(120)

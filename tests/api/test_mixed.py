@@ -6,11 +6,9 @@ import pytest
 import edgefuse as ef
 from edgefuse import operators
 from edgefuse.api.inspection import profile, variables_of
-from edgefuse.api.model import Model
-from edgefuse.options import Options
 from tests.api.devices import altered, count_calls
 from tests.backends import assert_matches
-from tests.graphs import FunctionFile, noise
+from tests.graphs import load_function, noise
 
 X = noise(4, 8)
 
@@ -90,7 +88,7 @@ def running_sum(x, index):
 
 def test_state_stays_on_the_device_and_survives_a_failed_run(device, monkeypatch):
     good, bad = np.array([1], np.int32), np.array([9], np.int32)
-    model = Model(FunctionFile(running_sum, [X, good]), device._driver, Options())
+    model = load_function(running_sum, [X, good], device._driver)
     for _ in range(2):
         model.run([X, good])
     allocations = count_calls(monkeypatch, device._driver, "allocate")

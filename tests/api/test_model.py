@@ -186,20 +186,28 @@ def test_work_groups_shrink_until_the_driver_takes_them(device, monkeypatch):
     assert blocks[0] > 20 >= blocks[-1]
 
 
-def test_new_lengths_compile_nothing_and_share_the_weights(monkeypatch):
+def test_new_lengths_compile_nothing(monkeypatch):
     source, function = perceptron_bytes()
     driver = ef.device("cpu")._driver
+    work = [count_calls(monkeypatch, driver, name) for name in ("upload", "prepare", "record")]
     model = ef.load(source, "cpu", cache=False, threads=1)
-    uploads = count_calls(monkeypatch, driver, "upload")
-    model.run([noise(40, WIDTH)])
-    first = len(uploads)
-    model.run([noise(41, WIDTH)])
-    assert len(uploads) == first > 0
-    compiles = count_calls(monkeypatch, driver, "compile")
-    for rows in range(42, 142):
+    counts = list(map(len, work))
+    for rows in range(100):
         x = noise(rows, WIDTH)
         assert_matches(model.run([x])["y"], function(x))
-    assert compiles == []
+    assert all(counts) and list(map(len, work)) == counts
+
+
+def test_other_shapes_than_those_given_compile_once_and_share_the_weights(monkeypatch, tmp_path):
+    source, function = perceptron_bytes()
+    driver = ef.device("cpu")._driver
+    model = ef.load(source, "cpu", cache=tmp_path, threads=1, shapes={"x": (40, WIDTH)})
+    uploads, compiles = (count_calls(monkeypatch, driver, name) for name in ("upload", "load"))
+    for rows in (41, 40, 1, 0, 77):
+        x = noise(rows, WIDTH)
+        assert_matches(model.run([x])["y"], function(x))
+    assert (len(uploads), len(compiles)) == (0, 1)
+    assert len(list((tmp_path / "weights").iterdir())) == 1
 
 
 def test_a_large_file_is_let_go_and_never_read_once_changed(tmp_path):
@@ -208,7 +216,7 @@ def test_a_large_file_is_let_go_and_never_read_once_changed(tmp_path):
     path.write_bytes(source)
     model = ef.load(path, "cpu", shapes={"x": x.shape})
     references = [ef.load(path, "reference"), ef.load(path, ["reference"], shapes={"x": x.shape})]
-    origin = model._engine.origin
+    origin = model._session.loader.origin
     gc.collect()
     assert origin._file is None and not origin.content._mapped
     path.write_bytes(b"")
@@ -224,7 +232,7 @@ def test_a_large_file_is_let_go_and_never_read_once_changed(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "step", ["api.source.open_model", "compiler.stages.trace_model", "reference.run_graph"]
+    "step", ["source.origin.open_model", "compiler.pipeline.trace_fixed", "reference.run_graph"]
 )
 def test_running_out_of_host_memory_is_a_device_error(monkeypatch, step):
     def exhausted(*_):

@@ -27,7 +27,7 @@ def test_a_wrapped_array_is_the_same_memory(importer, doubler, monkeypatch):
     x, y = page_aligned(X), page_aligned(X)
     assert importer.can_wrap(x)
     doubler.run([X])
-    compiles = count_calls(monkeypatch, importer._driver, "compile")
+    compiles = count_calls(monkeypatch, importer._driver, "prepare")
     with importer.wrap(x) as source, importer.wrap(y) as target:
         for frame in (X, -X):
             x[...] = frame
@@ -182,7 +182,7 @@ def test_descriptors_that_will_not_do(frames):
 
 
 def test_a_dma_buf_is_synchronized_around_the_host_s_use(frames, monkeypatch):
-    from edgefuse.api import wrapping
+    from edgefuse.session import wrapping
 
     calls = []
     monkeypatch.setattr(wrapping, "is_dma_buf", lambda fd: True)
@@ -197,8 +197,8 @@ def test_a_dma_buf_is_synchronized_around_the_host_s_use(frames, monkeypatch):
 def test_arm_drivers_import_through_their_extension(frames, monkeypatch):
     """A stand-in for clImportMemoryARM, over a driver that works in host memory."""
     cl = pytest.importorskip("pyopencl")
-    from edgefuse.api import wrapping
     from edgefuse.runtime.sharing import opencl
+    from edgefuse.session import wrapping
 
     device = ef.device(require("opencl"))
     require_import(device, "host")

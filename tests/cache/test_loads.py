@@ -10,9 +10,9 @@ import pytest
 from onnx import helper
 
 import edgefuse as ef
-from edgefuse.api.source import Origin
 from edgefuse.cache import keys
 from edgefuse.compiler import pipeline
+from edgefuse.source.origin import Origin
 from tests.api.devices import altered, count_calls
 from tests.api.files import WIDTH, file_of, perceptron, perceptron_bytes
 from tests.backends import assert_matches
@@ -42,7 +42,7 @@ def test_a_second_load_parses_and_compiles_nothing(kernel_backend, tmp_path, com
         model.run([X])
         plans.append((model.inputs, model.plan))
         monkeypatch.setattr(Origin, "open", None)
-    assert len(compiles) == 2 and plans[0] == plans[1]
+    assert len(compiles) == 1 and plans[0] == plans[1]
     assert {path.parent.name for path in entries(tmp_path)} == {"code", "programs", "weights"}
 
 
@@ -68,11 +68,10 @@ def test_keys_cover_the_options_the_device_and_the_build(tmp_path, compiles, mon
         {}, {"fast_math": True}, {"fuse": False}, {"precision": "fp16"}, {"outputs": ["hidden"]},
         {"backend": altered(cpu, version="next")}, {"backend": altered(cpu, features="")},
     ]  # fmt: skip
-    generated = count_calls(monkeypatch, changes[5]["backend"]._driver, "compile")
-    changes[6]["backend"]._driver.compile = cpu._driver.compile
+    generated = count_calls(monkeypatch, changes[5]["backend"]._driver, "prepare")
     for change in changes * 2:
         ef.load(FILE, **{"backend": cpu, "cache": tmp_path, **change})
-    assert len(compiles) == len(changes) and len(generated) == 1
+    assert len(compiles) == len(changes) and len(generated) == 2  # Each layer's kernel.
     monkeypatch.setattr(keys, "build", lambda: "another")
     ef.load(FILE, cpu, cache=tmp_path)
     assert len(compiles) == len(changes) + 1
@@ -147,10 +146,10 @@ if sys.argv[2] == "killed":
     os.replace = lambda *_: os.kill(os.getpid(), 9)
 if sys.argv[2] == "c":
     import llvmlite.binding
-    del llvmlite.binding.TargetMachine.emit_object
+    del llvmlite.binding.create_pass_builder
 model = ef.load(sys.argv[1], "cpu", cache=sys.argv[1] + ".cache")
 np.save(sys.argv[1] + sys.argv[2], model.run([np.ones((4, 32), "float32")])["y"])
-unneeded = ("google.protobuf", "pyopencl", "edgefuse.graph", "edgefuse.api.plan")
+unneeded = ("google.protobuf", "pyopencl", "edgefuse.graph", "edgefuse.compiler.plan")
 print(*(name for name in unneeded if name in sys.modules))
 """
 

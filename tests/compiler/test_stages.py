@@ -5,11 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.compiler.partition import partition
 from edgefuse.compiler.schedule import Sample
-from edgefuse.compiler.stages import trace_model
+from edgefuse.compiler.tracing import trace_fixed
 from edgefuse.dtypes import F32, F64, I32
 from edgefuse.options import Options
 from edgefuse.passes import simplify
@@ -47,8 +46,8 @@ def test_a_quotient_that_is_handed_on_is_exact(function):
 
 def test_a_quotient_that_goes_to_another_device_is_exact():
     file = FunctionFile(lambda x: ops.cast(ops.cast(x / 41, F64), I32), [X])
-    schedule = trace_model(file, Sample({"x0": (F32, X.shape)}), E.Symbols())
+    schedule = trace_fixed(file, Sample({"x0": (F32, X.shape)}))
     targets = [replace(REFERENCE, has_float64=False), REFERENCE]
-    first, second = partition(schedule, targets, ["gpu", "cpu"]).stages
+    first, second = partition(schedule, targets).stages
     quotients = run_graph(simplify(first.work, Options()), [X])
     np.testing.assert_array_equal(run_graph(second.work, quotients)[0], WHOLE)

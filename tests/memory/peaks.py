@@ -2,30 +2,12 @@
 
 from collections import Counter
 
-import edgefuse as ef
 from edgefuse import expr as E
-from edgefuse.api.inspection import model_file
-from edgefuse.api.samples import with_any_shapes, with_zeros
+from edgefuse.compiler.samples import sample_for, with_zeros
 from edgefuse.graph import Trace, Value, ancestors, tracing
 from edgefuse.graph import primitives as P
-from edgefuse.runtime.cpu import CpuDriver
-
-
-class Planning(CpuDriver):
-    """Takes a model as far as its plan, for any target, and generates no machine code."""
-
-    def compile(self, codes):
-        return b""
-
-    def load(self, binary, codes):
-        return None
-
-    def record(self, module, calls, ports, threads):
-        return None
-
-
-def planned(source, target, **options):
-    return ef.load(source, ef.Device(Planning(target)), cache=False, **options)
+from edgefuse.source.interface import Interface
+from edgefuse.source.origin import Origin
 
 
 def peak_of(spans):
@@ -44,20 +26,13 @@ def live_peak(plan):
     return peak_of((*t.lifetime, t.nbytes) for t in in_arena(plan))
 
 
-def unfused_peak(model):
+def unfused_peak(path, shapes):
     """With every node of the file run by itself, in the file's order, and nothing in place."""
-    file, interface = model_file(model), model._engine.interface
-
-    def trace(sample):
-        feeds = {name: Value(shape, dtype) for name, (dtype, shape) in sample.types.items()}
-        examples = {feeds[name]: data for name, data in with_zeros(sample).data.items()}
-        with tracing(Trace(examples=examples)):
-            return list(feeds.values()), file.trace(feeds)
-
-    inputs, outputs = with_any_shapes(
-        interface, {**interface.stored_shapes, **model._shapes}, trace
-    )
-    return _graph_peak(inputs, outputs, counts_ends=True)
+    file = Origin(path).open()
+    sample = with_zeros(sample_for(Interface.of(file), shapes))
+    feeds = {name: Value(shape, dtype) for name, (dtype, shape) in sample.types.items()}
+    with tracing(Trace(examples={feeds[name]: data for name, data in sample.data.items()})):
+        return _graph_peak(list(feeds.values()), file.trace(feeds), counts_ends=True)
 
 
 def _graph_peak(inputs, outputs, *, counts_ends):

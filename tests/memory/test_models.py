@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+import edgefuse as ef
 from edgefuse.compiler import assembly
 from edgefuse.program import Code
-from edgefuse.target import NAMED
-from tests.memory.peaks import in_arena, live_peak, planned, unfused_peak
+from tests.memory.peaks import in_arena, live_peak, unfused_peak
 from tests.memory.test_planner import assert_apart
 
 FOLDER = Path(os.environ.get("EDGEFUSE_MODELS", "absent"))
@@ -34,8 +34,9 @@ def no_printing(monkeypatch):
 
 @pytest.mark.parametrize("name", NAMES or ["none"])
 def test_the_arena_is_near_its_least(models, name):
-    model = planned(models / name, NAMED["x86-64-v4-vnni"], threads=2, shapes=SHAPES.get(name))
-    plan, unfused = model.plan, unfused_peak(model)
+    options = {"threads": 2, "shapes": SHAPES.get(name), "cache": False}
+    module = ef.compile(models / name, "x86-64-v4-vnni", **options)
+    plan, unfused = module.plan, unfused_peak(models / name, module.typical)
     tensors = in_arena(plan)
     assert_apart(*([getattr(t, key) for t in tensors] for key in ("lifetime", "nbytes", "offset")))
     assert all(t.offset + t.nbytes <= plan.arena_bytes for t in tensors)

@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 import edgefuse as ef
-from edgefuse.target import NAMED
 from tests.importers.onnx.builder import Graph, normal
-from tests.memory.peaks import planned
 
 
 def conv(g, x, inputs, outputs, size=1, groups=1):
@@ -79,7 +77,7 @@ def test_blocks_run_no_copy_kernel(block):
     g, y = between_convolutions(block)
     plans = [
         g.check("cpu", y).plan,
-        *(planned(g.file(y), NAMED[gpu]).plan for gpu in ("mali-g610", "h100")),
+        *(ef.compile(g.file(y), gpu, cache=False).plan for gpu in ("mali-g610", "h100")),
     ]
     for plan in plans:
         for kernel in plan.kernels:

@@ -16,7 +16,8 @@ from edgefuse.kernel import ir
 from edgefuse.kernel.builder import Builder
 from edgefuse.printers.c import print_kernel
 from edgefuse.program import Loop
-from edgefuse.runtime.driver import Address, Call, Port
+from edgefuse.runtime.driver import Call, Port
+from edgefuse.runtime.memory import Address
 from edgefuse.runtime.opencl import OpenCLDriver
 from edgefuse.runtime.opencl.search import diagnose
 from tests.gpus import GPU_BACKENDS, driver_of, kernel_of, load_kernel
@@ -77,12 +78,12 @@ def test_ports_move_between_host_and_device(driver):
 
 def watch_binding(driver, monkeypatch, watcher):
     """Has `watcher` told the number of each call whose arguments are about to be set."""
-    kind = type(driver.launches(load_kernel(driver, adder()), []))
+    kind = type(driver.launches([]))
     bind = kind.bind
 
-    def watched(launches, number, buffers):
+    def watched(launches, number, *arguments):
         watcher(number)
-        bind(launches, number, buffers)
+        bind(launches, number, *arguments)
 
     monkeypatch.setattr(kind, "bind", watched)
 

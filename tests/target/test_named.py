@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from edgefuse.runtime.cpu.jit import generate, host_target
+from edgefuse.native.jit import generate
+from edgefuse.native.processor import host_target
 from edgefuse.target import NAMED, REFERENCE, gpus, processor_target, runnable_on
 
 ARM = "aarch64-unknown-linux-gnu"

@@ -4,36 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from edgefuse.api.tensor import Backing, Tensor, checked_integers, checked_shape
-from edgefuse.dtypes import dtype_of
-from edgefuse.errors import DeviceError, Error, InputError
-from edgefuse.importers import Quantization
+from edgefuse.api.tensor import Tensor
+from edgefuse.arguments import checked_dtype, checked_integers, checked_quantization, checked_shape
+from edgefuse.errors import DeviceError, InputError
 from edgefuse.runtime import discovery
 from edgefuse.runtime.driver import Driver
 from edgefuse.runtime.region import dense_strides, elements_are_apart
 from edgefuse.runtime.sharing import Sharing, sharing_of
-from edgefuse.target import REFERENCE
-
-if TYPE_CHECKING:
-    from edgefuse.api.arena import Arena
-
-BACKENDS = (*discovery.BACKENDS, "reference")
+from edgefuse.session.arena import SharedArena, checked_arena
+from edgefuse.session.backing import Backing
 
 
 class Device:
     """One processor, as one backend sees it. `ef.device` and `ef.devices` give them."""
 
-    def __init__(self, driver: Driver | None) -> None:
-        self._driver = driver
-        self.backend = driver.backend if driver else "reference"
-        self.target = driver.target if driver else REFERENCE
-        self.name = driver.name if driver else REFERENCE.name
-        self.kind = driver.kind if driver else "cpu"
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self.target = driver, driver.target
+        self.backend, self.name, self.kind = driver.backend, driver.name, driver.kind
 
     @classmethod
     def from_opencl(cls, queue: Any) -> Device:
@@ -63,7 +55,7 @@ class Device:
 
     @property
     def _sharing(self) -> Sharing:
-        return sharing_of(self._driver or discovery.drivers("cpu")[0])
+        return sharing_of(self._driver)
 
     @property
     def imports(self) -> tuple[str, ...]:
@@ -82,17 +74,15 @@ class Device:
         *,
         strides: Sequence[int] | None = None,
         quantization: Any = None,
-        arena: Arena | None = None,
+        arena: SharedArena | None = None,
     ) -> Tensor:
         """A new tensor, with no particular content. Strides are in bytes."""
-        from edgefuse.api.arena import checked_arena
-
         shape, dtype = checked_shape(shape), checked_dtype(dtype)
         strides = _checked_strides(shape, dtype, strides)
         quantization = checked_quantization(quantization, shape, dtype)
-        if arena is not None and checked_arena(arena).device != self:
-            raise InputError(f"the arena is on {arena.device}, not on {self}")
-        backing = Backing(self._sharing.empty(shape, dtype, strides))
+        if arena is not None and checked_arena(arena)._driver is not self._driver:
+            raise InputError(f"the arena is on {Device(arena._driver)}, not on {self}")
+        backing = Backing(self._sharing, self._sharing.empty(shape, dtype, strides))
         if arena is not None:
             arena._adopt(backing)
         return Tensor(self, backing, quantization)
@@ -107,7 +97,7 @@ class Device:
         self, x: Any, *, shape: Sequence[int] | None = None, dtype: DTypeLike | None = None
     ) -> Tensor:
         """A tensor over the memory of `x`, which it keeps alive. Nothing is ever copied."""
-        from edgefuse.api import wrapping
+        from edgefuse.session import wrapping
 
         shape = None if shape is None else checked_shape(shape)
         dtype = None if dtype is None else checked_dtype(dtype)
@@ -128,7 +118,7 @@ class Device:
         strides: Sequence[int] | None = None,
     ) -> Tensor:
         """A tensor over a dma-buf or any other mappable descriptor, which may then be closed."""
-        from edgefuse.api import wrapping
+        from edgefuse.session import wrapping
 
         fd, offset = checked_integers("the descriptor and its offset", (fd, offset))
         shape, dtype = checked_shape(shape), checked_dtype(dtype)
@@ -137,17 +127,6 @@ class Device:
             return Tensor(self, wrapping.wrap_fd(self._sharing, fd, shape, dtype, offset, strides))
         except InputError as error:
             raise InputError(f"cannot wrap descriptor {fd}: {error}") from error
-
-
-def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
-    try:
-        result = dtype_of(dtype).numpy
-        given = np.dtype(dtype)  # Second: the first makes NumPy know names such as "bfloat16".
-    except (Error, TypeError, ValueError):
-        raise InputError(f"tensors of type {dtype} are not supported") from None
-    if given != result:
-        raise InputError(f"type {dtype} has the wrong byte order")
-    return result
 
 
 def _checked_strides(
@@ -168,38 +147,14 @@ def _checked_strides(
     return strides
 
 
-def checked_quantization(
-    given: Any, shape: Sequence[int | str | None], dtype: np.dtype[Any]
-) -> Quantization | None:
-    if given is None:
-        return None
-    try:
-        scale, zero_point, axis = Quantization(*given)
-        wanted = [()] if axis is None else [(), (shape[axis],)]
-        fits = np.shape(scale) in wanted and np.shape(zero_point) in wanted
-        fits = fits and bool(np.all(np.isfinite(scale) & (np.asarray(scale) > 0)))
-    except (TypeError, ValueError, IndexError):
-        fits = False
-    if not fits or not dtype_of(dtype).is_integer or np.asarray(zero_point).dtype.kind not in "iu":
-        raise InputError(
-            "quantization is (scale, zero_point) or (scales, zero_points, axis), with positive "
-            f"scales and integer zero points, for an integer tensor; {given!r} does not suit "
-            f"{dtype} of shape {shape}"
-        )
-    parts: list[Any] = [np.array(x) if np.ndim(x) else x for x in (scale, zero_point)]
-    return Quantization(parts[0], parts[1], None if axis is None else axis % len(shape))
-
-
 def _devices_of(backend: str) -> list[Device]:
-    if backend == "reference":
-        return [Device(None)]
     return [Device(driver) for driver in discovery.drivers(backend)]
 
 
 def devices() -> list[Device]:
     """Every device of every backend that is present, each backend's best first."""
     found = []
-    for backend in BACKENDS:
+    for backend in discovery.BACKENDS:
         with suppress(DeviceError):
             found += _devices_of(backend)
     return found
@@ -208,8 +163,8 @@ def devices() -> list[Device]:
 def parse_name(name: object) -> tuple[str, int]:
     """The backend and the device's number. No driver is opened."""
     backend, colon, number = name.partition(":") if isinstance(name, str) else ("", "", "")
-    if backend not in BACKENDS or (colon and not (number.isascii() and number.isdigit())):
-        known = ", ".join(f'"{known}"' for known in BACKENDS)
+    if backend not in discovery.BACKENDS or (colon and not (number.isascii() and number.isdigit())):
+        known = ", ".join(f'"{known}"' for known in discovery.BACKENDS)
         raise InputError(f'there is no backend {name!r}; there are {known}, and "opencl:1"')
     return backend, int(number or 0)
 

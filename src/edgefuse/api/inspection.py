@@ -6,16 +6,15 @@ from dataclasses import dataclass
 
 from edgefuse import expr as E
 from edgefuse.api.device import Device
-from edgefuse.api.execution import Timings
-from edgefuse.api.feeds import checked_feeds
 from edgefuse.api.model import Feeds, Model
-from edgefuse.api.plan import PlannedKernel, stage_kernels
+from edgefuse.compiler.plan import PlannedKernel, stage_kernels
+from edgefuse.compiler.sizes import Sizes
 from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError
 from edgefuse.importers import ModelFile
 from edgefuse.program import Program, leaves
 from edgefuse.runtime import discovery
-from edgefuse.runtime.executable import Sizes
+from edgefuse.session.run import Timings
 
 
 @dataclass(frozen=True)
@@ -34,15 +33,14 @@ def profile(model: Model, feeds: Feeds) -> list[KernelProfile]:
 
     The reference backend is timed as a whole, and that time goes to its first kernel.
     """
-    engine = model._engine
     timings: Timings = {}
-    data = checked_feeds(engine.interface, feeds, engine.drivers)
-    variant, sizes = instance = model._latest = engine.run(data, {}, model._state, timings)[1]
-    result = []
-    for position in range(len(variant.schedule.stages)):
-        executable = variant.executables.get(position)
+    specs, data = model._open().feeds(feeds)
+    _, loaded, last = model._session.run(specs, data, None, model._state, timings)
+    model._latest, sizes, result = (loaded, last), loaded.sizes.symbols(last), []
+    for position, stage in enumerate(loaded.schedule.stages):
+        executable = loaded.stages[position].executable if position in loaded.stages else None
         integers = _integer_groups(executable.program, sizes) if executable else set()
-        for n, kernel in enumerate(stage_kernels(instance, position)):
+        for n, kernel in enumerate(stage_kernels(stage, loaded.module.targets)):
             group = executable.program.groups[n] if executable else None
             counts = (group.flops, group.traffic) if group else (0, 0)
             flops, traffic = (E.evaluate_size(count, sizes) for count in counts)
@@ -62,12 +60,12 @@ def _integer_groups(program: Program, sizes: Sizes) -> set[int]:
 
 def model_file(model: Model) -> ModelFile:
     """The parsed file. After a cached load, this is what parses it."""
-    return model._engine.origin.open()
+    return model._session.loader.origin.open()
 
 
 def devices_of(model: Model) -> list[Device]:
     """Where the model runs, the main device first."""
-    return [Device(driver) for driver in model._engine.drivers]
+    return [Device(driver) for driver in model._session.devices.working]
 
 
 def missing_backends() -> dict[str, str]:

@@ -4,28 +4,27 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
-from numbers import Integral
-from typing import Any, Literal
+from typing import Literal
 
-from edgefuse.api.arena import Arena, checked_arena
-from edgefuse.api.backends import Backend, Lineup, Workload, choose, label
-from edgefuse.api.compilation import Compilation
-from edgefuse.api.engine import Engine
+from edgefuse import progress
+from edgefuse.api.arena import Arena
+from edgefuse.api.backends import Backend, named_devices
 from edgefuse.api.model import Model
-from edgefuse.api.samples import Shapes, checked_shapes, sample_for, shapes_are_known, shapes_of
-from edgefuse.api.source import Interface, Origin, Source
-from edgefuse.api.variant import Instance, sizes_for
+from edgefuse.api.options import checked_options
 from edgefuse.cache import open_store
-from edgefuse.errors import InputError, NeedsDataError
-from edgefuse.importers import Request
-from edgefuse.options import Options
-from edgefuse.runtime.quotas import MAX_THREADS, needing_memory, usable_cpus
+from edgefuse.compiler.samples import Shapes, checked_shapes
+from edgefuse.errors import InputError
+from edgefuse.quotas import needing_memory, usable_cpus
 from edgefuse.runtime.workspace import Pool
-
-CustomOps = Mapping[str, Callable[..., Any]]
+from edgefuse.session.arena import checked_arena
+from edgefuse.session.devices import DeviceList, fastest
+from edgefuse.session.loader import Loader
+from edgefuse.session.session import Session
+from edgefuse.sketch.request import CustomOps, request_for
+from edgefuse.source.content import Source
+from edgefuse.source.origin import Origin
+from edgefuse.target import REFERENCE
 
 
 def load(
@@ -44,12 +43,12 @@ def load(
     outputs: Sequence[str] | None = None,
     custom_ops: CustomOps | None = None,
 ) -> Model:
-    """Opens a model and, if its shapes are known, compiles it.
+    """Opens a model and compiles it: for every size, unless its shapes are known.
 
     Args:
         source: A path, bytes, `hf://owner/repo/file`, or a Builder's graph.
         backend: "auto", a backend's name, "opencl:1", a Device, or a list in order of preference.
-        shapes: Input shapes to compile for now. Others still run.
+        shapes: Input shapes to build into the kernels. Others still run, after one more compile.
         precision: "fp16" stores tensors as halves; inputs and outputs keep their types.
         fast_math: Allows arithmetic that is faster and slightly less exact.
         threads: For `cpu`. By default, as many as affinity and the container's quota allow.
@@ -68,35 +67,9 @@ def load(
     return recipe.load()
 
 
-def request_for(
-    signature: str | None, outputs: Sequence[str] | None, custom_ops: CustomOps | None
-) -> Request:
-    if signature is not None and not isinstance(signature, str):
-        raise InputError(f"signature must be a name, not {signature!r}")
-    if outputs is not None and not (
-        isinstance(outputs, list | tuple) and outputs and all(isinstance(n, str) for n in outputs)
-    ):
-        raise InputError(f"outputs must be a list of tensor names, not {outputs!r}")
-    custom_ops = custom_ops or {}
-    if not (isinstance(custom_ops, Mapping) and all(map(callable, custom_ops.values()))):
-        raise InputError("custom_ops must be a dict from operator names to functions")
-    if custom_ops:
-        from edgefuse.api.custom import call_custom
-
-        custom_ops = {name: partial(call_custom, each) for name, each in custom_ops.items()}
-    names = None if outputs is None else tuple(dict.fromkeys(outputs))
-    return Request(signature=signature, outputs=names, custom_ops=custom_ops)
-
-
-def _estimate(origin: Origin, interface: Interface, shapes: Shapes) -> Workload:
-    from edgefuse.api.workload import estimate
-
-    return estimate(origin, interface, shapes)
-
-
 @dataclass(frozen=True)
 class Recipe:
-    """The arguments of `load`."""
+    """The arguments of `load`. Pickles refer to this class, its fields and `load` by name."""
 
     source: Source
     backend: Backend = "auto"
@@ -114,59 +87,43 @@ class Recipe:
 
     def load(self) -> Model:
         model = self.open()
-        engine, interface = model._engine, model._engine.interface
-        if model._shapes or shapes_are_known(interface):
-            sample = sample_for(interface, {**interface.stored_shapes, **model._shapes})
-            shapes = shapes_of(sample)
-            with suppress(NeedsDataError):
-                variant = engine.instance(shapes, {}, lambda: sample).variant
-                sizes = sizes_for(variant.schedule, shapes, variant.observed)
-                model._latest = None if sizes is None else Instance(variant, sizes)
+        with progress.shown():
+            model._session.prepare()
         return model
 
     @needing_memory("open the model")
     def open(self) -> Model:
         """The model, with nothing compiled yet."""
-        options = self._options()
-        origin = Origin(self.source, request_for(self.signature, self.outputs, self.custom_ops))
-        compilation = Compilation(origin, options, open_store(self.cache), bool(self.tune))
-        interface = compilation.saved.interface()
-        shapes = checked_shapes(interface, self.shapes or {})
-        if self.arena is not None and self.backend == "auto":
-            driver = checked_arena(self.arena).device._driver
-            lineup = Lineup((driver,), (f"auto chose {label(driver)}: the arena is there.",))
-        else:
-            measure = partial(_estimate, origin, interface, shapes)
-            workload = partial(compilation.saved.remembered, "programs", shapes, measure)
-            lineup = choose(self.backend, options.threads, workload)
-        if None in lineup.drivers:
-            origin.hold()
-        model = Model(Engine(origin, interface, lineup, compilation, self._pool(lineup)))
-        model._shapes = shapes
-        model._reload = replace(self, source=b"", arena=None)._for_another_process
-        return model
-
-    def _options(self) -> Options:
-        threads = min(usable_cpus(), MAX_THREADS) if self.threads is None else self.threads
-        if not (isinstance(threads, Integral) and 1 <= threads <= MAX_THREADS):
-            raise InputError(f"threads must be from 1 to {MAX_THREADS}, not {threads!r}")
-        if self.precision not in ("fp32", "fp16"):
-            raise InputError(f'precision must be "fp32" or "fp16", not {self.precision!r}')
-        return Options(
-            precision=self.precision,
-            fast_math=bool(self.fast_math),
-            fuse=bool(self.fuse),
-            threads=int(threads),
+        options = checked_options(
+            self.precision, self.fast_math, self.fuse, self.threads, usable_cpus()
         )
+        origin = Origin(self.source, request_for(self.signature, self.outputs, self.custom_ops))
+        least = 1 if self.threads is None else options.threads
+        store = open_store(self.cache)
+        loader = Loader(origin, options, store, tune=bool(self.tune), least_threads=least)
+        shapes = checked_shapes(loader.interface, self.shapes or {})
+        devices = self._devices(loader, shapes)
+        if any(driver.target == REFERENCE for driver in devices.drivers):
+            origin.hold()
+        reload = replace(self, source=b"", arena=None)._for_another_process
+        return Model(Session(loader, devices, shapes, self._pool(devices)), reload)
 
-    def _pool(self, lineup: Lineup) -> Pool | None:
+    def _devices(self, loader: Loader, shapes: Shapes) -> DeviceList:
+        if self.backend != "auto":
+            return named_devices(self.backend)
+        if self.arena is None:
+            return fastest(loader.options.threads, lambda: loader.workload(shapes))
+        driver = checked_arena(self.arena)._driver
+        return DeviceList((driver,), (f"auto chose {driver.target.label}: the arena is there.",))
+
+    def _pool(self, devices: DeviceList) -> Pool | None:
         if self.arena is None:
             return None
         arena = checked_arena(self.arena)
-        if arena.device._driver not in lineup.drivers:
+        if arena._driver not in devices.drivers:
             raise InputError(
-                f"the arena is on {label(arena.device._driver)}, and the model runs on "
-                f"{label(lineup.drivers[0])}"
+                f"the arena is on {arena._driver.target.label}, and the model runs on "
+                f"{devices.drivers[0].target.label}"
             )
         return arena._pool
 

@@ -2,70 +2,24 @@
 
 from __future__ import annotations
 
-import math
 import operator
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from edgefuse import limits
-from edgefuse.api.foreign import host_array
+from edgefuse.arguments import checked_integers, checked_shape
 from edgefuse.dtypes import Array
 from edgefuse.errors import InputError
 from edgefuse.importers import Quantization
 from edgefuse.runtime import dlpack
 from edgefuse.runtime.overlap import overlap
 from edgefuse.runtime.region import Region
+from edgefuse.session.backing import Backing
+from edgefuse.session.foreign import host_array
 
 if TYPE_CHECKING:
     from edgefuse.api.device import Device
-
-_UNADDRESSABLE = 1 << 60
-"""Elements that NumPy cannot describe, even beside an axis of length 0."""
-
-
-def checked_integers(what: str, numbers: Any) -> tuple[int, ...]:
-    try:
-        result = tuple(map(operator.index, numbers))
-    except TypeError:
-        raise InputError(f"{what} must be a sequence of integers, not {numbers!r}") from None
-    if min(result, default=0) < 0:
-        raise InputError(f"{what} must not be negative, and is {result}")
-    if max(result, default=0) >= _UNADDRESSABLE:
-        raise InputError(f"{what} must be below 2**60, and is {result}")
-    return result
-
-
-def checked_shape(shape: Any) -> tuple[int, ...]:
-    result = checked_integers("a shape", [shape] if isinstance(shape, int) else shape)
-    if len(result) > limits.MAX_RANK:
-        raise InputError(f"a shape has {len(result)} axes; the limit is {limits.MAX_RANK}")
-    if math.prod(filter(None, result)) >= _UNADDRESSABLE:
-        raise InputError(f"a shape is too large: {result}")
-    return result
-
-
-class Backing:
-    """The memory that a tensor and its sub-tensors share."""
-
-    def __init__(self, region: Region, *, writable: bool = True) -> None:
-        self.region: Region | None = region
-        """None while the arena that it belongs to is released."""
-        self.writable = writable
-        self.mappings: list[Mapping] = []
-        self.bracket: Callable[[bool], None] = lambda _: None
-        """Told when the host starts (True) and stops (False) to use the memory."""
-
-    @contextmanager
-    def on_host(self, region: Region) -> Iterator[None]:
-        region.sharing.settle()
-        self.bracket(True)
-        try:
-            yield
-        finally:
-            self.bracket(False)
 
 
 class Tensor:
@@ -110,15 +64,15 @@ class Tensor:
 
     def _for_run(self, *, writing: bool) -> Region:
         backing, region = self._open(writing=writing)
-        if any(mapping._covers(region) for mapping in backing.mappings):
+        if backing.mappings and any(mapping._covers(region) for mapping in backing.mappings):
             raise InputError("the tensor is mapped; unmap it first")
         return region
 
     @property
     def native(self) -> Any:
         """A NumPy array on `cpu`, the whole `pyopencl.Buffer` on `opencl`, a pointer on `cuda`."""
-        region = self._open()[1]
-        return region.sharing.native(region)
+        backing, region = self._open()
+        return backing.sharing.native(region)
 
     @property
     def offset(self) -> int:
@@ -137,7 +91,7 @@ class Tensor:
     def numpy(self) -> Array:
         """A copy of the elements."""
         backing, region = self._open()
-        with backing.on_host(region):
+        with backing.on_host():
             return region.read()
 
     def copy_from(self, array: Any) -> None:
@@ -151,9 +105,9 @@ class Tensor:
                 f"of shape {data.shape}"
             )
         backing, region = self._open()[0], self._for_run(writing=True)
-        with backing.on_host(region):
+        with backing.on_host():
             if isinstance(data, Region):
-                data.sharing.settle()
+                array._open()[0].sharing.settle()
                 (data.copied() if overlap(data, region) else data).copy_to(region)
             else:
                 region.write(data)
@@ -189,14 +143,14 @@ class Tensor:
                 mapping.unmap()
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        region = self._open()[1]
+        backing, region = self._open()
         if region.array is not None:
             return dlpack.CPU, 0
-        return region.sharing.dlpack_place(region)[:2]
+        return backing.sharing.dlpack_place(region)[:2]
 
     def __dlpack__(self, *, stream: Any = None, **options: Any) -> Any:
-        region = self._open()[1]
-        region.sharing.settle()
+        backing, region = self._open()
+        backing.sharing.settle()
         options = {name: value for name, value in options.items() if value is not None}
         if region.array is not None:
             return region.array.__dlpack__(**options)
@@ -205,7 +159,8 @@ class Tensor:
             return self.numpy().__dlpack__(**options)
         if device != self.__dlpack_device__():
             raise BufferError(f"the tensor is on {self.device.name}, not on device {device}")
-        return dlpack.lend(region.copied() if options.get("copy") else region)
+        region = region.copied() if options.get("copy") else region
+        return dlpack.lend(region, backing.sharing.dlpack_place(region))
 
 
 class Mapping:
@@ -218,7 +173,7 @@ class Mapping:
     def __init__(self, tensor: Tensor, mode: str) -> None:
         backing, region = tensor._open(writing="w" in mode)
         self._tensor, self._writes = tensor, "w" in mode
-        self._wait: Callable[[], None] | None = region.sharing.settle
+        self._wait: Callable[[], None] | None = backing.sharing.settle
         if region.array is not None:
             array = region.array.view()
         else:
@@ -227,7 +182,7 @@ class Mapping:
             # Also for "w": elements that the caller leaves alone must keep their values.
             array = np.empty(region.shape, region.dtype)
             if region.nbytes:
-                self._wait = region.sharing.start_reading(region.gathered().address, array)
+                self._wait = backing.sharing.start_reading(region.gathered().address, array)
             array = array.view()
         array.flags.writeable = self._writes
         self._held: tuple[Backing, Region, Array] | None = (backing, region, array)

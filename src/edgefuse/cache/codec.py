@@ -20,7 +20,6 @@ class Codec:
         self._records = {record.__name__: record for record in records}
 
     def encode(self, value: Any) -> bytes:
-        """Functions become None."""
         writer = _Writer(self._records)
         body = writer.plain(value)
         return json.dumps([writer.expressions, body], separators=(",", ":")).encode()
@@ -68,8 +67,7 @@ class _Writer:
             if not isinstance(x, tuple):
                 x = [getattr(x, field.name) for field in dataclasses.fields(x)]
             return {kind.__name__: self.plain(tuple(x))}
-        assert callable(x), f"the cache cannot hold a {kind.__name__}"
-        return None
+        raise AssertionError(f"the cache cannot hold a {kind.__name__}")
 
 
 class _Reader:

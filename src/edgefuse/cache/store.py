@@ -18,7 +18,7 @@ import numpy as np
 
 from edgefuse.dtypes import Array
 from edgefuse.errors import InputError
-from edgefuse.runtime.host import host_bytes
+from edgefuse.host import host_bytes
 
 Kind = Literal["programs", "code", "weights", "tuning"]
 

@@ -17,9 +17,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import edgefuse as ef
-from edgefuse.cli import bench, compare, devices, export, inspect, run, terminal
+from edgefuse.cli import bench, compare, compile, devices, export, inspect, run, terminal
 
-_COMMANDS = (run, bench, compare, inspect, export, devices)
+_COMMANDS = (run, bench, compare, inspect, compile, export, devices)
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import re
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, _ArgumentGroup
 from collections.abc import Callable
 from typing import TypeVar
 
+import edgefuse as ef
 from edgefuse import limits
 
 _Number = TypeVar("_Number", int, float)
@@ -80,7 +81,17 @@ def add_model(parser: ArgumentParser) -> None:
     )
 
 
-def add_compilation(parser: ArgumentParser) -> None:
+def add_target(group: _ArgumentGroup, default: str | None) -> None:
+    group.add_argument(
+        "--target",
+        choices=ef.targets(),
+        default=default,
+        metavar="NAME",
+        help=f"compile for a device that need not be here: {', '.join(ef.targets())}",
+    )
+
+
+def add_compilation(parser: ArgumentParser) -> _ArgumentGroup:
     group = parser.add_argument_group("compiling")
     group.add_argument(
         "-b",
@@ -89,6 +100,15 @@ def add_compilation(parser: ArgumentParser) -> None:
         help="auto (the default), cpu, opencl, cuda or reference; opencl:1 for a second device; "
         "cuda,cpu for an order of preference",
     )
+    add_code_options(group)
+    group.add_argument(
+        "--tune", action="store_true", help="time tile sizes on the device, and cache the best"
+    )
+    group.add_argument("--no-cache", action="store_true", help="do without the disk cache")
+    return group
+
+
+def add_code_options(group: _ArgumentGroup) -> None:
     group.add_argument(
         "--precision", choices=("fp32", "fp16"), default="fp32", help="how floats are stored"
     )
@@ -97,10 +117,6 @@ def add_compilation(parser: ArgumentParser) -> None:
         "--threads", type=at_least(1), metavar="N", help="for cpu; by default, each usable core"
     )
     group.add_argument("--no-fuse", action="store_true", help="make one kernel for each node")
-    group.add_argument(
-        "--tune", action="store_true", help="time tile sizes on the device, and cache the best"
-    )
-    group.add_argument("--no-cache", action="store_true", help="do without the disk cache")
 
 
 def add_inputs(parser: ArgumentParser) -> None:

@@ -17,7 +17,7 @@ from edgefuse.cli import arguments, files, loading, terminal
 from edgefuse.cli.data.samples import Feeder
 from edgefuse.cli.trace import trace_events
 from edgefuse.dtypes import Array
-from edgefuse.runtime.quotas import usable_cpus
+from edgefuse.quotas import usable_cpus
 
 SUMMARY = "time a model, and with --profile each of its kernels"
 EXAMPLES = """
@@ -74,7 +74,7 @@ def execute(args: Namespace) -> dict[str, Any]:
         files.refuse_overwriting([trace], [*loading.files_of(file, args), *feeder.paths])
     with terminal.progress("Compiling") as update:
         with feeder.suggesting_shapes():
-            model, load_ms = _timed(lambda: loading.load(args, loading.shapes_of(feeds)))
+            model, load_ms = _timed(lambda: loading.load_for(args, feeds))
             _, first_ms = _timed(lambda: model.run(feeds))
         for _ in range(args.warmup):
             model.run(feeds)
@@ -116,7 +116,7 @@ def _run_times(run: Callable[[], object], args: Namespace, update: terminal.Upda
 def _profile(model: ef.Model, feeds: dict[str, Array], runs: int, threads: int) -> dict[str, Any]:
     from edgefuse.cli.peak import measure_peak
 
-    drivers = [device._driver for device in devices_of(model) if device._driver]
+    drivers = [device._driver for device in devices_of(model) if device.backend != "reference"]
     if not drivers:
         raise ef.InputError("the reference backend has no kernels to profile")
     profiles = [profile(model, feeds) for _ in range(runs)]

@@ -101,7 +101,7 @@ def execute(args: Namespace) -> dict[str, Any]:
         with (
             terminal.progress(f"Running on {options.backend}"),
             feeder.suggesting_shapes(),
-            loading.load(options, loading.shapes_of(feeds)) as model,
+            loading.load_for(options, feeds) as model,
         ):
             mode = options.precision + ", fast math" * options.fast_math
             return model.run(feeds), f"{loading.where(loading.placement(model))} in {mode}"

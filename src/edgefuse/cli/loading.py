@@ -9,12 +9,12 @@ from typing import Any
 
 import edgefuse as ef
 from edgefuse.api.inspection import devices_of
-from edgefuse.api.loading import request_for
-from edgefuse.api.source import Origin
 from edgefuse.cli import terminal
 from edgefuse.cli.data.shapes import Shape
 from edgefuse.dtypes import Array
 from edgefuse.importers import ModelFile
+from edgefuse.sketch.request import request_for
+from edgefuse.source.origin import Origin
 
 
 def open_file(args: Namespace) -> ModelFile:
@@ -36,21 +36,34 @@ def metadata(file: ModelFile) -> Mapping[str, Any]:
         return {}
 
 
+def _code_options(args: Namespace) -> dict[str, Any]:
+    return {
+        "precision": args.precision,
+        "fast_math": args.fast_math,
+        "threads": args.threads,
+        "fuse": not args.no_fuse,
+        "signature": args.signature,
+        "outputs": args.tensor,
+    }
+
+
+def backend_of(args: Namespace) -> str | list[str]:
+    backends: list[str] = args.backend.split(",")
+    return backends if len(backends) > 1 else backends[0]
+
+
 def load(args: Namespace, shapes: Mapping[str, Shape]) -> ef.Model:
-    backends = args.backend.split(",")
-    return ef.load(
-        args.model,
-        backends if len(backends) > 1 else args.backend,
-        shapes=shapes,
-        precision=args.precision,
-        fast_math=args.fast_math,
-        threads=args.threads,
-        fuse=not args.no_fuse,
-        tune=args.tune,
-        cache=not args.no_cache,
-        signature=args.signature,
-        outputs=args.tensor,
-    )
+    options = {"tune": args.tune, "cache": not args.no_cache, **_code_options(args)}
+    return ef.load(args.model, backend_of(args), shapes=shapes, **options)
+
+
+def load_for(args: Namespace, feeds: Mapping[str, Array]) -> ef.Model:
+    """As a program would load it: the feeds' shapes are built in only with `--shape`."""
+    return load(args, shapes_of(feeds) if args.shape else {})
+
+
+def compile(args: Namespace, shapes: Mapping[str, Shape], cache: bool | Path) -> ef.Module:
+    return ef.compile(args.model, args.target, shapes=shapes, cache=cache, **_code_options(args))
 
 
 def shapes_of(feeds: Mapping[str, Array]) -> dict[str, Shape]:

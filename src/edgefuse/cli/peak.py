@@ -13,7 +13,8 @@ from edgefuse.kernel import ir
 from edgefuse.kernel.builder import Builder
 from edgefuse.kernel.legalize import legalize
 from edgefuse.printers import print_kernel
-from edgefuse.runtime.driver import Address, Call, Driver
+from edgefuse.runtime.driver import Call, Driver
+from edgefuse.runtime.memory import Address
 
 _ROUNDS = 1 << 14
 _TRIALS = 7
@@ -95,5 +96,7 @@ class _Meter:
         # Halves keep the chains normal numbers, and untouched pages would all be one page.
         memories[0].write(0, np.full(nbytes // 4, 0.5, np.float32))
         call = Call(0, tuple(map(Address, memories)), (), (groups,))
-        replay = driver.record(driver.load(driver.compile(codes), codes), [call], [], self._threads)
+        replay = driver.record(
+            driver.load([driver.compile(codes)], codes), [call], [], self._threads
+        )
         return min(replay.profile([])[0] for _ in range(_TRIALS))

@@ -68,7 +68,7 @@ def execute(args: Namespace) -> dict[str, Any]:
                 terminal.note(f"InputError: {error}")
                 continue
             with feeder.suggesting_shapes():
-                model = model or loading.load(args, loading.shapes_of(feeds))
+                model = model or loading.load_for(args, feeds)
                 update("Running", done, len(feeder.samples))
                 model.reset()
                 outputs = model.run(feeds)

@@ -11,11 +11,9 @@ from contextlib import contextmanager
 
 from rich.cells import cell_len
 from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn
-from rich.progress import TimeElapsedColumn as Elapsed
 from rich.text import Text
 
-from edgefuse.progress import watching
+from edgefuse.progress import on_terminal, watching
 
 Update = Callable[[str, float, float | None], None]
 """Reports what is being done, how much of it is done, and how much there is if that is known."""
@@ -77,23 +75,10 @@ def progress(text: str) -> Iterator[Update]:
 
     It shows on terminals only, and then goes.
     """
-    console = Console(stderr=True)
-    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn()
-    with Progress(
-        *columns,
-        TaskProgressColumn(),
-        Elapsed(),
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-        refresh_per_second=4,
-        disable=not console.is_terminal,
-    ) as display:
-        task = display.add_task(printable(text), total=None)
+    with on_terminal(printable(text)) as show:
 
         def update(text: str, done: float, total: float | None) -> None:
-            text = printable(text[:1].upper() + text[1:])
-            display.update(task, description=text, completed=done, total=total)
+            show(printable(text[:1].upper() + text[1:]), done, total)
 
         with watching(update):
             yield update

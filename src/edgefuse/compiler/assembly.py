@@ -3,32 +3,42 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 
 from edgefuse import expr as E
-from edgefuse import fusion, templates
+from edgefuse import fusion, progress, templates
+from edgefuse.compiler.observer import Observer
 from edgefuse.dtypes import Array, dtype_of
 from edgefuse.fusion import Group, Storage
 from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.kernel.legalize import legalize
+from edgefuse.memory.planner import plan_arena
 from edgefuse.options import Options
 from edgefuse.printers import print_kernel
-from edgefuse.program import Code, GroupRecord, Launch, Loop, Program, Role, Step, TensorRecord
+from edgefuse.program import (
+    Code,
+    GroupRecord,
+    Launch,
+    Loop,
+    Program,
+    Role,
+    Step,
+    TensorRecord,
+    leaves,
+)
 from edgefuse.target import Target
 from edgefuse.templates.context import Backing, KernelContext, Packed
 
 _UNNAMED = "unnamed_kernel"
 
 
-Keep = Callable[[Array], Array]
-"""Takes each packed constant as it is made, and gives the equal array that the Program holds."""
-
-
-def assemble(storage: Storage, target: Target, options: Options, keep: Keep) -> Program:
-    return _Assembler(storage, target, options, keep).program()
+def assemble(storage: Storage, target: Target, options: Options, observer: Observer) -> Program:
+    return _Assembler(storage, target, options, observer).program()
 
 
 def _flops(node: Node) -> E.Dim:
@@ -49,13 +59,19 @@ def _name(value: Value | None) -> str:
 
 
 class _Assembler:
-    def __init__(self, storage: Storage, target: Target, options: Options, keep: Keep) -> None:
+    def __init__(
+        self, storage: Storage, target: Target, options: Options, observer: Observer
+    ) -> None:
         self.storage, self.fused = storage, storage.fused
-        self.target, self.options, self.keep = target, options, keep
+        self.target, self.options, self.observer = target, options, observer
+        self.count = sum(1 for _ in leaves(self.fused.steps))
         self.codes: dict[Code, int] = {}
         self.tensors: list[TensorRecord] = []
         self.ids: dict[Backing, int] = {}
         self.constants: dict[int, Array] = {}
+        self.digests: dict[int, str] = {}
+        self.lengths: list[int] = []
+        """Of each tensor, at the typical sizes."""
         self.groups: list[GroupRecord] = []
         self.lifetimes: dict[int, tuple[int, int]] = {}
         self.conditions: dict[E.Expr, None] = {}
@@ -81,17 +97,23 @@ class _Assembler:
             for n, t in enumerate(self.tensors)
         )
         codes, groups, conditions = tuple(self.codes), tuple(self.groups), tuple(self.conditions)
-        return Program(codes, steps, tensors, groups, self.constants, inputs, outputs, conditions)
+        offsets = plan_arena(tensors, self.lengths, self.target.max_allocation)
+        ports = inputs, outputs
+        return Program(
+            codes, steps, tensors, groups, self.constants, *ports, conditions, offsets, self.digests
+        )
 
-    def _add(self, backing: Backing, record: TensorRecord) -> int:
+    def _add(self, backing: Backing, record: TensorRecord, nbytes: E.Dim) -> int:
+        self.lengths.append(E.hint(nbytes))
         self.ids[backing] = len(self.tensors)
         self.tensors.append(replace(record, name=record.name or f"t{len(self.tensors)}"))
         return self.ids[backing]
 
     def _value(self, x: Value, role: Role) -> int:
         dtype = self.storage.dtype(x)
-        nbytes = E.as_expr(x.size * dtype.itemsize)
-        return self._add(x, TensorRecord(_name(x), role, dtype, E.exprs(x.shape), nbytes))
+        nbytes = x.size * dtype.itemsize
+        record = TensorRecord(_name(x), role, dtype, E.exprs(x.shape), E.as_expr(nbytes))
+        return self._add(x, record, nbytes)
 
     def _describe(self, y: Value) -> None:
         """Records a tensor that has no memory of its own."""
@@ -116,14 +138,13 @@ class _Assembler:
                 record = TensorRecord(
                     _name(backing.source), "constant", dtype_of(data.dtype), shape, nbytes
                 )
-                self.constants[self._add(backing, record)] = self.keep(data)
+                n = self._add(backing, record, data.nbytes)
+                self.digests[n], self.constants[n] = self.observer.weights.keep(data)
             else:
                 count, dtype = E.as_expr(backing.count), backing.dtype
                 name = f"{backing.stem}:{len(self.groups)}"
-                self._add(
-                    backing,
-                    TensorRecord(name, "auxiliary", dtype, (count,), count * dtype.itemsize),
-                )
+                record = TensorRecord(name, "auxiliary", dtype, (count,), count * dtype.itemsize)
+                self._add(backing, record, backing.count * dtype.itemsize)
         n, now = self.ids[backing], len(self.groups)
         self.lifetimes[n] = (self.lifetimes.get(n, (now, now))[0], now)
         return n
@@ -159,14 +180,16 @@ class _Assembler:
         choice = choices[position] if position < len(choices) else 0
         room = self.fused.room((*group.reads, *group.stored))
         context = KernelContext(group, self.storage, self.target, self.options, choice, room)
+        progress.report("compiling", position, self.count)
         templates.emit(context)
         self.conditions.update(dict.fromkeys(context.conditions))
+        has_work = reduce(operator.or_, [E.as_expr(y.size) > 0 for y in group.stored])
         launches = [
             Launch(
                 self._code(kernel),
                 tuple(self._tensor(context.backing[buffer]) for buffer in kernel.parameters),
                 kernel.symbols,
-                kernel.grid,
+                (E.select(has_work, kernel.grid[0], 0), *kernel.grid[1:]),
                 len(self.groups),
             )
             for kernel in context.kernels
@@ -191,7 +214,7 @@ class _Assembler:
         self.groups.append(
             GroupRecord(name, origins, *work, tuple(sorted(used - writes)), tuple(sorted(writes)))
         )
-        # Keys would keep every packed array alive, even those that `keep` has replaced.
+        # Keys would keep every packed array alive, even those that an equal one has replaced.
         for backing in context.backing.values():
             if isinstance(backing, Packed):
                 self.ids.pop(backing, None)
@@ -202,4 +225,7 @@ class _Assembler:
         code = print_kernel(replace(legalize(kernel, self.target), name=_UNNAMED), self.target)
         name = f"{kernel.name}_{hashlib.sha256(code.source.encode()).hexdigest()[:10]}"
         code = replace(code, name=name, source=code.source.replace(_UNNAMED, name))
-        return self.codes.setdefault(code, len(self.codes))
+        if code not in self.codes:
+            self.codes[code] = len(self.codes)
+            self.observer.printed(kernel, code, self.target)
+        return self.codes[code]

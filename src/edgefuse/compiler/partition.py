@@ -17,11 +17,11 @@ from edgefuse.target import Target
 _NAMES_SHOWN = 5
 
 
-def partition(schedule: Schedule, targets: Sequence[Target], names: Sequence[str]) -> Schedule:
-    """Cuts each stage where it must change device. `names` are the devices', for the notes."""
+def partition(schedule: Schedule, targets: Sequence[Target]) -> Schedule:
+    """Cuts each stage where it must change device."""
     if targets[0].has_float64:
         return schedule
-    slots = list(schedule.slots)
+    slots, names = list(schedule.slots), [target.label for target in targets]
     stages: list[Stage] = []
     moved: defaultdict[int, list[Node]] = defaultdict(list)
     for stage in schedule.stages:
@@ -55,7 +55,7 @@ def _first_able(node: Node, targets: Sequence[Target], first: str) -> int:
             return n
     raise DeviceError(
         f"{first} has no float64, which is needed for {_listed([node])}. Let the processor take "
-        f'such nodes with backend=["{targets[0].dialect}", "cpu"].'
+        f'such nodes with backend=["{targets[0].backend}", "cpu"].'
     )
 
 

@@ -87,6 +87,12 @@ class Schedule:
     typical: dict[str, int] = field(default_factory=dict)
     """A value for every key, at which all guards hold. Tiles are chosen for these sizes."""
 
+    @property
+    def has_symbols(self) -> bool:
+        """Whether a run has sizes to compute."""
+        hosted = (stage for stage in self.stages if not isinstance(stage, Compute))
+        return bool(self.entry.symbols) or any(hosted)
+
 
 @dataclass(frozen=True)
 class Sample:

@@ -1,4 +1,4 @@
-"""Traces a model and cuts its graph wherever the host must step in."""
+"""Cuts a traced model's graph wherever the host must step in."""
 
 from __future__ import annotations
 
@@ -12,34 +12,15 @@ from edgefuse.compiler.schedule import (
     Compute,
     HostCall,
     Read,
-    Sample,
     Schedule,
     Slot,
     Stage,
-    extent_key,
 )
 from edgefuse.errors import ModelError
 from edgefuse.expr import Expr, Symbols
 from edgefuse.graph import Graph, Node, Trace, Value, ancestors, detach, tracing
 from edgefuse.graph import primitives as P
-from edgefuse.importers import ModelFile
 from edgefuse.reference import fold
-
-
-def trace_model(file: ModelFile, sample: Sample, symbols: Symbols) -> Schedule:
-    """The uncompiled schedule, with its guards. `symbols` is sealed afterwards."""
-    trace = Trace(symbols, state=sample.state, seen=sample.seen)
-    feeds = {
-        name: Value(
-            [symbols.observe(extent_key(n, a), size) for a, size in enumerate(shape)], dtype, name
-        )
-        for n, (name, (dtype, shape)) in enumerate(sample.types.items())
-    }
-    if sample.data is not None:
-        trace.examples = {value: sample.data[name] for name, value in feeds.items()}
-    with tracing(trace):
-        outputs = list(file.trace(feeds))
-    return schedule_of(trace, feeds, outputs)
 
 
 def schedule_of(trace: Trace, feeds: Mapping[str, Value], outputs: Sequence[Value]) -> Schedule:

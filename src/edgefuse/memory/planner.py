@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
 
-from edgefuse import expr as E
 from edgefuse.errors import DeviceError
 from edgefuse.program import TensorRecord
 
@@ -19,20 +17,10 @@ Lifetime = tuple[int, int]
 
 _CLOSE_ENOUGH = 1.01
 _MOST_ATTEMPTS = 300
-_FIRST_EFFORT, _LATER_EFFORT = 600_000, 6_000
-"""Comparisons of two tensors that a search may make, for a program's first sizes and for others."""
+_EFFORT = 600_000
+"""Comparisons of two tensors that a search may make."""
 _FEW_RIVALS = 48
 """Up to this many for the average tensor, lists are quicker than NumPy."""
-
-
-@dataclass(frozen=True)
-class Layout:
-    buffers: tuple[int, ...]
-    """The length of each allocation."""
-    places: dict[int, tuple[int, int]]
-    """Buffer and offset, by tensor."""
-    peak: int
-    """The most bytes that are alive at once: no arena can be smaller."""
 
 
 def live_bytes(lifetimes: Sequence[Lifetime], sizes: Sequence[int]) -> list[int]:
@@ -60,8 +48,6 @@ class Packer:
     def __init__(self, lifetimes: Sequence[Lifetime], cap: int = 1 << 62) -> None:
         self._lifetimes, self._cap = lifetimes, cap
         self._pairs = sum(self._alive_before_each())
-        self._best_order: list[int] | None = None
-        """From the first sizes. It mostly suits later ones, which must be placed quickly."""
 
     def _alive_before_each(self) -> list[int]:
         counts, lasts = [], list[int]()
@@ -92,8 +78,7 @@ class Packer:
         aligns = [_alignment(nbytes, peak) for nbytes in sizes]
         place = self._place_few if self._pairs <= _FEW_RIVALS * count else self._place_many
         starts = self._first_orders(sizes, live)
-        effort = _FIRST_EFFORT if self._best_order is None else _LATER_EFFORT
-        attempts = 1 + min(_MOST_ATTEMPTS, effort // (self._pairs + 8 * count + 1))
+        attempts = 1 + min(_MOST_ATTEMPTS, _EFFORT // (self._pairs + 8 * count + 1))
         best: tuple[int, list[int], list[int]] | None = None
         for attempt in range(attempts):
             if attempt < len(starts):
@@ -108,13 +93,12 @@ class Packer:
                 height, order, offsets = best
             order = sorted(order, key=lambda n: offsets[n] + sizes[n] < height)
         assert best is not None
-        self._best_order = self._best_order or best[1]
         return best[2]
 
     def _first_orders(
         self, sizes: Sequence[int], live: np.typing.NDArray[np.int64]
     ) -> list[Callable[[], list[int]]]:
-        lifetimes, known = self._lifetimes, self._best_order
+        lifetimes = self._lifetimes
 
         def pressure(n: int) -> int:
             return int(live[lifetimes[n][0] : lifetimes[n][1] + 1].max())
@@ -122,13 +106,12 @@ class Packer:
         def by(key: Callable[[int], tuple[int, ...]]) -> Callable[[], list[int]]:
             return lambda: sorted(range(len(sizes)), key=key)
 
-        orders = [
+        return [
             by(lambda n: (-sizes[n], lifetimes[n][0])),
             by(lambda n: (-pressure(n), -sizes[n], lifetimes[n][0])),
             by(lambda n: (-pressure(n), lifetimes[n][0] - lifetimes[n][1], -sizes[n])),
             by(lambda n: (lifetimes[n][0], -sizes[n])),
         ]
-        return [known.copy, *orders] if known else orders
 
     def _place_few(
         self, order: Sequence[int], sizes: Sequence[int], aligns: Sequence[int]
@@ -170,37 +153,27 @@ class Packer:
         return offsets
 
 
-class ArenaPlanner:
-    """Lays out one program's arena for any sizes, as buffers of at most `cap` bytes."""
+def usable(cap: int) -> int:
+    """The most of one allocation that an arena uses, so that each buffer starts aligned."""
+    return cap - cap % 64
 
-    def __init__(self, tensors: Sequence[TensorRecord], cap: int) -> None:
-        self._tensors = {
-            n: tensor
-            for n, tensor in enumerate(tensors)
-            if tensor.role == "auxiliary" and tensor.parent is None and tensor.lifetime
-        }
-        self._lifetimes = [tensor.lifetime for tensor in self._tensors.values() if tensor.lifetime]
-        self._cap = cap - cap % 64
-        self._packer = Packer(self._lifetimes, self._cap)
-        self._latest: tuple[list[int], Layout] | None = None
 
-    def plan(self, sizes: dict[E.Expr, int]) -> Layout:
-        lengths = [E.evaluate_size(tensor.nbytes, sizes) for tensor in self._tensors.values()]
-        latest = self._latest
-        if latest is None or latest[0] != lengths:
-            latest = self._latest = (lengths, self._layout(lengths))
-        return latest[1]
+def within_cap(tensor: TensorRecord, nbytes: int, cap: int) -> None:
+    if nbytes > cap:
+        raise DeviceError(
+            f'tensor "{tensor.name}" needs {nbytes:,} bytes, and the device allocates at '
+            f"most {cap:,} at once"
+        )
 
-    def _layout(self, lengths: Sequence[int]) -> Layout:
-        for tensor, nbytes in zip(self._tensors.values(), lengths, strict=True):
-            if nbytes > self._cap:
-                raise DeviceError(
-                    f'tensor "{tensor.name}" needs {nbytes:,} bytes, and the device allocates at '
-                    f"most {self._cap:,} at once"
-                )
-        places = [divmod(at, self._cap) for at in self._packer.offsets(lengths)]
-        buffers = [0] * (max((buffer for buffer, _ in places), default=-1) + 1)
-        for (buffer, offset), nbytes in zip(places, lengths, strict=True):
-            buffers[buffer] = max(buffers[buffer], offset + nbytes)
-        peak = max(live_bytes(self._lifetimes, lengths))
-        return Layout(tuple(buffers), dict(zip(self._tensors, places, strict=True)), peak)
+
+def plan_arena(
+    tensors: Sequence[TensorRecord], lengths: Sequence[int], max_allocation: int
+) -> dict[int, int]:
+    """The offset of each tensor of the arena, given every tensor's typical length."""
+    cap, lifetimes = usable(max_allocation), {}
+    for n, tensor in enumerate(tensors):
+        if tensor.role == "auxiliary" and tensor.parent is None and tensor.lifetime:
+            within_cap(tensor, lengths[n] * tensor.nbytes.is_const, cap)
+            lifetimes[n] = tensor.lifetime
+    offsets = Packer([*lifetimes.values()], cap).offsets([min(lengths[n], cap) for n in lifetimes])
+    return dict(zip(lifetimes, offsets, strict=True))

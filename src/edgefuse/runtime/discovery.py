@@ -9,7 +9,7 @@ from pathlib import Path
 from edgefuse.errors import DeviceError
 from edgefuse.runtime.driver import Driver
 
-BACKENDS = ("cuda", "opencl", "cpu")
+BACKENDS = ("cuda", "opencl", "cpu", "reference")
 _GPU_NODES = (
     *("mali*", "kgsl-3d*", "kfd", "nvidia*", "nvhost-gpu", "nvgpu", "dri/renderD*"),
     *("dxg", "galcore", "pvr*"),

@@ -90,11 +90,10 @@ def borrow(x: Any) -> Borrowed:
     return Borrowed(capsule, tensor.data or 0, tensor.byte_offset, shape, dtype, strides)
 
 
-def lend(region: Region) -> object:
+def lend(region: Region, place: tuple[int, int, int, int]) -> object:
     """A capsule for device memory. NumPy makes it, so that no Python runs when it is deleted."""
     capsule = np.asarray(Outline(region, id(region))).__dlpack__()
     tensor = _tensor_in(capsule)
-    place = region.sharing.dlpack_place(region)
     tensor.device_type, tensor.device_id, tensor.data, tensor.byte_offset = place
     return capsule
 

@@ -3,36 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
 
 from edgefuse.dtypes import Array
+from edgefuse.native.formulas import Register
 from edgefuse.program import Code, Loop
+from edgefuse.runtime.memory import Address, Memory
 from edgefuse.target import Target
 
-if TYPE_CHECKING:
-    from edgefuse.runtime.sharing import Sharing
-
-
-class Memory(ABC):
-    """One allocation on a device. It is freed when the last reference to it goes."""
-
-    nbytes: int
-
-    @abstractmethod
-    def read(self, offset: int, into: Array) -> None:
-        """Fills the C-contiguous array from byte `offset`, and waits for that."""
-
-    @abstractmethod
-    def write(self, offset: int, data: Array) -> None:
-        """Copies the C-contiguous array to byte `offset`, and waits for that."""
-
-
-@dataclass(frozen=True)
-class Address:
-    memory: Memory
-    offset: int = 0
+Number: TypeAlias = int | Register
+"""A constant, or one that depends on the sizes: `Replay.resize` gives those."""
 
 
 @dataclass(frozen=True)
@@ -40,20 +25,46 @@ class Port:
     """An input or output of a program, which each run supplies anew."""
 
     position: int
-    nbytes: int
+    nbytes: Number
     is_output: bool
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A tensor in the arena."""
+
+    offset: Register
 
 
 @dataclass(frozen=True)
 class Call:
     code: int
-    buffers: tuple[Address | Port, ...]
-    symbols: tuple[int, ...]
-    grid: tuple[int, ...]
-    """Work-groups along each axis, or CPU tasks; never zero."""
+    buffers: tuple[Address | Slice | Port, ...]
+    symbols: tuple[Number, ...]
+    grid: tuple[Number, ...]
+    """Work-groups along each axis, or CPU tasks. With none, the call is skipped."""
 
 
-Step: TypeAlias = Call | Loop[Call, int, Address]
+class Buffers(NamedTuple):
+    """An arena's allocations. A slice's offset counts as if they lay `cap` bytes apart."""
+
+    memories: Sequence[Memory]
+    cap: int
+
+
+class Numbers:
+    """Numbers side by side in one array, which follows the registers."""
+
+    def __init__(self, numbers: Sequence[Number]) -> None:
+        self.values = np.array([0 if isinstance(x, Register) else x for x in numbers], np.int64)
+        varying = [(n, x.number) for n, x in enumerate(numbers) if isinstance(x, Register)]
+        self._places, self._sources = np.array(varying, np.intp).reshape(-1, 2).T.copy()
+
+    def update(self, registers: Array) -> None:
+        self.values[self._places] = registers[self._sources]
+
+
+Step: TypeAlias = Call | Loop[Call, Number, Address | Slice]
 
 Argument: TypeAlias = Array | Address
 """For a port: a dense, aligned host array, or dense memory of this device at `Driver.alignment`."""
@@ -61,6 +72,13 @@ Argument: TypeAlias = Array | Address
 
 class Replay(ABC):
     """Launches bound beforehand. One thread uses it at a time."""
+
+    @abstractmethod
+    def resize(self, registers: Array, arena: Buffers) -> None:
+        """Gives the calls their sizes and their arena, which the caller keeps alive.
+
+        Calls that have a register or a slice need it before they run.
+        """
 
     @abstractmethod
     def run(self, arguments: Sequence[Argument]) -> None:
@@ -80,8 +98,12 @@ class Driver(ABC):
     target: Target
     alignment: int = 16
     """What kernels assume of the start of a tensor, in bytes."""
-    sharing: Sharing | None = None
-    """Made by `sharing_of`, at first use."""
+    is_host = False
+    """Whether kernels read and write the host's arrays where they are."""
+    compiles_kernels_apart = True
+    """False where a build costs so much that a model's kernels should share one."""
+    sharing: Any = None
+    """Its class from `runtime.sharing`, which `sharing_of` makes at first use."""
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Memory: ...
@@ -92,16 +114,25 @@ class Driver(ABC):
         memory.write(0, data)
         return memory
 
+    def compiler_for(self, target: Target) -> Driver:
+        """The driver that builds, for this device, kernels that were printed for `target`."""
+        return self
+
     @abstractmethod
     def compile(self, codes: tuple[Code, ...]) -> bytes:
         """Machine code for `load`, valid for this target and version only."""
 
+    def prepare(self, codes: tuple[Code, ...]) -> Callable[[], bytes]:
+        """`compile`, as a function for another thread to call."""
+        return partial(self.compile, codes)
+
     @abstractmethod
-    def load(self, binary: bytes, codes: tuple[Code, ...]) -> Any:
-        """A module for `record`, which several threads may share."""
+    def load(self, binaries: Sequence[bytes], codes: tuple[Code, ...]) -> Sequence[Any]:
+        """A kernel for each code, from a binary for each, or from one for all if they are not
+        compiled apart. Several threads may share a kernel."""
 
     @abstractmethod
     def record(
-        self, module: Any, calls: Sequence[Step], ports: Sequence[Port], threads: int
+        self, kernels: Sequence[Any], steps: Sequence[Step], ports: Sequence[Port], threads: int
     ) -> Replay:
-        """Binds the calls. The result keeps the module and every Address alive."""
+        """Binds the calls. The result keeps the kernels and every Address alive."""

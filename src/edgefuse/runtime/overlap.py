@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -25,21 +24,28 @@ def _footprint(x: Array | Region) -> tuple[object, Array]:
         return None, x
     if x.array is not None:
         return None, x.array
-    space, start, _ = x.bounds
+    space, start = x.space.locate(x.address)
     return space, np.asarray(Outline(x, start + 64))  # NumPy refuses a null pointer.
 
 
-def overlapping(parts: Sequence[Array | Region], written: int) -> Iterator[tuple[int, int]]:
+def overlapping(parts: Sequence[Array | Region], written: int) -> list[tuple[int, int]]:
     """The positions, in order, of each two that overlap, where one is among the first `written`."""
-    spaces: defaultdict[object, list[tuple[int, int, int]]] = defaultdict(list)
-    for n, x in enumerate(parts):
-        space, start, end = x.bounds if isinstance(x, Region) else (None, *bounds_of(x))
-        spaces[space].append((start, end, n))
-    for spans in spaces.values():
-        reaching: list[tuple[int, int]] = []
-        for start, end, n in sorted(spans):
-            reaching = [(reach, m) for reach, m in reaching if reach > start]
-            for _, m in reaching:
-                if min(m, n) < written and overlap(parts[m], parts[n]):
-                    yield min(m, n), max(m, n)
-            reaching.append((end, n))
+    spans, n = [], 0
+    for x in parts:
+        start, end = x.bounds if type(x) is Region else bounds_of(x)  # type: ignore[arg-type]
+        spans.append((start, end, n))
+        n += 1  # noqa: SIM113  (`enumerate` is slower)
+    spans.sort()
+    found: list[tuple[int, int]] = []
+    reaching: list[tuple[int, int]] | None = None
+    first, reach = 0, -1
+    for start, end, n in spans:
+        if start >= reach:
+            first, reach, reaching = n, end, None
+            continue
+        reaching = [(far, m) for far, m in reaching or [(reach, first)] if far > start]
+        pairs = [(min(m, n), max(m, n)) for _, m in reaching]
+        found += [(a, b) for a, b in pairs if a < written and overlap(parts[a], parts[b])]
+        reaching.append((end, n))
+        reach = max(reach, end)
+    return found

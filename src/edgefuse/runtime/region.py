@@ -6,16 +6,23 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from edgefuse.dtypes import Array
-from edgefuse.runtime.driver import Address
-from edgefuse.runtime.host import address_of
+from edgefuse.host import address_of
+from edgefuse.runtime.memory import Address, Memory
 
-if TYPE_CHECKING:
-    from edgefuse.runtime.sharing import Sharing
+
+class Space(Protocol):
+    """What a region needs of its device. `sharing.Sharing` describes these."""
+
+    alignment: int
+
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Region: ...
+    def locate(self, address: Address) -> tuple[object, int]: ...
+    def copy(self, rows: Rows, source: Memory, target: Memory) -> None: ...
 
 
 def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
@@ -50,7 +57,7 @@ def elements_are_apart(shape: Sequence[int], strides: Sequence[int], itemsize: i
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    sharing: Sharing
+    space: Space
     address: Address
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -72,12 +79,13 @@ class Region:
         return np.ndarray(self.shape, self.dtype, self.host, offset, self.strides)
 
     @cached_property
-    def bounds(self) -> tuple[object, int, int]:
-        """The address space, which for the host's is None, and `bounds_of` in it."""
+    def bounds(self) -> tuple[int, int]:
+        """As `bounds_of`. Memory off the host lies far above the host's, each buffer by itself."""
         if self.array is not None:
-            return None, *bounds_of(self.array)
-        space, start = self.sharing.locate(self.address)
-        return space, start, start + span(self.shape, self.strides, self.dtype.itemsize)
+            return bounds_of(self.array)
+        buffer, start = self.space.locate(self.address)
+        start += (abs(hash(buffer)) + 1) << 64
+        return start, start + span(self.shape, self.strides, self.dtype.itemsize)
 
     @cached_property
     def is_dense(self) -> bool:
@@ -85,14 +93,14 @@ class Region:
         axes = zip(self.shape, self.strides, dense, strict=True)
         return not self.nbytes or all(size == 1 or a == b for size, a, b in axes)
 
-    @property
+    @cached_property
     def suits_kernels(self) -> bool:
-        return self.is_dense and self.address.offset % self.sharing.driver.alignment == 0
+        return self.is_dense and self.address.offset % self.space.alignment == 0
 
     def viewed_as(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Region:
         """A dense tensor that starts where this one does."""
         strides = dense_strides(shape, dtype.itemsize)
-        return Region(self.sharing, self.address, tuple(shape), dtype, strides, self.host)
+        return Region(self.space, self.address, tuple(shape), dtype, strides, self.host)
 
     def part(self, origin: Sequence[int], shape: Sequence[int]) -> Region:
         start = sum(n * stride for n, stride in zip(origin, self.strides, strict=True))
@@ -116,7 +124,7 @@ class Region:
         if self.array is not None:
             self.array[...] = data
         elif not self.is_dense:
-            dense = self.sharing.empty(self.shape, self.dtype)
+            dense = self.space.empty(self.shape, self.dtype)
             dense.write(data)
             dense.copy_to(self)
         elif self.nbytes:
@@ -127,7 +135,7 @@ class Region:
 
     def copied(self) -> Region:
         """A dense copy on the same device."""
-        dense = self.sharing.empty(self.shape, self.dtype)
+        dense = self.space.empty(self.shape, self.dtype)
         self.copy_to(dense)
         return dense
 
@@ -135,10 +143,14 @@ class Region:
         """Copies the elements to a region of the same shape that does not overlap this one."""
         if other.array is not None:
             self.read(other.array)
-        elif self.array is not None or other.sharing is not self.sharing:
+        elif self.array is not None or other.space is not self.space:
             other.write(self.read() if self.array is None else self.array)
         elif self.nbytes:
-            self.sharing.copy(_rows(self, other), self.address.memory, other.address.memory)
+            self.space.copy(_rows(self, other), self.address.memory, other.address.memory)
+
+
+Data: TypeAlias = Array | Region
+"""A tensor's elements, on the host or on a device."""
 
 
 @dataclass(frozen=True)

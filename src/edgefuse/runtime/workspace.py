@@ -2,37 +2,38 @@
 
 from __future__ import annotations
 
+import math
 import weakref
-from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import cycle
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from edgefuse.dtypes import Array
 from edgefuse.errors import InputError
-from edgefuse.runtime.driver import Address, Argument, Driver, Memory, Replay
-from edgefuse.runtime.executable import Executable, Sizes
-from edgefuse.runtime.host import address_of, as_bytes
+from edgefuse.host import address_of, as_bytes
+from edgefuse.locks import Lockable
+from edgefuse.runtime.driver import Argument, Buffers, Driver, Replay
+from edgefuse.runtime.executable import Executable
+from edgefuse.runtime.memory import Address, Memory
 from edgefuse.runtime.region import Region
 from edgefuse.runtime.sharing import sharing_of
-from edgefuse.runtime.turns import Turns
 
-_RECORDINGS_KEPT = 32
-"""For each program. A shape that has dropped out is planned again, never compiled."""
 _GROWTH = 1.25
-"""Growing unbinds every launch, so an arena for dynamic shapes gets some to spare."""
+"""Growing moves every tensor, so an arena for sizes that vary gets some to spare."""
 _WORTH_IMPORTING = 1 << 16
 """Bytes below which a copy costs less than an import."""
 _BYTE = np.dtype(np.uint8)
 
 
-class Recording(NamedTuple):
+@dataclass(slots=True)
+class _Recording:
     replay: Replay
-    groups: tuple[int, ...]
-    """The group of each call."""
+    symbols: tuple[int, ...] | None = None
+    """The values that it is sized for; None if it is not sized for the present arena."""
 
 
 class Workspace:
@@ -42,17 +43,15 @@ class Workspace:
         self.driver, self.sharing = driver, sharing_of(driver)
         self.buffers: list[Memory] = []
         self._lengths: list[int] = []
-        self._recordings: weakref.WeakKeyDictionary[
-            Executable, OrderedDict[tuple[int, ...], Recording]
-        ] = weakref.WeakKeyDictionary()
-        self._sides: dict[int, Region] = {}
+        self._recordings = weakref.WeakKeyDictionary[Executable, _Recording]()
+        self._boundaries: dict[int, Region] = {}
         self._imports: dict[int, tuple[weakref.ref[Array], tuple[int, int], Address]] = {}
 
     def release(self) -> None:
         """Gives all memory back, and remembers how large the arena was."""
-        self.buffers = []
-        for held in (self._recordings, self._sides, self._imports):
+        for held in (self._recordings, self._boundaries, self._imports):
             held.clear()
+        self.buffers = []
 
     def reserve(self, lengths: Sequence[int] = (), besides: int = 0, growth: float = 1) -> None:
         """Makes the arena at least as long as `lengths`, and as it was before `release`.
@@ -68,35 +67,37 @@ class Workspace:
         held = sum(buffer.nbytes for buffer in self.buffers)
         self.sharing.check_room(sum(wanted) + besides - held, "a run of the model")
         if wanted != self._lengths or len(self.buffers) < len(wanted):
-            self._recordings.clear()
+            for recording in self._recordings.values():
+                recording.symbols = None
             self.buffers = []  # The old arena goes before the new one comes.
             self.buffers = [self.driver.allocate(length) for length in wanted]
             self._lengths = wanted
 
-    def recording(self, executable: Executable, key: tuple[int, ...]) -> Recording:
-        """The program's launches, for the sizes that `key` holds."""
-        known = self._recordings.get(executable)
-        if known is not None and key in known:
-            known.move_to_end(key)
-            return known[key]
-        sizes: Sizes = dict(zip(executable.symbols, key, strict=True))
-        layout, ports = executable.layout(sizes), executable.ports(sizes)
-        outputs = sum(port.nbytes for port in ports if port.is_output)
-        self.reserve(layout.buffers, outputs, _GROWTH if key else 1)
-        bound = executable.bind(sizes, layout, self.buffers)
-        replay = self.driver.record(executable.module, bound.calls, ports, executable.threads)
-        known = self._recordings.setdefault(executable, OrderedDict())
-        known[key] = Recording(replay, bound.groups)
-        if len(known) > _RECORDINGS_KEPT:
-            known.popitem(last=False)
-        return known[key]
+    def record(self, executable: Executable) -> _Recording:
+        if executable not in self._recordings:
+            self._recordings[executable] = _Recording(executable.record())
+        return self._recordings[executable]
 
-    def side(self, number: int, shape: Sequence[int], dtype: np.dtype[Any]) -> Region:
+    def replay(self, executable: Executable, symbols: tuple[int, ...]) -> Replay:
+        """The program's launches, for these values of its symbols."""
+        recording = self._recordings.get(executable)
+        if recording is None or recording.symbols != symbols:
+            registers, arena = executable.formulas.at(symbols), executable.arena
+            growth = _GROWTH if symbols else 1
+            self.reserve(arena.buffers(registers), executable.output_bytes(registers), growth)
+            recording = self.record(executable)
+            recording.symbols = None  # An interrupt may leave it half sized.
+            recording.replay.resize(registers, Buffers(self.buffers, arena.cap))
+            recording.symbols = symbols
+        return recording.replay
+
+    def boundary(self, number: int, shape: Sequence[int], dtype: np.dtype[Any]) -> Region:
         """Memory outside the arena that is good until this run ends, and is used again after."""
-        nbytes = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
-        if number not in self._sides or self._sides[number].nbytes < nbytes:
-            self._sides[number] = self.sharing.empty((nbytes,), _BYTE)
-        return self._sides[number].viewed_as(shape, dtype)
+        nbytes, known = math.prod(shape) * dtype.itemsize, self._boundaries.get(number)
+        if known is None or known.nbytes < nbytes:
+            nbytes = max(nbytes, int(known.nbytes * _GROWTH) if known else 0)
+            known = self._boundaries[number] = self.sharing.empty((nbytes,), _BYTE)
+        return known.viewed_as(shape, dtype)
 
     def imported(self, number: int, array: Array) -> Argument:
         """A dense array as a GPU driver's argument: its own memory if that pays, else itself."""
@@ -112,7 +113,7 @@ class Workspace:
         return array
 
 
-class Workspaces(Turns):
+class Workspaces(Lockable):
     """One for each device that a run uses. Hold the lock to use them."""
 
     def __init__(self) -> None:
@@ -138,7 +139,7 @@ class Workspaces(Turns):
     def abandon(self) -> None:
         super().abandon()
         for workspace in self.by_driver.values():
-            if not workspace.driver.target.has_work_groups:  # A GPU's cannot be touched at all.
+            if workspace.driver.is_host:  # A GPU's cannot be touched at all.
                 workspace.release()
 
 

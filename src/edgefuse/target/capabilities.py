@@ -88,6 +88,15 @@ class Target:
     """The compute capability, 86 for 8.6, where kernels may hold inline PTX."""
 
     @property
+    def backend(self) -> str:
+        """The name of the backend that builds and runs its dialect."""
+        return {"numpy": "reference", "llvm": "cpu"}.get(self.dialect, self.dialect)
+
+    @property
+    def label(self) -> str:
+        return self.backend if self.dialect == "numpy" else f"{self.backend} ({self.name})"
+
+    @property
     def lanes(self) -> int:
         """The 32-bit elements in a vector."""
         return self.vector_bytes // 4

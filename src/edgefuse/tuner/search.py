@@ -6,16 +6,19 @@ from __future__ import annotations
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from edgefuse import progress
-from edgefuse.compiler.pipeline import compile_graph
+from edgefuse.compiler.pipeline import compile_graph, trace_stages
+from edgefuse.compiler.schedule import Compute, Sample
+from edgefuse.compiler.sizes import Sizes, sizes_at
 from edgefuse.errors import DeviceError
 from edgefuse.graph import Graph
+from edgefuse.importers import ModelFile
 from edgefuse.options import Options
 from edgefuse.runtime.driver import Driver
-from edgefuse.runtime.executable import Sizes
 from edgefuse.runtime.queued import GroupSizeError
 from edgefuse.templates.gpu.tiles import MOST_CANDIDATES
 from edgefuse.tuner.trial import Trial
@@ -27,6 +30,19 @@ _WORTHWHILE = 0.97
 _RACES = 15
 
 
+def tune_model(
+    file: ModelFile, drivers: Sequence[Driver], options: Options, sample: Sample | None, fixed: bool
+) -> dict[int, tuple[int, ...]]:
+    """The choices for `compile_model` that make each stage fastest at the typical sizes."""
+    schedule = trace_stages(file, [driver.target for driver in drivers], sample, fixed=fixed)
+    sizes = sizes_at(schedule, schedule.typical)
+    return {
+        position: tune(stage.work, drivers[stage.device], options, sizes).choices
+        for position, stage in enumerate(schedule.stages)
+        if isinstance(stage, Compute) and isinstance(stage.work, Graph)
+    }
+
+
 def tune(graph: Graph, driver: Driver, options: Options, sizes: Sizes) -> Options:
     """`options`, with the choices that make the graph fastest at these sizes."""
     if not driver.target.has_work_groups:
@@ -34,7 +50,9 @@ def tune(graph: Graph, driver: Driver, options: Options, sizes: Sizes) -> Option
     deadline, target = time.monotonic() + SECONDS, driver.target
 
     def trial(choices: tuple[int, ...]) -> Trial:
-        return Trial(compile_graph(graph, target, replace(options, choices=choices)), driver, sizes)
+        with progress.watching(lambda *_: None):  # The rounds are what is shown.
+            program = compile_graph(graph, target, replace(options, choices=choices))
+        return Trial(program, driver, sizes)
 
     progress.report("tuning", 0, MOST_CANDIDATES)
     while True:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import closing
 from itertools import groupby
 
 import numpy as np
 
 from edgefuse import expr as E
+from edgefuse.cache.code import Builds
+from edgefuse.compiler.sizes import Sizes
 from edgefuse.dtypes import F16, Array
 from edgefuse.program import Program, leaves
-from edgefuse.runtime.driver import Address, Call, Driver, Port
-from edgefuse.runtime.executable import Executable, Sizes
+from edgefuse.runtime.driver import Call, Driver, Number, Port, Slice
+from edgefuse.runtime.executable import Executable
+from edgefuse.runtime.memory import Address
 
 Answers = dict[int, list[Array]]
 """For each group, the tensors that it writes to, as they are after it."""
@@ -34,11 +37,25 @@ class Trial:
     """It runs on seeded inputs, and runs the body of each loop once."""
 
     def __init__(self, program: Program, driver: Driver, sizes: Sizes) -> None:
-        executable = Executable(program, driver, driver.compile(program.codes), 1)
-        self._executable, self._driver, self._sizes = executable, driver, sizes
-        self.program, layout = executable.program, executable.layout(sizes)
-        arena = [driver.allocate(length) for length in layout.buffers]
-        self._places = {t: Address(arena[n], offset) for t, (n, offset) in layout.places.items()}
+        with closing(Builds(driver, None)) as builds:
+            self._kernels = driver.load(builds.binaries(program.codes), program.codes)
+        constants = {n: driver.upload(data) for n, data in program.constants.items()}
+        executable = Executable(program, driver, self._kernels, constants, 1)
+        self.program, self._driver, self._sizes = executable.program, driver, sizes
+        registers = executable.formulas.at([sizes[symbol] for symbol in program.symbols])
+        layout = executable.arena
+        arena = [driver.allocate(length) for length in layout.buffers(registers)]
+
+        def number(x: Number) -> int:
+            return x if isinstance(x, int) else int(registers[x.number])
+
+        def placed(buffer: Address | Slice | Port) -> Address:
+            if isinstance(buffer, Slice):
+                n, offset = divmod(number(buffer.offset), layout.cap)
+                return Address(arena[n], offset)
+            return self._places[users[buffer.position]] if isinstance(buffer, Port) else buffer
+
+        self._places = {t: placed(Slice(offset)) for t, offset in layout.offsets.items()}
         users = (*program.inputs, *program.outputs)
         random = np.random.default_rng(0)
         for tensor in users:
@@ -48,15 +65,14 @@ class Trial:
                 is_byte = data.dtype.kind in "iu" and data.itemsize == 1
                 data = (random.random(data.size) * (127 if is_byte else 2)).astype(data.dtype)
             self._places[tensor] = Address(driver.upload(data))
-        bound = executable.bind(sizes, layout, arena)
-
-        def placed(buffer: Address | Port) -> Address:
-            return self._places[users[buffer.position]] if isinstance(buffer, Port) else buffer
-
-        calls = leaves(bound.calls)
-        self._calls = [replace(call, buffers=tuple(map(placed, call.buffers))) for call in calls]
-        self._groups = bound.groups
-        self._whole = driver.record(executable.module, self._calls, (), 1)
+        self._calls: list[Call] = []
+        self._groups: list[int] = []
+        for call, group in zip(leaves(executable.steps), executable.groups, strict=True):
+            buffers, grid = tuple(map(placed, call.buffers)), tuple(map(number, call.grid))
+            if all(grid):
+                self._calls.append(Call(call.code, buffers, tuple(map(number, call.symbols)), grid))
+                self._groups.append(group)
+        self._whole = driver.record(self._kernels, self._calls, (), 1)
 
     def _blank(self, tensor: int) -> Array:
         record = self.program.tensors[tensor]
@@ -85,7 +101,7 @@ class Trial:
             for tensor in set(written) - seen:  # A part that is left unwritten must show.
                 self._write(tensor, self._blank(tensor))
             seen.update(written)
-            self._driver.record(self._executable.module, calls, (), 1).run(())
+            self._driver.record(self._kernels, calls, (), 1).run(())
             results = [self._blank(tensor) for tensor in written]
             for tensor, result in zip(written, results, strict=True):
                 self._places[tensor].memory.read(self._places[tensor].offset, result)

@@ -10,9 +10,8 @@ from onnx.reference import ReferenceEvaluator
 
 import edgefuse as ef
 from edgefuse.compiler.schedule import Sample
-from edgefuse.compiler.stages import trace_model
+from edgefuse.compiler.tracing import trace_fixed
 from edgefuse.dtypes import dtype_of
-from edgefuse.expr import Symbols
 from edgefuse.importers import Request, open_model
 from tests.backends import assert_matches
 
@@ -133,8 +132,8 @@ def check(source, backend, *feeds, oracle=None, tolerance=1e-4):
     return model
 
 
-def traced(source, feeds, symbols=None):
+def traced(source, feeds):
     """The model's stages, before any is compiled."""
     types = {name: (dtype_of(x.dtype), x.shape) for name, x in feeds.items()}
     file = open_model(memoryview(source), Request())
-    return trace_model(file, Sample(types, feeds), symbols or Symbols()).stages
+    return trace_fixed(file, Sample(types, feeds)).stages

@@ -6,10 +6,10 @@ import subprocess
 import numpy as np
 import pytest
 
-from edgefuse.program import link
+from edgefuse.native.processor import host_target
 from edgefuse.runtime.cpu import CpuDriver
-from edgefuse.runtime.cpu.jit import generate, host_target
-from edgefuse.runtime.driver import Port, Replay
+from edgefuse.runtime.driver import Call, Port, Replay, Slice
+from edgefuse.runtime.memory import Address
 from edgefuse.target import NAMED, runnable_on
 
 X86 = [name for name, target in NAMED.items() if target.has_feature("sse2")]
@@ -32,21 +32,31 @@ class EmulatedDriver(CpuDriver):
         super().__init__(target)
         self.folder = folder
 
-    def compile(self, codes):
-        return generate(link(codes), self.target)
+    def load(self, binaries, codes):
+        return list(zip(binaries, codes, strict=True))
 
-    def load(self, binary, codes):
-        return binary, codes
-
-    def record(self, module, calls, ports, threads):
-        return _Emulation(self, *module, calls)
+    def record(self, kernels, calls, ports, threads):
+        return _Emulation(self, kernels, calls)
 
 
 class _Emulation(Replay):
     """A C program reads all of the memory as one image, makes the calls, and writes it back."""
 
-    def __init__(self, driver, binary, codes, calls):
-        self.driver, self.binary, self.codes, self.calls = driver, binary, codes, calls
+    def __init__(self, driver, kernels, calls):
+        self.driver, self.kernels, self.template = driver, kernels, calls
+        self.codes = [code for _, code in kernels]
+
+    def resize(self, registers, arena):
+        def number(x):
+            return x if isinstance(x, int) else int(registers[x.number])
+
+        def place(x):
+            return Address(arena.memories[0], number(x.offset)) if isinstance(x, Slice) else x
+
+        self.calls = [
+            Call(x.code, [*map(place, x.buffers)], [*map(number, x.symbols)], [number(x.grid[0])])
+            for x in self.template
+        ]
 
     def run(self, arguments):
         arrays = {n: x.reshape(-1).view(np.uint8) for n, x in enumerate(arguments)}
@@ -58,9 +68,11 @@ class _Emulation(Replay):
         for key, x in arrays.items():
             image[starts[key] :][: x.size] = x
         folder = self.driver.folder
-        (folder / "kernels.o").write_bytes(self.binary)
+        objects = [f"{code.name}.o" for code in self.codes]
+        for name, (binary, _) in zip(objects, self.kernels, strict=True):
+            (folder / name).write_bytes(binary)
         (folder / "main.c").write_text(self._program(starts, image.size))
-        build = [_LINKER, "-static", "main.c", "kernels.o", "-lm", "-o", "main"]
+        build = [_LINKER, "-static", "main.c", *objects, "-lm", "-o", "main"]
         subprocess.run(build, cwd=folder, check=True)
         # QEMU 7 has no model of the newer cores, but "max" has all of their instructions.
         cpu = "max" if self.driver.target.has_feature("i8mm") else self.driver.target.cpu

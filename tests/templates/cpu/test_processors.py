@@ -8,16 +8,15 @@ import pytest
 
 from edgefuse import expr as E
 from edgefuse import operators as ops
-from edgefuse.api.model import Model
 from edgefuse.compiler.pipeline import compile_graph
 from edgefuse.dtypes import I8, U8
 from edgefuse.graph import apply, constant
+from edgefuse.native.jit import generate
 from edgefuse.options import Options
 from edgefuse.program import link
-from edgefuse.runtime.cpu.jit import generate
 from edgefuse.target import NAMED
 from tests.backends import assert_matches
-from tests.graphs import FunctionFile, graph_of, load_function, noise, run_function
+from tests.graphs import graph_of, load_function, noise, run_function
 from tests.templates.cpu import cases
 from tests.templates.cpu.processors import ARM, X86, driver_for
 
@@ -36,7 +35,7 @@ def check(model, function, arrays):
 def test_templates_match_the_reference(cpu, kind, tmp_path):
     chosen = getattr(cases, kind)
     function, arrays = cases.together(chosen)
-    model = Model(FunctionFile(function, arrays), driver_for(cpu, tmp_path), Options(threads=1))
+    model = load_function(function, arrays, driver_for(cpu, tmp_path), threads=1)
     check(model, function, arrays)
     assert Counter(k.name for k in model.plan.kernels) == Counter(name for name, _, _ in chosen)
 
@@ -167,7 +166,7 @@ def test_rescale_is_exact_at_ties_and_extremes(cpu, tmp_path):
         return [*scaled, *clamped, halved]
 
     check(
-        Model(FunctionFile(function, arrays), driver_for(cpu, tmp_path), Options()),
+        load_function(function, arrays, driver_for(cpu, tmp_path), threads=1),
         function,
         arrays,
     )

@@ -6,13 +6,15 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from edgefuse.api.samples import sample_for, shapes_of
-from edgefuse.api.source import Content, Interface, Origin
 from edgefuse.compat._errors import RunError, raising
 from edgefuse.compat._shapes import Shape, output_shapes
 from edgefuse.compat.armnn._tensors import Binding, tensor_info
+from edgefuse.compiler.samples import sample_for, shapes_of
 from edgefuse.importers import ModelFile, TensorSpec
 from edgefuse.importers.tflite.model import TFLiteFile
+from edgefuse.source.content import Content
+from edgefuse.source.interface import Interface
+from edgefuse.source.origin import Origin
 
 
 @dataclass(frozen=True)

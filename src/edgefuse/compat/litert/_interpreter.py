@@ -13,7 +13,6 @@ import numpy as np
 from edgefuse.api.backends import Backend
 from edgefuse.api.inspection import model_file
 from edgefuse.api.loading import Recipe
-from edgefuse.api.source import Content
 from edgefuse.compat._errors import ArgumentError, LoadError, raising
 from edgefuse.compat.litert._delegates import Delegate
 from edgefuse.compat.litert._details import details
@@ -21,6 +20,7 @@ from edgefuse.compat.litert._subgraph import Subgraph
 from edgefuse.dtypes import Array
 from edgefuse.importers.tflite.model import TFLiteFile
 from edgefuse.importers.tflite.parsing import Signature
+from edgefuse.source.content import Content
 
 _Details = dict[str, Any]
 

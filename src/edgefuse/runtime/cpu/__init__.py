@@ -1,5 +1,5 @@
-"""The `cpu` backend: LLVM code generation, and native threads that walk a program's steps."""
+"""The `cpu` backend: kernels from LLVM, and native threads that walk a program's steps."""
 
-from edgefuse.runtime.cpu.driver import CpuDriver, HostMemory, drivers
+from edgefuse.runtime.cpu.driver import CpuDriver, drivers
 
-__all__ = ["CpuDriver", "HostMemory", "drivers"]
+__all__ = ["CpuDriver", "drivers"]

@@ -1,60 +1,31 @@
-"""The process's worker threads, and the tables of steps that `walker.ll` runs on them.
-
-A step is five 64-bit words:
-
-| Operation | Then                                                                  |
-|-----------|-----------------------------------------------------------------------|
-| END       |                                                                       |
-| PATCH     | where a port's address is, and the argument to copy it to             |
-| CALL      | the kernel, its arguments, its tasks, nanoseconds spent               |
-| TEST      | the loop's count, its condition, the step after it, rounds begun      |
-| BACK      | nothing, nothing, the loop's TEST, rounds ended                       |
-"""
+"""The process's worker threads, which `native/walker.ll` shares a kernel's tasks among."""
 
 from __future__ import annotations
 
 import ctypes
 import os
 import threading
-import time
-from functools import cache
-from importlib.resources import files
 
 import numpy as np
 
 from edgefuse.errors import DeviceError
-from edgefuse.runtime.cpu.jit import Library, generate, host_target
-from edgefuse.runtime.quotas import MAX_THREADS
-from edgefuse.runtime.turns import once
+from edgefuse.locks import once
+from edgefuse.native.support import library
+from edgefuse.quotas import MAX_THREADS
 
-END, PATCH, CALL, TEST, BACK = range(5)
-STEP_WORDS = 5
 _MAX_TASKS = 2048
 _MUTEX, _CONDITION, _CLAIMS = 32, 48, 64
 
 
-@cache
-def machine_code() -> bytes:
-    target = host_target()
-    relax = "llvm.x86.sse2.pause()" if target.has_feature("sse2") else "llvm.donothing()"
-    source = files(__package__).joinpath("walker.ll").read_text(encoding="utf-8")
-    source = source.replace("  RELAX", f"  call void @{relax}")
-    source = source.replace("MONOTONIC", str(time.CLOCK_MONOTONIC)) + f"declare void @{relax}"
-    return generate(source, target)
-
-
 class Walker:
-    def __init__(self, binary: bytes) -> None:
-        self._library = Library(binary)
-        pointer, word = ctypes.c_void_p, ctypes.c_int64
-        self.walk = ctypes.CFUNCTYPE(pointer, pointer, pointer, word, word)(
-            self._library.address("walk")
-        )
+    def __init__(self) -> None:
+        self._library = library()
+        self.walk = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(self._library.address("walk"))
         self._libc = ctypes.CDLL(None)
         self._words = np.zeros(_CLAIMS + 8 * _MAX_TASKS + 8, np.int64)
         self._selves = np.zeros((MAX_THREADS, 2), np.int64)
         self.pool = self._words.ctypes.data + -self._words.ctypes.data % 64
-        # Workers run this object's code and watch its memory until the process is gone.
+        # Workers watch this object's memory until the process is gone.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
@@ -80,6 +51,5 @@ class Walker:
 
 
 @once
-def walker(binary: bytes) -> Walker:
-    """`binary` is what `machine_code` gave, in this process or an earlier one."""
-    return Walker(binary)
+def walker() -> Walker:
+    return Walker()

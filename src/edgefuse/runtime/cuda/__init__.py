@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from edgefuse.errors import DeviceError
+from edgefuse.locks import once
 from edgefuse.runtime.driver import Driver
-from edgefuse.runtime.turns import once
 
 
 @once

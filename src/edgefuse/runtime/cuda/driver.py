@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,19 +14,17 @@ import numpy as np
 
 from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError
+from edgefuse.host import address_of
 from edgefuse.program import Code, link
 from edgefuse.runtime.cuda.compiler import compile_source, nvrtc_version
-from edgefuse.runtime.cuda.launches import CudaLaunches
+from edgefuse.runtime.cuda.launches import CudaLaunches, Kernel
 from edgefuse.runtime.cuda.memory import CudaMemory, pointer_of
 from edgefuse.runtime.cuda.native import STREAM, api, call
-from edgefuse.runtime.driver import Address, Call, Driver, Memory
-from edgefuse.runtime.host import address_of
+from edgefuse.runtime.driver import Driver
 from edgefuse.runtime.launches import Launches
+from edgefuse.runtime.memory import Address, Memory
 from edgefuse.runtime.queued import QueuedDriver
 from edgefuse.target.gpus import cuda_target
-
-_KERNELS_PER_UNIT = 4
-"""NVRTC works on one thread, so a program is compiled as several units at once."""
 
 
 def find_drivers() -> list[Driver]:
@@ -45,16 +41,6 @@ def find_drivers() -> list[Driver]:
     if not found:
         raise DeviceError("there is no CUDA device. Check CUDA_VISIBLE_DEVICES.")
     return sorted(found, key=lambda driver: -driver.target.compute_units)
-
-
-@dataclass(frozen=True, eq=False)
-class Module:
-    codes: tuple[Code, ...]
-    functions: list[Any] = field(default_factory=list)
-
-
-def _units(codes: tuple[Code, ...]) -> list[tuple[Code, ...]]:
-    return [codes[n : n + _KERNELS_PER_UNIT] for n in range(0, len(codes), _KERNELS_PER_UNIT)]
 
 
 class CudaDriver(QueuedDriver):
@@ -91,7 +77,7 @@ class CudaDriver(QueuedDriver):
         return call(api.cuDevicePrimaryCtxRetain, self.device)
 
     @contextmanager
-    def session(self) -> Iterator[None]:
+    def calling(self) -> Iterator[None]:
         self.refuse_after_fork()
         call(api.cuCtxPushCurrent, self.context)
         try:
@@ -104,13 +90,13 @@ class CudaDriver(QueuedDriver):
 
         def finalize() -> None:
             # After a fork or the loss of the device there is nothing left to release.
-            with suppress(DeviceError), self.session():
+            with suppress(DeviceError), self.calling():
                 release(handle)
 
         weakref.finalize(owner, finalize).atexit = False
 
     def allocate(self, nbytes: int) -> Memory:
-        with self.session():
+        with self.calling():
             pointer = call(api.cuMemAlloc, max(nbytes, 1))
         memory = CudaMemory(self, int(pointer), nbytes)
         self.release_with(memory, api.cuMemFree, pointer)
@@ -136,25 +122,17 @@ class CudaDriver(QueuedDriver):
         call(api.cuStreamSynchronize, STREAM)
 
     def compile(self, codes: tuple[Code, ...]) -> bytes:
-        """The units' machine code, each after its length."""
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            sources = map(link, _units(codes))
-            images = list(pool.map(lambda text: compile_source(text, self.target.ptx), sources))
-        return b"".join(len(image).to_bytes(8, "little") + image for image in images)
+        return compile_source(link(codes), self.target.ptx)
 
-    def load(self, binary: bytes, codes: tuple[Code, ...]) -> Module:
-        module, start = Module(codes), 0
-        with self.session():
-            for unit in _units(codes):
-                end = start + 8 + int.from_bytes(binary[start : start + 8], "little")
-                handle = call(api.cuModuleLoadData, bytes(binary[start + 8 : end]))
-                self.release_with(module, api.cuModuleUnload, handle)
-                for code in unit:
-                    module.functions.append(
-                        call(api.cuModuleGetFunction, handle, code.name.encode())
-                    )
-                start = end
-        return module
+    def load(self, binaries: Sequence[bytes], codes: tuple[Code, ...]) -> Sequence[Kernel]:
+        kernels = []
+        with self.calling():
+            for binary, code in zip(binaries, codes, strict=True):
+                module = call(api.cuModuleLoadData, bytes(binary))
+                function = call(api.cuModuleGetFunction, module, code.name.encode())
+                kernels.append(Kernel(code, function))
+                self.release_with(kernels[-1], api.cuModuleUnload, module)
+        return kernels
 
-    def launches(self, module: Module, calls: Sequence[Call]) -> Launches:
-        return CudaLaunches(self, module, calls)
+    def launches(self, kernels: Sequence[Kernel]) -> Launches:
+        return CudaLaunches(kernels, self.release_with, self.target.overlaps_launches)

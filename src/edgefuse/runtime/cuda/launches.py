@@ -1,77 +1,98 @@
-"""Launches as CUDA graphs. A run with no loop that depends on data is one graph."""
+"""Launches as CUDA graphs. A run with no loop that depends on data or on a size is one graph."""
 
 from __future__ import annotations
 
 import ctypes
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from edgefuse.program import Code
 from edgefuse.runtime.cuda.memory import pointer_of
 from edgefuse.runtime.cuda.native import STREAM, api, call
-from edgefuse.runtime.driver import Address, Call
 from edgefuse.runtime.launches import Launches, Play
+from edgefuse.runtime.memory import Address
 
-if TYPE_CHECKING:
-    from edgefuse.runtime.cuda.driver import CudaDriver, Module
+Release = Callable[[object, Callable[[Any], Any], Any], None]
+"""Takes an owner, a function and a handle, which the function frees once the owner has gone."""
 
 # CUDA 13 dropped the suffix from the form that takes the kind of each edge.
 _add_edges = getattr(api, "cuGraphAddDependencies_v2", api.cuGraphAddDependencies)
 
 
-class CudaLaunches(Launches):
-    def __init__(self, driver: CudaDriver, module: Module, calls: Sequence[Call]) -> None:
-        self.driver, self._module, self._calls = driver, module, calls
-        self._pointers: dict[int, list[int]] = {}
-        self._nodes: defaultdict[int, list[tuple[Any, Any]]] = defaultdict(list)
-        """For each call, the graphs and nodes that make it."""
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    code: Code
+    function: Any
 
-    def _with_parameters(self, number: int, use: Callable[[Any], Any]) -> Any:
-        """Gives `use` the description of a call, which is valid only until it returns."""
-        launch = self._calls[number]
-        code = self._module.codes[launch.code]
-        values: list[Any] = list(map(ctypes.c_uint64, self._pointers[number]))
-        values += map(ctypes.c_int64 if code.wide else ctypes.c_int32, launch.symbols)
-        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        node = api.CUDA_KERNEL_NODE_PARAMS()
-        node.func = self._module.functions[launch.code]
-        node.gridDimX, node.gridDimY, node.gridDimZ = (*launch.grid, 1, 1)[:3]
-        node.blockDimX, node.blockDimY, node.blockDimZ = (*code.block, 1, 1)[:3]
-        node.kernelParams = ctypes.addressof(pointers)
-        return use(node)
 
-    def _add_kernel(self, graph: Any, number: int, after: list[Any]) -> Any:
-        add = partial(call, api.cuGraphAddKernelNode, graph, after, len(after))
-        return self._with_parameters(number, add)
+class _Arguments:
+    """One call as CUDA describes it. A graph copies the description when it is given it."""
 
-    def batch(self, numbers: Sequence[int]) -> Play:
-        driver = self.driver
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel, count = kernel, kernel.code.buffers + kernel.code.symbols
+        # A kernel with 32-bit indices reads the low half of a symbol's word, which comes first.
+        self.words = (ctypes.c_uint64 * count)()
+        first = ctypes.addressof(self.words)
+        self._pointers = (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
+        self.node = node = api.CUDA_KERNEL_NODE_PARAMS()
+        node.func, node.kernelParams = kernel.function, ctypes.addressof(self._pointers)
+        node.blockDimX, node.blockDimY, node.blockDimZ = (*kernel.code.block, 1, 1)[:3]
+        self.version = 0
+
+    def add_to(self, graph: Any, after: list[Any]) -> Any:
+        return call(api.cuGraphAddKernelNode, graph, after, len(after), self.node)
+
+
+class _Graph:
+    """It brings its nodes up to date when it is launched, so an idle graph costs nothing."""
+
+    def __init__(self, launches: CudaLaunches, calls: Sequence[_Arguments]) -> None:
+        self._clock, self._version = launches.clock, launches.clock.value
         graph = call(api.cuGraphCreate, 0)
-        driver.release_with(self, api.cuGraphDestroy, graph)
+        launches.release_with(self, api.cuGraphDestroy, graph)
         nodes: list[Any] = []
-        for number in numbers:
-            after = [] if driver.target.overlaps_launches else nodes[-1:]
-            nodes.append(self._add_kernel(graph, number, after))
-        if driver.target.overlaps_launches and len(nodes) > 1:
+        for arguments in calls:
+            nodes.append(arguments.add_to(graph, [] if launches.overlap else nodes[-1:]))
+        if launches.overlap and len(nodes) > 1:
             edge = api.CUgraphEdgeData()
             edge.from_port = api.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
             edge.type = int(api.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
             count = len(nodes) - 1
             call(_add_edges, graph, nodes[:-1], nodes[1:], [edge] * count, count)
-        executable = call(api.cuGraphInstantiate, graph, 0)
-        driver.release_with(self, api.cuGraphExecDestroy, executable)
-        for number, node in zip(numbers, nodes, strict=True):
-            self._nodes[number].append((executable, node))
-        return partial(call, api.cuGraphLaunch, executable, STREAM)
+        self._executable = call(api.cuGraphInstantiate, graph, 0)
+        launches.release_with(self, api.cuGraphExecDestroy, self._executable)
+        self._nodes = list(zip(nodes, calls, strict=True))
 
-    def bind(self, number: int, buffers: Sequence[Address]) -> None:
-        self._pointers[number] = list(map(pointer_of, buffers))
-        for executable, node in self._nodes[number]:
-            update = partial(call, api.cuGraphExecKernelNodeSetParams, executable, node)
-            self._with_parameters(number, update)
+    def launch(self) -> None:
+        if self._version != self._clock.value:
+            for node, arguments in self._nodes:
+                if arguments.version > self._version:
+                    call(api.cuGraphExecKernelNodeSetParams, self._executable, node, arguments.node)
+            self._version = self._clock.value
+        call(api.cuGraphLaunch, self._executable, STREAM)
+
+
+class CudaLaunches(Launches):
+    def __init__(self, kernels: Sequence[Kernel], release_with: Release, overlap: bool) -> None:
+        """With `overlap`, a kernel may start while the one before it runs."""
+        self.release_with, self.overlap = release_with, overlap
+        self.clock = ctypes.c_int64()
+        """Counts the calls of `bind`."""
+        self._calls = list(map(_Arguments, kernels))
+
+    def bind(
+        self, number: int, buffers: Sequence[Address], symbols: Sequence[int], grid: Sequence[int]
+    ) -> None:
+        arguments, node = self._calls[number], self._calls[number].node
+        arguments.words[:] = [*map(pointer_of, buffers), *symbols]
+        node.gridDimX, node.gridDimY, node.gridDimZ = grid
+        arguments.version = self.clock.value = self.clock.value + 1
+
+    def batch(self, numbers: Sequence[int]) -> Play:
+        return _Graph(self, [self._calls[number] for number in numbers]).launch
 
     def time(self, numbers: Sequence[int]) -> list[float]:
         # In a graph, so that no kernel waits for the host to launch it.
@@ -82,14 +103,13 @@ class CudaLaunches(Launches):
             last: list[Any] = []
             for number in (None, *numbers):
                 if number is not None:
-                    last = [self._add_kernel(graph, number, last)]
+                    last = [self._calls[number].add_to(graph, last)]
                 events.append(call(api.cuEventCreate, 0))
                 owned.callback(api.cuEventDestroy, events[-1])
                 last = [call(api.cuGraphAddEventRecordNode, graph, last, len(last), events[-1])]
             executable = call(api.cuGraphInstantiate, graph, 0)
             owned.callback(api.cuGraphExecDestroy, executable)
-            call(api.cuGraphUpload, executable, STREAM)
-            self.driver.finish()
-            call(api.cuGraphLaunch, executable, STREAM)
-            self.driver.finish()
+            for step in (api.cuGraphUpload, api.cuGraphLaunch):
+                call(step, executable, STREAM)
+                call(api.cuStreamSynchronize, STREAM)
             return [call(api.cuEventElapsedTime, *pair) * 1e-3 for pair in pairwise(events)]

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from edgefuse.runtime.driver import Address
-from edgefuse.runtime.queued import QueuedDriver
-from edgefuse.runtime.queued_memory import QueuedMemory
+from edgefuse.runtime.memory import Address
+from edgefuse.runtime.queue import Queue, QueuedMemory
 
 
 class CudaMemory(QueuedMemory):
     """`nbytes` at `pointer`. Whoever allocated them frees them."""
 
-    def __init__(self, driver: QueuedDriver, pointer: int, nbytes: int) -> None:
-        super().__init__(driver, nbytes)
+    def __init__(self, queue: Queue, pointer: int, nbytes: int) -> None:
+        super().__init__(queue, nbytes)
         self.pointer = pointer
 
 

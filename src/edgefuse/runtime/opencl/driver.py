@@ -7,7 +7,6 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,25 +14,19 @@ import pyopencl as cl
 
 from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError, InputError
+from edgefuse.host import address_of
 from edgefuse.program import Code, link
-from edgefuse.runtime.driver import Address, Call, Memory
-from edgefuse.runtime.host import address_of
 from edgefuse.runtime.launches import Launches
+from edgefuse.runtime.memory import Address, Memory
 from edgefuse.runtime.opencl.capabilities import build_options, target_of
-from edgefuse.runtime.opencl.launches import OpenCLLaunches
+from edgefuse.runtime.opencl.launches import Kernel, OpenCLLaunches
 from edgefuse.runtime.opencl.memory import OpenCLMemory, handle_of
 from edgefuse.runtime.opencl.native import check, group_limit, library
 from edgefuse.runtime.queued import GroupSizeError, QueuedDriver
 
 
-@dataclass(frozen=True)
-class Module:
-    program: cl.Program | None
-    codes: tuple[Code, ...]
-
-
 class OpenCLDriver(QueuedDriver):
-    backend = "opencl"
+    backend, compiles_kernels_apart = "opencl", False
 
     def __init__(self, place: cl.Device | cl.CommandQueue) -> None:
         """Works in the caller's queue, or in a context of its own that it makes at first use."""
@@ -52,12 +45,12 @@ class OpenCLDriver(QueuedDriver):
     @property
     def queue(self) -> cl.CommandQueue:
         if self._queue is None:
-            with self._opening, self.session():
+            with self._opening, self.calling():
                 self._queue = self._queue or cl.CommandQueue(cl.Context([self.device]))
         return self._queue
 
     @contextmanager
-    def session(self) -> Iterator[None]:
+    def calling(self) -> Iterator[None]:
         self.refuse_after_fork()
         try:
             yield
@@ -70,7 +63,7 @@ class OpenCLDriver(QueuedDriver):
                 f"{self.name} allocates at most {self.target.max_allocation:,} bytes at once, "
                 f"and a tensor needs {nbytes:,}"
             )
-        with self.session():
+        with self.calling():
             buffer = cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
         return OpenCLMemory(self, buffer, nbytes)
 
@@ -99,7 +92,7 @@ class OpenCLDriver(QueuedDriver):
     def compile(self, codes: tuple[Code, ...]) -> bytes:
         if not codes:
             return b""
-        with self.session():
+        with self.calling():
             program = self._build(cl.Program(self.queue.context, link(codes)))
             for code in codes:
                 limit = group_limit(program, code.name, self.device)
@@ -107,12 +100,12 @@ class OpenCLDriver(QueuedDriver):
                     raise GroupSizeError(code.name, math.prod(code.block), limit)
             return bytes(program.binaries[program.devices.index(self.device)])
 
-    def load(self, binary: bytes, codes: tuple[Code, ...]) -> Module:
+    def load(self, binaries: Sequence[bytes], codes: tuple[Code, ...]) -> Sequence[Kernel]:
         if not codes:
-            return Module(None, codes)
-        with self.session():
-            program = cl.Program(self.queue.context, [self.device], [binary])
-            return Module(self._build(program), codes)
+            return []
+        with self.calling():
+            program = self._build(cl.Program(self.queue.context, [self.device], list(binaries)))
+        return [Kernel(code, program) for code in codes]
 
     def _build(self, program: cl.Program) -> cl.Program:
         # Some drivers log remarks on every build, and pyopencl makes a warning of any log.
@@ -122,5 +115,5 @@ class OpenCLDriver(QueuedDriver):
             program.build(build_options(self.device), [self.device], cache_dir=False)  # type: ignore[arg-type]
         return program
 
-    def launches(self, module: Module, calls: Sequence[Call]) -> Launches:
-        return OpenCLLaunches(self, module, calls)
+    def launches(self, kernels: Sequence[Kernel]) -> Launches:
+        return OpenCLLaunches(self, self.queue, kernels)

@@ -5,19 +5,18 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import pyopencl as cl
 
 from edgefuse.dtypes import F16, F32, I32, DType
-from edgefuse.runtime.driver import Address, Call
+from edgefuse.program import Code
 from edgefuse.runtime.launches import Launches, Play
+from edgefuse.runtime.memory import Address
 from edgefuse.runtime.opencl.memory import OpenCLMemory, handle_of
 from edgefuse.runtime.opencl.native import check, create_kernel, library
-from edgefuse.runtime.queued import QueuedDriver
-
-if TYPE_CHECKING:
-    from edgefuse.runtime.opencl.driver import Module, OpenCLDriver
+from edgefuse.runtime.queue import Queue
 
 _Extents = ctypes.c_size_t * 3
 _CHANNELS = {
@@ -27,31 +26,40 @@ _CHANNELS = {
 }
 
 
-class OpenCLLaunches(Launches):
-    def __init__(self, driver: OpenCLDriver, module: Module, calls: Sequence[Call]) -> None:
-        self._queue, self._module, self._calls = driver.queue, module, calls
-        self._images: dict[Address, cl.Image] = {}
-        self._kernels: list[ctypes.c_void_p] = []
-        weakref.finalize(self, _release, driver, self._kernels).atexit = False
-        for call in calls:
-            assert module.program is not None
-            self._kernels.append(create_kernel(module.program, module.codes[call.code].name))
+@dataclass(frozen=True)
+class Kernel:
+    code: Code
+    program: cl.Program
 
-    def bind(self, number: int, buffers: Sequence[Address]) -> None:
-        call = self._calls[number]
+
+class OpenCLLaunches(Launches):
+    def __init__(self, driver: Queue, queue: cl.CommandQueue, kernels: Sequence[Kernel]) -> None:
+        self._queue, self._kernels = queue, kernels
+        self._images: dict[Address, cl.Image] = {}
+        self._items = [_Extents() for _ in kernels]
+        """The global size of each call."""
+        self._handles: list[ctypes.c_void_p] = []
+        weakref.finalize(self, _release, driver, self._handles).atexit = False
+        for kernel in kernels:
+            self._handles.append(create_kernel(kernel.program, kernel.code.name))
+
+    def bind(
+        self, number: int, buffers: Sequence[Address], symbols: Sequence[int], grid: Sequence[int]
+    ) -> None:
+        code = self._kernels[number].code
         values: list[Any] = []
-        images = dict(self._module.codes[call.code].images)
+        images = dict(code.images)
         for n, address in enumerate(buffers):
             if n in images:
                 values.append(ctypes.c_void_p(self._image(address, images[n]).int_ptr))
             else:
                 values += [ctypes.c_void_p(handle_of(address)), ctypes.c_uint64(address.offset)]
-        values += map(
-            ctypes.c_int64 if self._module.codes[call.code].wide else ctypes.c_int32, call.symbols
-        )
+        values += map(ctypes.c_int64 if code.wide else ctypes.c_int32, symbols)
         for position, value in enumerate(values):
             argument = (position, ctypes.sizeof(value), ctypes.byref(value))
-            check(library.clSetKernelArg(self._kernels[number], *argument), "clSetKernelArg")
+            check(library.clSetKernelArg(self._handles[number], *argument), "clSetKernelArg")
+        sizes = zip(grid, (*code.block, 1, 1), strict=False)
+        self._items[number][:] = [groups * items for groups, items in sizes]
 
     def _image(self, address: Address, dtype: DType) -> cl.Image:
         """A constant's own memory, as texels of four elements."""
@@ -67,11 +75,9 @@ class OpenCLLaunches(Launches):
 
     def _launch(self, queue: cl.CommandQueue, number: int, event: Any = None) -> tuple[Any, ...]:
         """The arguments of `clEnqueueNDRangeKernel`."""
-        call = self._calls[number]
-        block, grid = (*self._module.codes[call.code].block, 1, 1)[:3], (*call.grid, 1, 1)[:3]
-        items = _Extents(*[groups * size for groups, size in zip(grid, block, strict=True)])
+        block = _Extents(*(*self._kernels[number].code.block, 1, 1)[:3])
         handle = ctypes.c_void_p(queue.int_ptr)
-        return handle, self._kernels[number], 3, None, items, _Extents(*block), 0, None, event
+        return handle, self._handles[number], 3, None, self._items[number], block, 0, None, event
 
     def batch(self, numbers: Sequence[int]) -> Play:
         launches = [self._launch(self._queue, number) for number in numbers]
@@ -98,7 +104,7 @@ class OpenCLLaunches(Launches):
         return [(event.profile.end - event.profile.start) * 1e-9 for event in events]
 
 
-def _release(driver: QueuedDriver, kernels: list[ctypes.c_void_p]) -> None:
+def _release(driver: Queue, kernels: list[ctypes.c_void_p]) -> None:
     if not driver.is_forked:
         for kernel in kernels:
             library.clReleaseKernel(kernel)

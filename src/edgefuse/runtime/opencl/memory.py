@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import pyopencl as cl
 
-from edgefuse.runtime.driver import Address
-from edgefuse.runtime.queued import QueuedDriver
-from edgefuse.runtime.queued_memory import QueuedMemory
+from edgefuse.runtime.memory import Address
+from edgefuse.runtime.queue import Queue, QueuedMemory
 
 
 class OpenCLMemory(QueuedMemory):
-    def __init__(self, driver: QueuedDriver, buffer: cl.Buffer, nbytes: int) -> None:
-        super().__init__(driver, nbytes)
+    def __init__(self, queue: Queue, buffer: cl.Buffer, nbytes: int) -> None:
+        super().__init__(queue, nbytes)
         self.buffer = buffer
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import pyopencl as cl
 
 from edgefuse.errors import DeviceError
+from edgefuse.locks import once
 from edgefuse.runtime.driver import Driver
 from edgefuse.runtime.opencl.driver import OpenCLDriver
-from edgefuse.runtime.turns import once
 
 _GPU_NODES = ("mali*", "kgsl-3d*", "kfd", "nvidia[0-9]*", "dri/renderD*")
 

@@ -11,9 +11,10 @@ import numpy as np
 
 from edgefuse.dtypes import Array
 from edgefuse.errors import InputError
-from edgefuse.runtime.driver import Address, Driver, Memory
-from edgefuse.runtime.host import CACHE_LINE, PAGE, host_bytes
-from edgefuse.runtime.quotas import refuse_if_over
+from edgefuse.host import CACHE_LINE, PAGE, host_bytes
+from edgefuse.quotas import refuse_if_over
+from edgefuse.runtime.driver import Driver
+from edgefuse.runtime.memory import Address, Memory
 from edgefuse.runtime.region import Region, Rows, dense_strides, span
 
 
@@ -34,7 +35,7 @@ def is_dma_buf(fd: int) -> bool:
 
 class Sharing(ABC):
     def __init__(self, driver: Driver) -> None:
-        self.driver = driver
+        self.driver, self.alignment = driver, driver.alignment
 
     @property
     @abstractmethod

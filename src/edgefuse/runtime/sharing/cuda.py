@@ -7,12 +7,12 @@ from weakref import WeakValueDictionary, finalize
 
 from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError, InputError
+from edgefuse.host import PAGE
 from edgefuse.runtime import dlpack
 from edgefuse.runtime.cuda.driver import CudaDriver
 from edgefuse.runtime.cuda.memory import CudaMemory, pointer_of
 from edgefuse.runtime.cuda.native import api, call
-from edgefuse.runtime.driver import Address, Memory
-from edgefuse.runtime.host import PAGE
+from edgefuse.runtime.memory import Address, Memory
 from edgefuse.runtime.region import Region, Rows, span
 from edgefuse.runtime.sharing.base import Sharing, require_aligned
 
@@ -48,7 +48,7 @@ class CudaSharing(Sharing):
         driver, flags = self.driver, api.CU_MEMHOSTREGISTER_DEVICEMAP
         if not writable:
             flags |= api.CU_MEMHOSTREGISTER_READ_ONLY
-        with driver.session():
+        with driver.calling():
             try:
                 call(api.cuMemHostRegister, start, nbytes, flags)
             except DeviceError as error:
@@ -89,7 +89,7 @@ class CudaSharing(Sharing):
         copy.srcMemoryType = copy.dstMemoryType = api.CUmemorytype.CU_MEMORYTYPE_DEVICE
         copy.WidthInBytes, copy.Height = rows.width, rows.count
         copy.srcPitch, copy.dstPitch = rows.pitches
-        with self.driver.session():
+        with self.driver.calling():
             for start, to in rows.starts:
                 ours, theirs = pointer_of(Address(source, start)), pointer_of(Address(target, to))
                 if rows.count == 1:

@@ -12,9 +12,9 @@ import pyopencl as cl
 
 from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError, InputError
+from edgefuse.host import CACHE_LINE, PAGE, as_bytes, host_bytes
 from edgefuse.runtime import dlpack
-from edgefuse.runtime.driver import Address, Memory
-from edgefuse.runtime.host import CACHE_LINE, PAGE, as_bytes, host_bytes
+from edgefuse.runtime.memory import Address, Memory
 from edgefuse.runtime.opencl.driver import OpenCLDriver
 from edgefuse.runtime.opencl.memory import OpenCLMemory, handle_of
 from edgefuse.runtime.opencl.native import check, library
@@ -53,7 +53,7 @@ class OpenCLSharing(Sharing):
         length = PAGE if alignment == PAGE else PAGE - 4
         source, target = (block[n * PAGE + alignment % PAGE :][:length] for n in (0, 2))
         try:
-            with self.driver.session():
+            with self.driver.calling():
                 reading, writing = self._over(source), self._over(target)
                 for value in (1, 2):
                     source[:], target[:] = value, 0
@@ -100,7 +100,7 @@ class OpenCLSharing(Sharing):
             raise InputError(f"its length of {data.nbytes:,} bytes is more than {name} takes")
         if "cl_arm_import_memory_host" in self.extensions:
             return self._import_arm(_HOST, data.ctypes.data, data)
-        with self.driver.session():
+        with self.driver.calling():
             return OpenCLMemory(self.driver, self._over(data), data.nbytes)
 
     def import_fd(self, fd: int, mapped: Array) -> Memory:
@@ -126,7 +126,7 @@ class OpenCLSharing(Sharing):
 
     def _import_arm(self, kind: int, what: int, data: Array) -> Memory:
         properties, status = (ctypes.c_ssize_t * 3)(_IMPORT_TYPE, kind, 0), ctypes.c_int()
-        with self.driver.session():
+        with self.driver.calling():
             context = self.driver.queue.context.int_ptr
             handle = self.import_memory(
                 context, _access(data), properties, what, data.nbytes, ctypes.byref(status)
@@ -185,7 +185,7 @@ class OpenCLSharing(Sharing):
 
     def copy(self, rows: Rows, source: Memory, target: Memory) -> None:
         queue, ours, theirs = self.driver.queue, _buffer(source), _buffer(target)
-        with self.driver.session():
+        with self.driver.calling():
             for start, to in rows.starts:
                 if rows.count == 1:
                     place = {"src_offset": start, "dst_offset": to, "byte_count": rows.width}
@@ -205,7 +205,7 @@ class OpenCLSharing(Sharing):
 
     def start_reading(self, source: Address, into: Array) -> Callable[[], None]:
         data, buffer = as_bytes(into), _buffer(source.memory)
-        with self.driver.session():
+        with self.driver.calling():
             # This kind of event holds the array, and waits if it is dropped too soon.
             event = cl.enqueue_copy(
                 self.driver.queue, data, buffer, src_offset=source.offset, is_blocking=False
@@ -213,13 +213,13 @@ class OpenCLSharing(Sharing):
             self.driver.queue.flush()
 
         def wait() -> None:
-            with self.driver.session():
+            with self.driver.calling():
                 event.wait()
 
         return wait
 
     def settle(self) -> None:
-        with self.driver.session():
+        with self.driver.calling():
             self.driver.finish()
 
 

@@ -1,0 +1,63 @@
+"""A program's arena at any sizes.
+
+The planner finds offsets once, for typical sizes. Where sizes vary, native code places the tensors
+again for each, by first fit, in the order of those offsets.
+"""
+
+from __future__ import annotations
+
+from functools import partial, reduce
+
+import numpy as np
+
+from edgefuse.dtypes import Array
+from edgefuse.memory.planner import usable, within_cap
+from edgefuse.native.formulas import Formulas, Op, Register
+from edgefuse.program import Program
+
+_BEYOND_ANY_MEMORY = 1 << 44
+"""Bytes. A longer tensor counts as this long, so that no offset overflows."""
+
+
+class ArenaLayout:
+    """Offsets count as if the arena's buffers lay `cap` bytes apart."""
+
+    def __init__(self, program: Program, cap: int, formulas: Formulas) -> None:
+        self.cap, self._tensors = usable(cap), program.tensors
+        self.offsets: dict[int, Register] = {}
+        """By tensor."""
+        self._ends: list[Register] = []
+        order = sorted(program.offsets, key=program.offsets.__getitem__)
+        lengths = [program.tensors[n].nbytes for n in order]
+        if all(nbytes.is_const for nbytes in lengths):
+            self.offsets = {n: formulas.constant(program.offsets[n]) for n in order}
+            ends = [program.offsets[n] + x.value for n, x in zip(order, lengths, strict=True)]
+            self._ends = list(map(formulas.constant, ends))
+            self._top = formulas.constant(max(ends, default=0))
+        else:
+            self._place(order, list(map(formulas.register, lengths)), formulas)
+            self._top = reduce(partial(formulas.apply, Op.MAX), self._ends)
+
+    def _place(self, order: list[int], lengths: list[Register], formulas: Formulas) -> None:
+        firsts, lasts = np.array([self._tensors[n].lifetime for n in order]).T
+        ranges: list[tuple[Register, Register]] = []
+        for count, (n, nbytes) in enumerate(zip(order, lengths, strict=True)):
+            alive = (firsts[:count] <= lasts[count]) & (lasts[:count] >= firsts[count])
+            rivals = [ranges[m] for m in np.flatnonzero(alive).tolist()]
+            nbytes = formulas.apply(Op.MIN, nbytes, formulas.constant(_BEYOND_ANY_MEMORY))
+            start = self.offsets[n] = formulas.first_fit(nbytes, rivals, self.cap)
+            ranges.append((start, formulas.apply(Op.ADD, start, nbytes)))
+        self._ends = [end for _, end in ranges]
+
+    def buffers(self, registers: Array) -> list[int]:
+        """The length of each allocation."""
+        top = int(registers[self._top.number])
+        if top <= self.cap:
+            return [top] * bool(self.offsets)
+        lengths: dict[int, int] = {}
+        for (n, start), end in zip(self.offsets.items(), self._ends, strict=True):
+            nbytes = int(registers[end.number] - registers[start.number])
+            buffer, offset = divmod(int(registers[start.number]), self.cap)
+            within_cap(self._tensors[n], nbytes, self.cap)
+            lengths[buffer] = max(lengths.get(buffer, 0), offset + nbytes)
+        return [lengths.get(n, 0) for n in range(max(lengths) + 1)]

@@ -1,0 +1,306 @@
+; Walks a table of steps, and shares each kernel's tasks among a pool of threads.
+;
+; A step is five 64-bit words; see runtime/cpu/table.py. The pool's words, a cache line apart:
+;     0   taken by a run
+;     8   the job: serial << 20 | threads << 11 | tasks, and at 9 its step
+;    16   tasks done
+;    24   sleeping workers
+;    32   a mutex, and at 48 a condition
+;    64 + 8 * n   the serial of the last job in which task n was claimed
+;
+; Nobody waits for a thread, only for claimed tasks: a worker that is asleep or descheduled just
+; leaves its share to the others. RELAX is the processor's hint for a spinning loop.
+
+declare i32 @sched_yield()
+declare i32 @clock_gettime(i32, ptr)
+declare i32 @pthread_mutex_lock(ptr)
+declare i32 @pthread_mutex_unlock(ptr)
+declare i32 @pthread_cond_wait(ptr, ptr)
+declare i32 @pthread_cond_broadcast(ptr)
+
+define internal i64 @word(ptr %words, i64 %n) alwaysinline {
+  %at = getelementptr i64, ptr %words, i64 %n
+  %value = load i64, ptr %at
+  ret i64 %value
+}
+
+define internal i64 @now() {
+  %time = alloca [2 x i64]
+  call i32 @clock_gettime(i32 MONOTONIC, ptr %time)
+  %seconds = call i64 @word(ptr %time, i64 0)
+  %rest = call i64 @word(ptr %time, i64 1)
+  %whole = mul i64 %seconds, 1000000000
+  %nanoseconds = add i64 %whole, %rest
+  ret i64 %nanoseconds
+}
+
+define internal void @run_task(ptr %step, i64 %task, i64 %thread) alwaysinline {
+  %kernel.at = getelementptr i64, ptr %step, i64 1
+  %kernel = load ptr, ptr %kernel.at
+  %arguments.at = getelementptr i64, ptr %step, i64 2
+  %arguments = load ptr, ptr %arguments.at
+  call void %kernel(ptr %arguments, i64 %task, i64 %thread)
+  ret void
+}
+
+; Spins 200 times, then yields, so that more threads than cores still make progress.
+define internal void @pause(i64 %spins) {
+  %early = icmp ult i64 %spins, 200
+  br i1 %early, label %relax, label %yield
+relax:
+  RELAX
+  ret void
+yield:
+  call i32 @sched_yield()
+  ret void
+}
+
+; Claims tasks: first this thread's own share, which is warm in its cache, then the others' from
+; their far end.
+define internal void @work(ptr %pool, i64 %job, i64 %thread) {
+entry:
+  %serial = lshr i64 %job, 20
+  %tasks = and i64 %job, 2047
+  %upper = lshr i64 %job, 11
+  %threads = and i64 %upper, 511
+  %scaled = mul i64 %thread, %tasks
+  %first = udiv i64 %scaled, %threads
+  %scaled.next = add i64 %scaled, %tasks
+  %last = udiv i64 %scaled.next, %threads
+  %share = sub i64 %last, %first
+  %step.at = getelementptr i64, ptr %pool, i64 9
+  %done = getelementptr i64, ptr %pool, i64 16
+  %invited = icmp ult i64 %thread, %threads
+  br i1 %invited, label %look, label %leave
+look:
+  %n = phi i64 [0, %entry], [%n.next, %next]
+  %finished = phi i64 [0, %entry], [%finished.next, %next]
+  %own = icmp ult i64 %n, %share
+  %forward = add i64 %first, %n
+  %from.end = sub i64 %tasks, %n
+  %behind = add i64 %from.end, %last
+  %behind.one = sub i64 %behind, 1
+  %backward = urem i64 %behind.one, %tasks
+  %task = select i1 %own, i64 %forward, i64 %backward
+  %line = shl i64 %task, 3
+  %slot = add i64 %line, 64
+  %claim = getelementptr i64, ptr %pool, i64 %slot
+  %seen = load atomic i64, ptr %claim monotonic, align 8
+  %open = icmp ult i64 %seen, %serial
+  br i1 %open, label %try, label %next
+try:
+  %before = atomicrmw umax ptr %claim, i64 %serial acq_rel
+  %won = icmp ult i64 %before, %serial
+  br i1 %won, label %run, label %next
+run:
+  ; The job cannot end, nor its step change, before this task is counted.
+  %step = load ptr, ptr %step.at
+  call void @run_task(ptr %step, i64 %task, i64 %thread)
+  %more = add i64 %finished, 1
+  br label %next
+next:
+  %finished.next = phi i64 [%finished, %look], [%finished, %try], [%more, %run]
+  %n.next = add i64 %n, 1
+  %again = icmp ult i64 %n.next, %tasks
+  br i1 %again, label %look, label %count
+count:
+  %idle = icmp eq i64 %finished.next, 0
+  br i1 %idle, label %leave, label %report
+report:
+  atomicrmw add ptr %done, i64 %finished.next release
+  br label %leave
+leave:
+  ret void
+}
+
+; A worker's whole life. `self` holds the pool and the thread's number.
+define ptr @worker(ptr %self) {
+entry:
+  %pool = load ptr, ptr %self
+  %thread = call i64 @word(ptr %self, i64 1)
+  %job.at = getelementptr i64, ptr %pool, i64 8
+  %sleepers = getelementptr i64, ptr %pool, i64 24
+  %mutex = getelementptr i64, ptr %pool, i64 32
+  %condition = getelementptr i64, ptr %pool, i64 48
+  br label %watch
+watch:
+  %last = phi i64 [0, %entry], [%job, %take], [%last, %spin], [%last, %sleep]
+  %spins = phi i64 [0, %entry], [0, %take], [%spins.next, %spin], [0, %sleep]
+  %job = load atomic i64, ptr %job.at acquire, align 8
+  %new = icmp ne i64 %job, %last
+  br i1 %new, label %take, label %wait
+take:
+  call void @work(ptr %pool, i64 %job, i64 %thread)
+  br label %watch
+wait:
+  %patient = icmp ult i64 %spins, 3000
+  br i1 %patient, label %spin, label %sleep
+spin:
+  call void @pause(i64 %spins)
+  %spins.next = add i64 %spins, 1
+  br label %watch
+sleep:
+  call i32 @pthread_mutex_lock(ptr %mutex)
+  store atomic i64 1, ptr %sleepers monotonic, align 8
+  call i32 @pthread_cond_wait(ptr %condition, ptr %mutex)
+  call i32 @pthread_mutex_unlock(ptr %mutex)
+  br label %watch
+}
+
+define internal void @share(ptr %pool, ptr %step, i64 %tasks, i64 %threads) {
+entry:
+  %job.at = getelementptr i64, ptr %pool, i64 8
+  %step.at = getelementptr i64, ptr %pool, i64 9
+  %done = getelementptr i64, ptr %pool, i64 16
+  %sleepers = getelementptr i64, ptr %pool, i64 24
+  %mutex = getelementptr i64, ptr %pool, i64 32
+  %condition = getelementptr i64, ptr %pool, i64 48
+  %old = load atomic i64, ptr %job.at monotonic, align 8
+  %old.full = or i64 %old, 1048575
+  %serial = add i64 %old.full, 1
+  %upper = shl i64 %threads, 11
+  %sizes = or i64 %upper, %tasks
+  %job = or i64 %serial, %sizes
+  store ptr %step, ptr %step.at
+  store atomic i64 0, ptr %done monotonic, align 8
+  store atomic i64 %job, ptr %job.at release, align 8
+  %sleeping = load atomic i64, ptr %sleepers monotonic, align 8
+  %awake = icmp eq i64 %sleeping, 0
+  br i1 %awake, label %join, label %wake
+wake:
+  call i32 @pthread_mutex_lock(ptr %mutex)
+  store atomic i64 0, ptr %sleepers monotonic, align 8
+  call i32 @pthread_mutex_unlock(ptr %mutex)
+  call i32 @pthread_cond_broadcast(ptr %condition)
+  br label %join
+join:
+  call void @work(ptr %pool, i64 %job, i64 0)
+  br label %watch
+watch:
+  %spins = phi i64 [0, %join], [%spins.next, %spin]
+  %finished = load atomic i64, ptr %done acquire, align 8
+  %all = icmp eq i64 %finished, %tasks
+  br i1 %all, label %leave, label %spin
+spin:
+  call void @pause(i64 %spins)
+  %spins.next = add i64 %spins, 1
+  br label %watch
+leave:
+  ret void
+}
+
+; Runs a kernel's tasks, if it has any: on the pool if there is one and no other run has it, else here.
+define internal void @launch(ptr %pool, ptr %step, i64 %threads) {
+entry:
+  %tasks = call i64 @word(ptr %step, i64 3)
+  %none = icmp eq i64 %tasks, 0
+  br i1 %none, label %leave, label %choose
+choose:
+  %several = icmp ugt i64 %tasks, 1
+  %pooled = icmp ne ptr %pool, null
+  %worth = and i1 %several, %pooled
+  br i1 %worth, label %ask, label %alone
+ask:
+  %taken = atomicrmw xchg ptr %pool, i64 1 acquire
+  %free = icmp eq i64 %taken, 0
+  br i1 %free, label %together, label %alone
+together:
+  call void @share(ptr %pool, ptr %step, i64 %tasks, i64 %threads)
+  store atomic i64 0, ptr %pool release, align 8
+  ret void
+alone:
+  %task = phi i64 [0, %choose], [0, %ask], [%task.next, %alone]
+  call void @run_task(ptr %step, i64 %task, i64 0)
+  %task.next = add i64 %task, 1
+  %more = icmp ult i64 %task.next, %tasks
+  br i1 %more, label %alone, label %leave
+leave:
+  ret void
+}
+
+; `walk` holds the first step, the step to go on from or null, the pool, the number of threads and
+; whether calls are timed. Returns 0 at the end. After a loop has run for 50 ms it notes the step
+; and returns 1, so that Python can see a signal.
+define i32 @walk(ptr %walk) {
+entry:
+  %first = load ptr, ptr %walk
+  %resume.at = getelementptr i64, ptr %walk, i64 1
+  %resume = load ptr, ptr %resume.at
+  store ptr null, ptr %resume.at
+  %fresh = icmp eq ptr %resume, null
+  %start = select i1 %fresh, ptr %first, ptr %resume
+  %pool.at = getelementptr i64, ptr %walk, i64 2
+  %pool = load ptr, ptr %pool.at
+  %threads = call i64 @word(ptr %walk, i64 3)
+  %timed = call i64 @word(ptr %walk, i64 4)
+  %deadline = alloca i64
+  store i64 0, ptr %deadline
+  br label %fetch
+fetch:
+  %step = phi ptr [%start, %entry], [%following, %patch], [%following, %plain], [%following, %time],
+                  [%following, %round], [%target, %finish], [%target, %back], [%target, %clock]
+  %following = getelementptr i64, ptr %step, i64 5
+  %operation = call i64 @word(ptr %step, i64 0)
+  %a = call i64 @word(ptr %step, i64 1)
+  %b = call i64 @word(ptr %step, i64 2)
+  %c = call i64 @word(ptr %step, i64 3)
+  %target = inttoptr i64 %c to ptr
+  %tally.at = getelementptr i64, ptr %step, i64 4
+  %tally = load i64, ptr %tally.at
+  switch i64 %operation, label %end [i64 1, label %patch  i64 2, label %call  i64 3, label %test
+                                     i64 4, label %back]
+patch:
+  %from = inttoptr i64 %a to ptr
+  %to = inttoptr i64 %b to ptr
+  %address = load i64, ptr %from
+  store i64 %address, ptr %to
+  br label %fetch
+call:
+  %untimed = icmp eq i64 %timed, 0
+  br i1 %untimed, label %plain, label %time
+plain:
+  call void @launch(ptr %pool, ptr %step, i64 %threads)
+  br label %fetch
+time:
+  %began = call i64 @now()
+  call void @launch(ptr %pool, ptr %step, i64 %threads)
+  %ended = call i64 @now()
+  %took = sub i64 %ended, %began
+  %total = add i64 %tally, %took
+  store i64 %total, ptr %tally.at
+  br label %fetch
+test:
+  %flag.at = inttoptr i64 %b to ptr
+  %flag = load i8, ptr %flag.at
+  %holds = icmp ne i8 %flag, 0
+  %left = icmp ult i64 %tally, %a
+  %goes = and i1 %holds, %left
+  br i1 %goes, label %round, label %finish
+round:
+  %rounds = add i64 %tally, 1
+  store i64 %rounds, ptr %tally.at
+  br label %fetch
+finish:
+  store i64 0, ptr %tally.at
+  br label %fetch
+back:
+  %laps = add i64 %tally, 1
+  store i64 %laps, ptr %tally.at
+  %phase = and i64 %laps, 15
+  %due = icmp eq i64 %phase, 0
+  br i1 %due, label %clock, label %fetch
+clock:
+  %present = call i64 @now()
+  %known = load i64, ptr %deadline
+  %unset = icmp eq i64 %known, 0
+  %later = add i64 %present, 50000000
+  %limit = select i1 %unset, i64 %later, i64 %known
+  store i64 %limit, ptr %deadline
+  %early = icmp ult i64 %present, %limit
+  br i1 %early, label %fetch, label %interrupt
+interrupt:
+  store ptr %target, ptr %resume.at
+  ret i32 1
+end:
+  ret i32 0
+}

@@ -1,0 +1,32 @@
+"""The memory under a caller's tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from edgefuse.runtime.region import Region
+from edgefuse.runtime.sharing import Sharing
+
+
+class Backing:
+    """The memory that a tensor and its sub-tensors share."""
+
+    def __init__(self, sharing: Sharing, region: Region, *, writable: bool = True) -> None:
+        self.sharing, self.writable = sharing, writable
+        self.region: Region | None = region
+        """None while the arena that it belongs to is released."""
+        self.mappings: list[Any] = []
+        """The `ef.Mapping`s that are open."""
+        self.bracket: Callable[[bool], None] = lambda _: None
+        """Told when the host starts (True) and stops (False) to use the memory."""
+
+    @contextmanager
+    def on_host(self) -> Iterator[None]:
+        self.sharing.settle()
+        self.bracket(True)
+        try:
+            yield
+        finally:
+            self.bracket(False)

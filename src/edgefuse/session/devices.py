@@ -1,0 +1,82 @@
+"""The devices that a model runs on, and how `backend="auto"` chooses them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from edgefuse.errors import DeviceError
+from edgefuse.program import Workload
+from edgefuse.runtime import discovery
+from edgefuse.runtime.driver import Driver
+from edgefuse.target import Target
+
+_LEAST_GAIN = 1.25
+"""The estimates are rough, and the processor is the safer choice."""
+_GPU_ROUND_TRIP = 100e-6
+
+
+@dataclass(frozen=True)
+class DeviceList:
+    """Each driver takes what those before it cannot run, and takes over if they fail."""
+
+    drivers: tuple[Driver, ...]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def working(self) -> tuple[Driver, ...]:
+        """Those that can get work: up to the first that runs everything."""
+        able = (n for n, driver in enumerate(self.drivers) if driver.target.has_float64)
+        return self.drivers[: next(able, 0) + 1]
+
+
+def fastest(threads: int, measure: Callable[[], Workload]) -> DeviceList:
+    cpu = discovery.drivers("cpu")[0]
+
+    def on_cpu(why: str) -> DeviceList:
+        return DeviceList((cpu,), (f"auto chose {cpu.target.label}: {why}",))
+
+    if not discovery.may_have_gpu():
+        return on_cpu("this system has no GPU device node.")
+    workload = measure()
+    baseline = _cpu_seconds(workload, cpu.target, threads)
+    if baseline < _LEAST_GAIN * _GPU_ROUND_TRIP:
+        return on_cpu(f"at about {_ms(baseline)}, the model is too small to gain from a GPU.")
+    gpus, absent = [], []
+    for backend in ("cuda", "opencl"):
+        try:
+            best = discovery.drivers(backend)[0]
+        except DeviceError as error:
+            absent.append(str(error))
+            continue
+        if best.kind == "gpu":
+            gpus.append(best)
+        else:
+            absent.append(f"{best.target.label} is a driver for the same processor.")
+    if not gpus:
+        return on_cpu(f"no GPU can be used. {' '.join(absent)}")
+    seconds = {gpu: _gpu_seconds(workload, gpu.target) for gpu in gpus}
+    gpus.sort(key=seconds.__getitem__)
+    estimates = ", ".join(f"{_ms(seconds[gpu])} on {gpu.target.label}" for gpu in gpus)
+    estimates = f"a run should take about {_ms(baseline)} on cpu, and {estimates}."
+    gaining = [gpu for gpu in gpus if _LEAST_GAIN * seconds[gpu] < baseline]
+    if not gaining:
+        return on_cpu(f"the model is too small to gain from this GPU; {estimates}")
+    return DeviceList((*gaining, cpu), (f"auto chose {gaining[0].target.label}: {estimates}",))
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1e3:.2g} ms" if seconds < 0.01 else f"{seconds * 1e3:.0f} ms"
+
+
+def _cpu_seconds(workload: Workload, target: Target, threads: int) -> float:
+    """Each further thread helps less."""
+    rate = target.costs.unit_flops * threads**0.75
+    integers = workload.integer_operations / (2.5 if target.has_dot4 else 1)
+    return float(workload.float_operations + integers) / float(rate)
+
+
+def _gpu_seconds(workload: Workload, target: Target) -> float:
+    rate, launch = target.compute_units * target.costs.unit_flops, target.costs.launch_seconds
+    operations = workload.float_operations + workload.integer_operations
+    return _GPU_ROUND_TRIP + workload.launches * launch + operations / rate

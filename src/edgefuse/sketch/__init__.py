@@ -1,0 +1,1 @@
+"""A front end beside the importers: graphs that callers write with `Builder` and `ef.ops`."""

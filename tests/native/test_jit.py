@@ -1,0 +1,45 @@
+import subprocess
+import sys
+
+import pytest
+
+# Leaves one free page above 4 GiB of reserved addresses, and the next free one below them.
+FRAGMENTED = r'''
+import ctypes, mmap
+from edgefuse.native.jit import Library, generate
+from edgefuse.native.processor import host_target
+
+binary = generate("""
+@table = internal constant [2 x i32] [i32 7, i32 -11]
+declare i32 @abs(i32)
+define i32 @look_up(i64 %n) {
+  %address = getelementptr i32, ptr @table, i64 %n
+  %value = load i32, ptr %address
+  %size = call i32 @abs(i32 %value) nobuiltin
+  ret i32 %size
+}""", host_target())
+
+libc = ctypes.CDLL(None)
+libc.mmap.restype = ctypes.c_size_t
+libc.mmap.argtypes = [ctypes.c_size_t] * 6
+libc.munmap.argtypes = [ctypes.c_size_t] * 2
+
+def reserve(size):
+    return libc.mmap(0, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+
+start = reserve(4 << 30)
+while reserve(mmap.PAGESIZE) > start:
+    pass
+libc.munmap(start + (4 << 30) - 2 * mmap.PAGESIZE, mmap.PAGESIZE)
+
+library = Library([binary])
+print(ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64)(library.address("look_up"))(1))
+'''
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on where Linux puts new pages")
+def test_code_reaches_its_constants_and_the_c_library_in_a_fragmented_process():
+    done = subprocess.run(
+        [sys.executable, "-c", FRAGMENTED], capture_output=True, text=True, timeout=120
+    )
+    assert done.stdout == "11\n", done.stderr
