@@ -120,6 +120,7 @@ def attention(node: Node, *inputs: Value) -> Value:
 
     def cached(number: int, rows: Value) -> Value:
         """The cache with the new `rows` in it, as `(batch, groups, capacity, depth)`."""
+        shape_as(rows, "batch tokens groups depth")
         places = ops.iota((1, tokens, 1, 1), 1, start.dtype) + start
         cache = ops.scatter(
             inputs[number], rows, [places], lambda at, n: (at[0], n[0], *at[2:]), unique=True

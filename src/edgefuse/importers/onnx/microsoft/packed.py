@@ -94,6 +94,8 @@ def gather_block_quantized(
     quantize_axis: int = 1,
 ) -> Value:
     axis, blocked = (ops.axis_of(n, data.ndim) for n in (gather_axis, quantize_axis))
+    if any(x is not None and x.ndim != data.ndim for x in (scales, zeros)):
+        raise ModelError(f"its scales and zero points must have as many axes as {data}")
     extent, index, wide = data.shape[axis], ops.cast(indices, I64), scales.dtype.wide
     block_size = block_size or int(data.shape[blocked])
     is_packed = data.dtype is U8

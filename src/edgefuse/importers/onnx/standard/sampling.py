@@ -12,6 +12,7 @@ from edgefuse.dtypes import F32, I32, I64
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim, Expr
 from edgefuse.graph import Value, apply, broadcast_shapes
+from edgefuse.importers.expectations import exactly, shape_as
 from edgefuse.importers.onnx.registry import Ints, choose, one_of, operator
 from edgefuse.importers.onnx.standard.convolution import check_kernel, padding_of, with_bias
 from edgefuse.importers.onnx.standard.resize import cubic_weight
@@ -157,7 +158,7 @@ def deformable_convolution(
     strides: Ints = (),
 ) -> Value:
     check_kernel(w, kernel_shape)
-    (batch, channels, *extents), padding = x.shape, padding_of("NOTSET", pads)
+    (batch, channels, *extents), padding = shape_as(x, "N C length ..."), padding_of("NOTSET", pads)
     window, spatial = ops.sliding_window(
         tuple(extents), w.shape[2:], strides or None, dilations or None, padding
     )
@@ -259,6 +260,7 @@ def _peak(samples: Value, counted: Value) -> Value:
 @operator("MaxRoiPool")
 def max_roi_pool(x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0) -> Value:
     images, *edges = _regions(x, rois, 5)
+    exactly(2, pooled_shape, "pooled sizes")
     left, top, right, bottom = (ops.unary("round", edge * spatial_scale) for edge in edges)
     taps, counted = [], []
     for axis, (start, end) in enumerate([(top, bottom), (left, right)]):
