@@ -11,13 +11,14 @@ import numpy as np
 from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.dtypes import BF16, BOOL, F16, F32, I8, I16, I32, I64, U8
+from edgefuse.errors import Error
 from edgefuse.graph import constant
 
 CHANNELS = (1, 2, 3, 4, 5, 8, 16, 17, 24, 35, 64)
 STEPS = []
 
 
-class UnfitError(Exception):
+class UnfitError(Error):
     """The step does not apply to the tensors that it drew."""
 
 
