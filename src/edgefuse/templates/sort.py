@@ -14,6 +14,8 @@ On a GPU, unless the row is very long, each work-item finds the rank of one entr
     for n:                              # work-items
         rank = the number of entries that precede x[n]
         if rank < k: y[rank] = n
+
+Any other sort of a whole row is left to `merge_sort`.
 """
 
 from __future__ import annotations
@@ -26,6 +28,7 @@ from edgefuse.expr import Expr
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.templates.context import KernelContext
+from edgefuse.templates.merge_sort import MergeSort
 from edgefuse.templates.sweep import sweep
 
 Entry = tuple[Expr, Expr]
@@ -44,6 +47,11 @@ def _precedes(a: Entry, b: Entry, descending: bool) -> Expr:
 def emit_sort(context: KernelContext) -> None:
     (node,) = context.group.anchors
     assert isinstance(node.op, P.Sort)
+    extent = node.inputs[0].shape[-1]
+    is_short = context.target.has_work_groups and E.as_expr(extent).hi <= _LONGEST_RANKED
+    if E.same(extent, node.output.shape[-1]) and not is_short:
+        MergeSort(context, node.op.descending).emit()
+        return
     length = E.hint(node.inputs[0].shape[-1])
     ranked = context.target.has_work_groups and length <= _LONGEST_RANKED
     (_by_rank if ranked else _by_heap)(context, node.op.descending)

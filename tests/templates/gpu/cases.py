@@ -3,8 +3,9 @@
 import numpy as np
 
 from edgefuse import operators as ops
-from edgefuse.dtypes import F32
-from edgefuse.graph import constant
+from edgefuse.dtypes import F32, I32
+from edgefuse.graph import constant, emit
+from edgefuse.graph import primitives as P
 from edgefuse.importers.onnx.microsoft.packed import matmul_n_bits
 from edgefuse.operators import selection
 from tests.graphs import noise
@@ -127,6 +128,7 @@ def suppressed(corners, scores):
     return selection.suppress(boxes, eligible, constant(0.2, F32), 12)
 
 
+MASK = noise(17_001) > 1
 OTHERS = {
     "depthwise": (lambda x: layer(x, 24, 3, groups=8), [noise(2, 5, 7, 8)]),
     "wide depthwise": (lambda x: layer(x, 6, 9, groups=6, stride=[2]), [noise(1, 23, 6)]),
@@ -141,6 +143,7 @@ OTHERS = {
     "instance norm": (lambda x: ops.normalize(x, [1, 2], 1e-5), [noise(1, 50, 41, 9)]),
     "global pool": (lambda x: ops.mean(x, [1, 2]), [noise(2, 7, 7, 20)]),
     "suppression": (suppressed, [noise(1, 600, 2), noise(1, 2, 600)]),
+    "compaction": (lambda x: emit(P.Compact(), [x], [int(MASK.sum())], I32), [MASK]),
     "arg-max": (lambda x: ops.arg_extreme("max", x, 0), [integers(90, 3)]),
     "attention": (
         attention,
@@ -157,6 +160,10 @@ RESIZED = {
     "int8": (PRODUCTS["uint8"][0], lambda n: [integers(n, 3, 2, 5, dtype=np.uint8)]),
     "batched": (ops.matmul, lambda n: [noise(n, 3, n + 1), noise(n, n + 1, n + 2)]),
     "softmax": (ops.softmax, lambda n: [noise(n, 3 * n)]),
+    "sort": (
+        lambda x: ops.argsort(x, 1, descending=True),
+        lambda n: [np.where(noise(2, 67 * n) > 2, np.nan, np.rint(noise(2, 67 * n, seed=1) * 9))],
+    ),
     "attention": (self_attention, lambda n: [noise(1, n, 16), noise(1, 1, 1, n) * (n > 9)]),
 }
 """Functions, with their inputs at any size."""

@@ -18,7 +18,7 @@ SHARES = {
     "mali-g610": {"best": ["residual", "depthwise", "softmax", "gemv"], "image": ["int8"]},
     "mali-g52": {"best": ["int8 by int8", "small weights", "global pool"], "direct": ["stem"]},
     "adreno-6xx": {"best": ["uint8", "pool", "norm", "wide depthwise"], "image": ["grouped"]},
-    "rusticl": {"best": ["int8", "batched", "arg-max", "softmax", "suppression"]},
+    "rusticl": {"best": ["int8", "batched", "arg-max", "softmax", "suppression", "compaction"]},
     "opencl-desktop": {
         "best": ["separable", "quantized separable", "attention", "scores", "scores read twice"],
         "direct": ["instance norm", "shifted separable"],
@@ -33,7 +33,7 @@ SHARES = {
     },
 }
 RESIZED = {
-    "mali-g610": ["int8"],
+    "mali-g610": ["int8", "sort"],
     "opencl-desktop": ["batched", "softmax", "separable", "attention"],
 }
 
