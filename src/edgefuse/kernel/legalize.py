@@ -83,7 +83,7 @@ class _Legalizer:
         """What replaces a node whose arguments are legal; None if it is legal too."""
         op, dtype = x.op, x.dtype
         if dtype is INDEX:
-            return None
+            return _by_positive_divisor(x) if op in ("floordiv", "mod") else None
         if op == "cast" and F16 in (dtype, x.args[0].dtype) and F32 not in (dtype, x.args[0].dtype):
             return x.args[0].cast(F32).cast(dtype)
         if op in FUNCTIONS and dtype is F32 and not self.target.has_math_library:
@@ -113,6 +113,15 @@ class _Legalizer:
         if op in ("div", "rem") and dtype.is_integer:
             return _safe_division(x)
         return None
+
+
+def _by_positive_divisor(x: Expr) -> Expr | None:
+    """An extent of 0 divides only in loops that never run, but printers hoist out of those."""
+    top, divisor = x.args
+    if divisor.lo > 0:
+        return None
+    positive = E.make("max", INDEX, (divisor, E.ONE), bounds=(1, max(divisor.hi, 1)))
+    return E.make(x.op, INDEX, (top, positive), bounds=(x.lo, x.hi))
 
 
 def _safe_division(x: Expr) -> Expr | None:
