@@ -49,11 +49,15 @@ class IsolatedModel:
         """The outputs, which each driver must give alike."""
         extents = {f"{n}.{a}": size for n, x in enumerate(arrays) for a, size in enumerate(x.shape)}
         self.first = self.first or extents
-        symbols = E.Symbols(frozenset(key for key in extents if extents[key] != self.first[key]))
+        symbols, sizes = E.Symbols(), {}
+
+        def extent(key, axis, size):
+            if size != self.first[key] and (axis, size) not in sizes:
+                sizes[axis, size] = symbols.declare(key, size)
+            return size if size == self.first[key] else sizes[axis, size]
+
         inputs = tuple(
-            Value(
-                [symbols.observe(f"{n}.{a}", k) for a, k in enumerate(x.shape)], dtype_of(x.dtype)
-            )
+            Value([extent(f"{n}.{a}", a, k) for a, k in enumerate(x.shape)], dtype_of(x.dtype))
             for n, x in enumerate(arrays)
         )
         with tracing(Trace(symbols)):

@@ -174,8 +174,10 @@ def test_work_waits_for_the_guards_that_it_relies_on():
     x, length = g.input(normal(6), ["length"]), g.input([2])
     head = g.Slice(x, [0], g.Add(length, [1]))
     count = g.Shape(g.Compress(head, g.Greater(head, -9.0)))
-    first, _ = g.Split(x, shape(g, g.Mul(length, length), count), outputs=2)
-    schedule = trace_general(opened(g.file(g.NonZero(first))))
+    square = g.Mul(length, length)
+    early = g.ConstantOfShape(square)
+    first, _ = g.Split(x, shape(g, square, count), outputs=2)
+    schedule = trace_general(opened(g.file(early, g.NonZero(first))))
     with pytest.raises(BrokenGuardError):
         interpret(schedule, [normal(6), np.array([3])])
 

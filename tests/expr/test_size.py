@@ -20,6 +20,7 @@ def shape_arithmetic(seed, a, b):
             lambda x, y, n: x if x < y else abs(n - y),
             lambda x, y, n: int(x % n) + y,
             lambda x, y, n: n if x == y else -x,
+            lambda x, y, n: E.choose(x, "lt", y, x + n, y) + E.choose(x, "eq", n, y, 0),
         ]
         sizes.append(rng.choice(steps)(x, y, n))
     return sizes
@@ -28,9 +29,9 @@ def shape_arithmetic(seed, a, b):
 def test_results_are_right_wherever_the_guards_hold():
     reused = 0
     for seed in range(150):
-        symbols = E.Symbols(frozenset("ab"))
-        first = random.Random(seed).choices(range(1, 8), k=2)
-        traced = E.exprs(shape_arithmetic(seed, *map(symbols.observe, "ab", first)))
+        symbols = E.Symbols()
+        first = random.Random(seed).choices(range(8), k=2)
+        traced = E.exprs(shape_arithmetic(seed, *map(symbols.declare, "ab", first)))
         for pair in itertools.product(range(8), repeat=2):
             found = dict(zip("ab", pair, strict=True))
             values = {E.symbol(key): n for key, n in found.items()}
@@ -44,9 +45,31 @@ def test_results_are_right_wherever_the_guards_hold():
 
 
 def test_arithmetic_alone_adds_no_guard():
-    symbols = E.Symbols(frozenset("a"))
-    size = symbols.observe("a", 10)
+    symbols = E.Symbols()
+    size = symbols.declare("a", 10)
     before = len(symbols.guards)
     assert E.hint(E.ceil_div(size * 3 + 1, 4) % 5) == 3
-    assert size > 1
+    assert size >= 0
     assert len(symbols.guards) == before
+
+
+def guesses(*values):
+    symbols = E.Symbols()
+    return symbols, *(symbols.declare(f"x{n}", k, is_guess=True) for n, k in enumerate(values))
+
+
+def test_a_requirement_moves_the_guesses_and_is_solved():
+    symbols, new, past, total = guesses(5, 7, 100)
+    assert E.at_most(new, 3)
+    assert E.agree(total, new + past)
+    assert E.hint(total) == E.hint(new + past) <= 3 + 7
+    assert symbols.findings.solved == {total.expr: (new + past).expr}
+    assert not E.agree(new, 4)
+
+
+def test_a_choice_stays_open_unless_the_guards_rule_on_it():
+    _, length = guesses(100)
+    assert E.smaller(length, 512).expr.op == "min"
+    _, length = guesses(100)
+    assert E.at_most(length, 400)
+    assert E.smaller(length, 512).expr is length.expr

@@ -123,7 +123,7 @@ def _successful(file: ModelFile, inputs: Inputs, sample: Sample, findings: Findi
     """A trace at guesses that suit the model. After a failure, one decision is reversed."""
     tried: set[Expr] = set()
     for _ in range(_MOST_FAILURES):
-        symbols = Symbols(findings=replace(findings, solved=dict(findings.solved)), is_general=True)
+        symbols = Symbols(replace(findings, solved=dict(findings.solved)))
         try:
             return _trace(file, inputs, sample, symbols)
         except DeviceError:

@@ -66,8 +66,6 @@ class Findings:
 
 @dataclass
 class Symbols:
-    varying: frozenset[str] = frozenset()
-    """Keys whose values have changed between runs. All others are compiled as constants."""
     findings: Findings = field(default_factory=Findings)
     values: dict[Expr, int] = field(default_factory=dict)
     """Of the symbols, and of whatever has been computed from them."""
@@ -87,7 +85,6 @@ class Symbols:
     stretched: set[Expr] = field(default_factory=set)
     """Extents that met in a broadcast, and may be 1 there."""
     is_sealed: bool = False
-    is_general: bool = False
     _point: dict[Expr, int] = field(default_factory=dict)
     _equal: set[tuple[Expr, ...]] = field(default_factory=set)
     _answers: dict[Expr, Expr] = field(default_factory=dict)
@@ -96,17 +93,6 @@ class Symbols:
     @property
     def observed(self) -> dict[str, int]:
         return {key: evaluate_size(x, self.values) for key, x in self.extents.items()}
-
-    def observe(self, key: str, value: int) -> Dim:
-        """The extent to trace with for a size that was found to be `value`."""
-        self.values[symbol(key)] = value
-        if key not in self.varying or not 2 <= value <= LARGEST_SYMBOL:
-            return self.tie(key, value)
-        twin = next((known for known in self.sources if self.values[known] == value), None)
-        if twin is not None:
-            return self.tie(key, Size(twin, self))
-        self.findings.numbers[key] = len(self.sources)
-        return self.declare(key, value, low=2)
 
     def tie(self, key: str, size: Dim) -> Dim:
         """Makes `size` stand for `key`."""

@@ -46,7 +46,7 @@ def cond(condition: Value, then: Branch, otherwise: Branch) -> Sequence[Value]:
         with _attempt():
             return _on_device(taken, then, otherwise)
     (size,) = sizes_of(taken)
-    if isinstance(size, Size) and trace.symbols.is_general and trace.branch_depth < _DEEPEST:
+    if isinstance(size, Size) and trace.branch_depth < _DEEPEST:
         with _attempt():
             return _on_sizes(size, then, otherwise)
     return then() if size else otherwise()

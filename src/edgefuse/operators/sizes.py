@@ -88,17 +88,13 @@ def _sizes(x: Value, low: int, high: int, readable: Callable[[], Value]) -> list
             if size is None:
                 least, most = (int(min(max(n, low), high)) for n in (part.lo, part.hi))
                 trace.sizes[part] = _from_data(key, number, least, most)
-            elif trace.symbols.is_general:
+            else:
                 trace.symbols.extents[key] = E.as_expr(size)
     return [size for size in map(as_size, parts) if size is not None]
 
 
 def _from_data(key: str, value: int | None, low: int, high: int) -> Dim:
     symbols = current_trace().symbols
-    if not symbols.is_general:
-        if value is None:
-            raise NeedsDataError
-        return symbols.observe(key, value)
     number = min(max(_GUESS, low), high) if value is None else value
     return symbols.declare(key, number, low=low, high=high, is_guess=value is None, is_data=True)
 

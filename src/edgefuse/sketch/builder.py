@@ -125,11 +125,11 @@ class Builder:
     """Collects inputs, operators and outputs into a graph that `ef.load` compiles and fuses."""
 
     def __init__(self) -> None:
-        self._trace = G.Trace(E.Symbols(), examples={})
+        self._trace = G.Trace(examples={})
         self._steps: list[_Step | TensorSpec] = []
         self._count = 0
         self._outputs: dict[str, tuple[TensorSpec, int]] = {}
-        self._stand_ins: dict[str, int] = {}
+        self._stand_ins: dict[str, E.Dim] = {}
 
     def _new(self, x: G.Value) -> Value:
         self._count += 1
@@ -179,9 +179,10 @@ class Builder:
         extents: list[E.Dim] = list(fixed)
         for axis, label in dynamic.items():
             key = label or f"{len(self._steps)}.{axis}"
-            size = self._stand_ins.setdefault(key, _STAND_IN_EXTENT if axis else _STAND_IN_BATCH)
-            symbols.varying |= {key}
-            extents[axis] = symbols.observe(key, size)
+            if key not in self._stand_ins:
+                size = _STAND_IN_EXTENT if axis else _STAND_IN_BATCH
+                self._stand_ins[key] = symbols.declare(key, size)
+            extents[axis] = self._stand_ins[key]
         try:
             x = G.Value(extents, dtype_of(dtype), name)
         except Error as error:

@@ -79,7 +79,11 @@ class MergeSort:
 
         with builder.repeat_while(cursor < length):
             start = builder.let("start", cursor)
-            first = builder.let("first", start // (2 * width) * (2 * width)) if self.items > 1 else start
+            first = (
+                builder.let("first", start // (2 * width) * (2 * width))
+                if self.items > 1
+                else start
+            )
             middle = builder.let("middle", E.minimum(first + width, length))
             end = builder.let("end", E.minimum(middle + width, length))
             # The elements before `start` come from `first:left` and `middle:middle + start - left`.
@@ -92,7 +96,9 @@ class MergeSort:
                     is_late = builder.let("late", is_late)
                     builder.assign(high, E.select(is_late, probe, high))
                     builder.assign(left, E.select(is_late, left, probe + 1))
-            with builder.loop("out", builder.let("stop", E.minimum(start + piece, end)), start=start) as n:
+            with builder.loop(
+                "out", builder.let("stop", E.minimum(start + piece, end)), start=start
+            ) as n:
                 right = builder.let("right", middle + n - left)
                 a, b = builder.let("key", key(left)), builder.let("key", key(right))
                 from_right = (left >= middle) | ((right < end) & self._is_before(b, a))

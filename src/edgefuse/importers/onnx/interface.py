@@ -92,10 +92,13 @@ def _traced_specs(
         sizes = enumerate((None,) if spec.shape is None else spec.shape)
         shape = [size if isinstance(size, int) else extent if axis else 1 for axis, size in sizes]
         feeds[spec.name] = Value(shape, dtype_of(spec.dtype))
+    trial = Trace()
     try:
-        with tracing(Trace(E.Symbols(is_general=True))) as trial:
+        with tracing(trial):
             results = trace(feeds)
-    except NeedsDataError:
+    except (NeedsDataError, Error) as error:
+        if isinstance(error, Error) and not trial.symbols.guessed:
+            raise
         ones = {
             x: np.broadcast_to(np.ones((), x.dtype.numpy), E.hints(x.shape)) for x in feeds.values()
         }
