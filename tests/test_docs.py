@@ -3,6 +3,9 @@
 A page's blocks run in order, in a scratch folder that has the real models and `examples`.
 `python` blocks share one namespace. Of `sh` blocks, the lines that run edgefuse or an example run.
 A block with `<!-- not run: why -->` on the line above it is left out.
+
+The blocks of each release's pages run too, from `tests/released`, because a program that was
+written for a release keeps working.
 """
 
 import re
@@ -19,6 +22,7 @@ from tests.hub import require_hub
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
+RELEASED = sorted((ROOT / "tests" / "released").glob("*/docs/*.md"))
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -36,7 +40,11 @@ def steps(page):
                     yield line, shlex.split(line, comments=True)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(steps(page))], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in (*PAGES, *RELEASED) if any(steps(page))],
+    ids=lambda page: str(page.relative_to(ROOT)),
+)
 def test_code_blocks_run(page, models, tmp_path, monkeypatch):
     for path in [*models.iterdir(), *models.glob("*/*"), ROOT / "examples"]:
         if not (tmp_path / path.name).exists():

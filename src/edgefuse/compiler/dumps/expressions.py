@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from edgefuse import expr as E
-from edgefuse.dtypes import DType
+from edgefuse.dtypes import BOOL, DType
 from edgefuse.expr import Expr
 
 _INFIX = {
@@ -14,7 +14,7 @@ _INFIX = {
     "mul": ("*", 7), "product": ("*", 7), "div": ("/", 7), "floordiv": ("//", 7), "mod": ("%", 7),
 }  # fmt: skip
 _SUM, _PRODUCT, _ATOM = 6, 7, 9
-_LONGEST_REPEATED = 60
+_LONGEST_REPEATED = 32
 """Characters. A longer part that is used twice gets a name, so that text grows no faster than the
 expression does."""
 
@@ -50,6 +50,7 @@ def _spelled(x: Expr, args: list[tuple[str, int]]) -> tuple[str, int]:
     plain = [words for words, _ in args]
     if x.op in _INFIX:
         sign, level = _INFIX[x.op]
+        sign = x.op if x.dtype is BOOL and x.op in ("and", "or") else sign
         rest = [_within(arg, level + 1) for arg in args[1:]]
         return f" {sign} ".join([_within(args[0], level), *rest]), level
     match x.op:

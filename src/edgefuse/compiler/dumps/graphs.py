@@ -41,7 +41,7 @@ class Names:
 
 def _attribute(value: object) -> str:
     if isinstance(value, tuple):
-        return f"({', '.join(map(_attribute, value))})"
+        return f"[{', '.join(map(_attribute, value))}]"
     if isinstance(value, E.Size):
         return text(value.expr)
     return text(value) if isinstance(value, E.Expr) else str(value)
@@ -100,7 +100,8 @@ def group_lines(storage: Storage) -> list[str]:
         parts = last.chain()
         anchors = [type(part.op).__name__.lower() for part in parts if part.op] or ["elementwise"]
         yield f"group {next(numbers)}: {', then '.join(anchors)}"
-        body = [line for part in parts for node in part.nodes for line in _node_lines(node, names)]
+        nodes = dict.fromkeys(node for part in parts for node in part.nodes)
+        body = [line for node in nodes for line in _node_lines(node, names)]
         yield f"    reads {', '.join(names[x] for x in last.reads) or 'only constants'}"
         yield from (f"    {line}" for line in body)
         yield f"    stores {', '.join(map(stored, last.stored))}"

@@ -20,7 +20,8 @@ def kernel_lines(kernel: ir.Kernel, name: str) -> Iterator[str]:
 
 
 def _block(block: ir.Block) -> Iterator[str]:
-    return (f"    {line}" for statement in block for line in _statement(statement))
+    lines = [line for statement in block for line in _statement(statement)]
+    return (f"    {line}" for line in lines or ["pass"])
 
 
 def _statement(statement: ir.Statement) -> Iterator[str]:
