@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 import timeit
+from functools import partial
 from pathlib import Path
 
 import networks
@@ -59,9 +60,12 @@ def runs(_):
     b.output("y", b.input("x", (4,)) + 1)
     model, x = ef.load(b.graph(), "cpu"), np.zeros(4, np.float32)
     feeds, out = {"x": x}, {"y": x.copy()}
+    tensors = [{name: ef.device("cpu").empty(x.shape)} for name in "xy"]
     for name, run in (
         ("run", lambda: model.run(feeds)),
         ("run(out=)", lambda: model.run(feeds, out)),
+        ("run, with a Tensor", lambda: model.run(tensors[0])),
+        ("run(out=), with Tensors", lambda: model.run(*tensors)),
     ):
         seconds = min(timeit.repeat(run, number=200, repeat=200)) / 200
         print(f"{name} of one tiny kernel: {seconds * 1e6:.1f} µs")
@@ -69,6 +73,22 @@ def runs(_):
     for _ in range(100_000):
         model.run(feeds)
     print(f"100,000 runs: {megabytes('VmRSS:') - before:+.1f} MB")
+
+
+def outputs(_):
+    for count in (100, 1000):
+        b = ef.Builder()
+        x = b.input("x", (4,))
+        for n in range(count):
+            b.output(f"y{n}", x + n)
+        model, feeds = ef.load(b.graph(), "cpu"), [np.zeros(4, np.float32)]
+        out = model.run(feeds)
+        for name, run in (
+            ("run", partial(model.run, feeds)),
+            ("run(out=)", partial(model.run, feeds, out)),
+        ):
+            seconds = min(timeit.repeat(run, number=1, repeat=20))
+            print(f"{name} with {count:,} outputs: {seconds * 1e3:.2f} ms")
 
 
 def peaks(folder):
@@ -98,7 +118,7 @@ def planner(_):
 
 
 def main():
-    parts = {part.__name__: part for part in (starts, runs, peaks, planner)}
+    parts = {part.__name__: part for part in (starts, runs, outputs, peaks, planner)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     names = parser.parse_args().only

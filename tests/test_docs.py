@@ -2,7 +2,8 @@
 
 A page's blocks run in order, in a scratch folder that has the real models and `examples`.
 `python` blocks share one namespace. Of `sh` blocks, the lines that run edgefuse or an example run.
-A block with `<!-- not run: why -->` on the line above it is left out.
+A block with `<!-- not run: why -->` on the line above it is left out. The lines of a `text` block
+right after another block must be among what that printed, in order.
 
 The blocks of each release's pages run too, from `tests/released`, because a program that was
 written for a release keeps working.
@@ -27,7 +28,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def steps(page):
-    """Compiled Python blocks, and commands as lists of words."""
+    """Compiled Python blocks, commands as lists of words, and what commands print as text."""
     text = page.read_text("utf-8")
     for block in BLOCK.finditer(text):
         exempt, language, body = block.groups()
@@ -38,6 +39,8 @@ def steps(page):
             for line in body.replace("\\\n", " ").splitlines():
                 if line.startswith(("edgefuse ", "python examples/")):
                     yield line, shlex.split(line, comments=True)
+        elif language == "text" and text[: block.start()].endswith("```\n\n"):
+            yield "", body
 
 
 @pytest.mark.parametrize(
@@ -45,7 +48,7 @@ def steps(page):
     [page for page in (*PAGES, *RELEASED) if any(steps(page))],
     ids=lambda page: str(page.relative_to(ROOT)),
 )
-def test_code_blocks_run(page, models, tmp_path, monkeypatch):
+def test_code_blocks_run(page, models, tmp_path, monkeypatch, capsys):
     for path in [*models.iterdir(), *models.glob("*/*"), ROOT / "examples"]:
         if not (tmp_path / path.name).exists():
             (tmp_path / path.name).symlink_to(path.resolve())
@@ -54,7 +57,11 @@ def test_code_blocks_run(page, models, tmp_path, monkeypatch):
     for text, step in steps(page):
         for address in re.findall(r"hf://[\w./-]+", text):
             require_hub(address)
-        if not isinstance(step, list):
+        if isinstance(step, str):
+            printed = iter(capsys.readouterr().out.splitlines())
+            for line in step.splitlines():
+                assert line.strip() == "..." or line in printed, line
+        elif not isinstance(step, list):
             exec(step, namespace)
         elif step[0] == "edgefuse":
             assert main(step[1:]) == 0, text
