@@ -54,7 +54,7 @@ class Signature:
         if type(out) is not dict and not isinstance(out, Mapping):
             raise InputError(f"out must be a dict by output name, not {type(out).__name__}")
         places: list[Data | None] = [None] * (len(self._outputs) + 1)
-        parts = []
+        parts: list[Data] = []
         for name, x in out.items():
             if name not in self._outputs:
                 raise no_such("output", name, self._interface.outputs)
@@ -77,7 +77,7 @@ class Signature:
         data: Data | None
         try:
             if isinstance(x, Tensor):
-                return x._for_run(writing=kind == "output")
+                return x._for_run(kind == "output")
             if isinstance(x, np.generic) and kind == "input":
                 return np.asarray(x)
             data = host_array(x)

@@ -51,7 +51,7 @@ class Tensor:
     def __reduce__(self) -> Any:
         raise InputError("a Tensor cannot be pickled or copied; use its numpy()")
 
-    def _open(self, *, writing: bool = False) -> tuple[Backing, Region]:
+    def _open(self, writing: bool = False) -> tuple[Backing, Region]:
         backing = self._backing
         if backing is None:
             raise InputError("the tensor is closed")
@@ -62,8 +62,8 @@ class Tensor:
             raise InputError("the tensor's memory is read-only")
         return backing, whole if whole.shape == self.shape else whole.part(self._origin, self.shape)
 
-    def _for_run(self, *, writing: bool) -> Region:
-        backing, region = self._open(writing=writing)
+    def _for_run(self, writing: bool) -> Region:
+        backing, region = self._open(writing)
         if backing.mappings and any(mapping._covers(region) for mapping in backing.mappings):
             raise InputError("the tensor is mapped; unmap it first")
         return region

@@ -30,6 +30,13 @@ def _footprint(x: Array | Region) -> tuple[object, Array]:
 
 def overlapping(parts: Sequence[Array | Region], written: int) -> list[tuple[int, int]]:
     """The positions, in order, of each two that overlap, where one is among the first `written`."""
+    owners = set()
+    for x in parts:
+        if type(x) is Region or not x.flags.owndata:  # type: ignore[union-attr]
+            break
+        owners.add(id(x))
+    if len(owners) == len(parts):  # Each has an allocation to itself.
+        return []
     spans, n = [], 0
     for x in parts:
         start, end = x.bounds if type(x) is Region else bounds_of(x)  # type: ignore[arg-type]
