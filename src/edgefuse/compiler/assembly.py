@@ -10,6 +10,7 @@ from functools import reduce
 
 from edgefuse import expr as E
 from edgefuse import fusion, progress, templates
+from edgefuse.compiler.garbage import collect_recent_cycles, paused_collector
 from edgefuse.compiler.observer import Observer
 from edgefuse.dtypes import Array, dtype_of
 from edgefuse.fusion import Group, Storage
@@ -38,7 +39,8 @@ _UNNAMED = "unnamed_kernel"
 
 
 def assemble(storage: Storage, target: Target, options: Options, observer: Observer) -> Program:
-    return _Assembler(storage, target, options, observer).program()
+    with paused_collector():
+        return _Assembler(storage, target, options, observer).program()
 
 
 def _flops(node: Node) -> E.Dim:
@@ -56,6 +58,13 @@ def _name(value: Value | None) -> str:
     if value is None or value.name:
         return "" if value is None else value.name
     return f"{value.node.origin[-1]}:" if value.node and value.node.origin else ""
+
+
+def _printed(kernel: ir.Kernel, target: Target) -> Code:
+    """It is named after its source, so kernels that are printed alike share one compilation."""
+    code = print_kernel(replace(legalize(kernel, target), name=_UNNAMED), target)
+    name = f"{kernel.name}_{hashlib.sha256(code.source.encode()).hexdigest()[:10]}"
+    return replace(code, name=name, source=code.source.replace(_UNNAMED, name))
 
 
 class _Assembler:
@@ -166,6 +175,7 @@ class _Assembler:
                 )
             elif any(E.as_expr(y.size) is not E.ZERO for y in step.stored):
                 result += self._group(step)
+                collect_recent_cycles()
         return tuple(result)
 
     def _outlive_loops(self) -> None:
@@ -221,10 +231,10 @@ class _Assembler:
         return launches
 
     def _code(self, kernel: ir.Kernel) -> int:
-        """Equal kernels are printed alike, and so share one name and one compilation."""
-        code = print_kernel(replace(legalize(kernel, self.target), name=_UNNAMED), self.target)
-        name = f"{kernel.name}_{hashlib.sha256(code.source.encode()).hexdigest()[:10]}"
-        code = replace(code, name=name, source=code.source.replace(_UNNAMED, name))
+        """Equal kernels are printed once for the whole model."""
+        key = kernel, self.target
+        if (code := self.observer.codes.get(key)) is None:
+            code = self.observer.codes[key] = _printed(kernel, self.target)
         if code not in self.codes:
             self.codes[code] = len(self.codes)
             self.observer.printed(kernel, code, self.target)

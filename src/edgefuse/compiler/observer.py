@@ -15,6 +15,8 @@ class Observer:
 
     def __init__(self, weights: WeightPool | None = None) -> None:
         self.weights = weights or WeightPool()
+        self.codes: dict[tuple[ir.Kernel, Target], Code] = {}
+        """The kernels printed so far, in any stage."""
 
     def simplified(self, graph: Graph) -> None:
         """Called for each stage."""

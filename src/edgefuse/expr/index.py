@@ -12,7 +12,7 @@ from typing import Any
 
 from edgefuse.dtypes import BOOL, INDEX
 from edgefuse.expr import node as _node
-from edgefuse.expr.node import FALSE, ONE, TRUE, ZERO, Expr, const, make, remembered, var
+from edgefuse.expr.node import FALSE, ONE, TRUE, ZERO, Expr, const, make, order_of, remembered, var
 
 Terms = dict[Expr, int]
 
@@ -40,7 +40,7 @@ def terms_of(x: Expr) -> tuple[Terms, int]:
 
 
 def from_terms(terms: Terms, constant: int = 0) -> Expr:
-    atoms = sorted([atom for atom, k in terms.items() if k], key=_order)
+    atoms = sorted([atom for atom, k in terms.items() if k], key=order_of)
     if not atoms:
         return const(constant)
     if len(atoms) == 1 and not constant and terms[atoms[0]] == 1:
@@ -52,10 +52,6 @@ def from_terms(terms: Terms, constant: int = 0) -> Expr:
         hi += k * (atom.hi if k > 0 else atom.lo)
     attr = (tuple([terms[atom] for atom in atoms]), constant)
     return make("sum", INDEX, tuple(atoms), attr, bounds=(lo, hi))
-
-
-def _order(x: Expr) -> int:
-    return x.order
 
 
 @remembered
@@ -85,7 +81,7 @@ def _monomial(factors: Sequence[Expr]) -> Expr:
     bounds = (1, 1)
     for factor in factors:
         bounds = product_bounds(bounds, (factor.lo, factor.hi))
-    return make("product", INDEX, tuple(sorted(factors, key=_order)), bounds=bounds)
+    return make("product", INDEX, tuple(sorted(factors, key=order_of)), bounds=bounds)
 
 
 @remembered
@@ -252,7 +248,7 @@ def extreme(op: str, a: Expr, b: Expr) -> Expr:
         if not_negative(add(high, low, -1)):
             return low if op == "min" else high
     pick = min if op == "min" else max
-    args = tuple(sorted((a, b), key=_order))
+    args = tuple(sorted((a, b), key=order_of))
     return make(op, INDEX, args, bounds=(pick(a.lo, b.lo), pick(a.hi, b.hi)))
 
 

@@ -6,17 +6,17 @@ operators here and the functions of `index` and `scalar`, which simplify as they
 
 from __future__ import annotations
 
-import os
-import threading
 import weakref
 import zlib
 from collections.abc import Callable, Container, Iterable, Iterator
 from functools import lru_cache
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from edgefuse.dtypes import BOOL, INDEX, DType
+from edgefuse.locks import Lockable
 
 if TYPE_CHECKING:
     from edgefuse.expr.size import Size
@@ -154,21 +154,44 @@ class Expr:
         return scalar.cast(self, dtype)
 
 
-_interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
-_interning = threading.RLock()
-"""Without it, two threads could each make their own node for one key."""
+_SMALLEST_SWEEP = 1 << 13
 
 
-def _renew_lock() -> None:
-    global _interning
-    _interning = threading.RLock()
+class _Interned(Lockable):
+    """The nodes by their fields. A `WeakValueDictionary` would double the cost of making one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.nodes: dict[tuple[Any, ...], weakref.ref[Expr]] = {}
+        self._limit = _SMALLEST_SWEEP
+
+    def add(self, key: tuple[Any, ...], node: Expr) -> Expr:
+        """`node`, or the equal one that another thread has just added."""
+        entry = weakref.ref(node)
+        with self.lock:
+            if (first := self.nodes.setdefault(key, entry)()) is None:
+                self.nodes[key] = entry
+            if len(self.nodes) > self._limit:
+                self._sweep()
+        return node if first is None else first
+
+    def _sweep(self) -> None:
+        # Newest first, because a dead node's key is what keeps its arguments alive.
+        entries = list(self.nodes.items())
+        while entries:
+            key, entry = entries.pop()
+            if entry() is None:
+                del self.nodes[key]
+        self._limit = max(2 * len(self.nodes), _SMALLEST_SWEEP)
 
 
-os.register_at_fork(after_in_child=_renew_lock)
-
+_interned = _Interned()
 
 remembered = lru_cache(maxsize=4096)
 """For pure functions of expressions. Kernels ask for the same index arithmetic over and over."""
+
+
+order_of: Callable[[Expr], int] = attrgetter("order")
 
 
 @remembered
@@ -193,16 +216,15 @@ def make(
                 assert lanes in (1, arg.lanes), f"{op} mixes {lanes} and {arg.lanes} lanes"
                 lanes = arg.lanes
     key = (op, dtype, args, attr, lanes)
-    node = _interned.get(key)
-    if node is None:
-        node = Expr()
-        node.op, node.dtype, node.args, node.attr, node.lanes = key
-        node.lo, node.hi = bounds or (dtype.lowest, dtype.highest)
-        detail = hash(attr) if op == "sum" or type(attr) is int else _text_order(repr(attr))
-        node.order = hash((_text_order(op), detail, *[arg.order for arg in args]))
-        with _interning:
-            node = _interned.setdefault(key, node)
-    return node
+    entry = _interned.nodes.get(key)
+    if entry is not None and (node := entry()) is not None:
+        return node
+    node = Expr()
+    node.op, node.dtype, node.args, node.attr, node.lanes = key
+    node.lo, node.hi = bounds or (dtype.lowest, dtype.highest)
+    detail = hash(attr) if op == "sum" or type(attr) is int else _text_order(repr(attr))
+    node.order = hash((_text_order(op), detail, *map(order_of, args)))
+    return _interned.add(key, node)
 
 
 def const(value: Any, dtype: DType = INDEX) -> Expr:
@@ -271,8 +293,8 @@ def transform(
     """
     if root in done:
         return done[root]
-    for node in postorder([root], done):
-        args = tuple([done[arg] for arg in node.args])
+    for node in postorder((root,), done):
+        args = tuple(map(done.__getitem__, node.args))
         rebuilt = node if args == node.args else scalar.rebuild(node, args)
         done[node] = rebuilt if rule is None else rule(rebuilt)
     return done[root]

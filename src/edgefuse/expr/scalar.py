@@ -7,6 +7,7 @@ alike, and a fused multiply-add happens only where `fma` asks for one.
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 from edgefuse.dtypes import BOOL, I32, I64, INDEX, DType
@@ -53,7 +54,7 @@ def _pair(a: Operand, b: Operand) -> tuple[Expr, Expr]:
 
 
 def _node(op: str, dtype: DType, *args: Expr, attr: Any = None, bounds: Any = None) -> Expr:
-    if all(arg.op == "const" for arg in args):
+    if args[0].op == "const" and all(arg.op == "const" for arg in args):
         numbers = [arg.dtype.numpy.type(arg.value) for arg in args]
         return const(apply_numpy(op, dtype, attr, numbers), dtype)
     if bounds is not None and not (dtype.lowest <= bounds[0] and bounds[1] <= dtype.highest):
@@ -74,8 +75,8 @@ def _integer_bounds(op: str, a: Expr, b: Expr) -> tuple[Any, Any] | None:
     if op == "and" and b.lo >= 0:
         return 0, b.hi
     if op in ("shl", "shr") and b.lo >= 0 and b.hi < a.dtype.bits:
-        ends = [x << n if op == "shl" else x >> n for x in (a.lo, a.hi) for n in (b.lo, b.hi)]
-        return min(ends), max(ends)
+        shift = operator.lshift if op == "shl" else operator.rshift
+        return min(shift(a.lo, b.lo), shift(a.lo, b.hi)), max(shift(a.hi, b.lo), shift(a.hi, b.hi))
     return None
 
 

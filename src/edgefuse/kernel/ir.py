@@ -7,7 +7,7 @@ operations built here. Printers only spell; `legalize` first rewrites what a tar
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from edgefuse import expr as E
@@ -233,13 +233,13 @@ def expressions(statement: Statement) -> list[Expr]:
 def map_expressions(block: Block, function: Callable[[Expr], Expr]) -> Block:
     result = []
     for statement in block:
-        updates: dict[str, Any] = {}
-        for name, part in vars(statement).items():
+        fields = vars(statement).copy()
+        for name, part in fields.items():
             if name in _EXPRESSIONS:
-                updates[name] = function(part)
+                fields[name] = function(part)
             elif name in _BLOCKS:
-                updates[name] = map_expressions(part, function)
+                fields[name] = map_expressions(part, function)
             elif name == "args":
-                updates[name] = tuple(map(function, part))
-        result.append(replace(statement, **updates))
+                fields[name] = tuple(map(function, part))
+        result.append(type(statement)(**fields))
     return tuple(result)

@@ -24,28 +24,33 @@ class _Legalizer:
 
     def lower(self, root: Expr) -> Expr:
         done = self._done
-        pending = [root]
+        pending = [(root, False)]
         while pending:
-            node = pending[-1]
-            if node not in done and (better := self._improve(node)) is not None:
-                done[node] = self.lower(better)
-            missing = [] if node in done else [arg for arg in node.args if arg not in done]
-            pending += missing
-            if missing or pending.pop() in done:
+            node, has_legal_args = pending.pop()
+            if node in done:
                 continue
-            args = tuple([done[arg] for arg in node.args])
-            if self._lacks(node.dtype) or (node.op == "cast" and self._lacks(node.args[0].dtype)):
-                expanded: Expr | None = self._as_bits(node, args)
+            if has_legal_args:
+                done[node] = self._lower_node(node, tuple(map(done.__getitem__, node.args)))
+            elif (better := self._improve(node)) is not None:
+                done[node] = self.lower(better)
             else:
-                same = node if args == node.args else rebuild(node, args)
-                expanded = self._expand(same)
-                if expanded is None:
-                    done[node] = done[same] = same
-                    continue
-            assert expanded is not None
-            done.update((arg, arg) for arg in args)
-            done[node] = self.lower(expanded)
+                pending.append((node, True))
+                for arg in node.args:
+                    if arg not in done:
+                        pending.append((arg, False))
         return done[root]
+
+    def _lower_node(self, node: Expr, args: tuple[Expr, ...]) -> Expr:
+        expanded: Expr | None
+        if self._lacks(node.dtype) or (node.op == "cast" and self._lacks(node.args[0].dtype)):
+            expanded = self._as_bits(node, args)
+        else:
+            same = node if args == node.args else rebuild(node, args)
+            if (expanded := self._expand(same)) is None:
+                self._done[same] = same
+                return same
+        self._done.update(zip(args, args, strict=True))
+        return self.lower(expanded)
 
     def _improve(self, x: Expr) -> Expr | None:
         """A cheaper equal of a node whose arguments are not yet rewritten, on a processor."""

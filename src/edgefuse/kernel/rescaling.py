@@ -5,6 +5,7 @@ from __future__ import annotations
 from edgefuse import expr as E
 from edgefuse.dtypes import I32, I64, U64
 from edgefuse.expr import Expr
+from edgefuse.expr.node import remembered
 from edgefuse.kernel import ir
 from edgefuse.target import Target
 
@@ -60,21 +61,28 @@ def _doubling(x: Expr, multiplier: Expr, shift: Expr, double: bool) -> Expr:
 def _high_halves(x: Expr, multiplier: Expr, shift: Expr, double: bool) -> Expr:
     """x86 multiplies the even lanes into 64 bits; the odd ones are moved there for a second go."""
     lanes = x.lanes
-
-    def wide(value: Expr, odd: int) -> Expr:
-        if value.lanes == 1:
-            return value.cast(I64)
-        moved = ir.shuffle(value, [n | 1 for n in range(lanes)]) if odd else value
-        return E.bitcast(moved, I64) << 32 >> 32
-
-    products = [wide(x, odd) * wide(multiplier, odd) for odd in (0, 1)]
+    products = [_widened(x, odd) * _widened(multiplier, odd) for odd in (0, 1)]
     picks = [n // 2 * 2 + 1 + n % 2 * lanes for n in range(lanes)]
     if double and x.lo < 0:
         even, odd = (product + (1 << 30) for product in products)
         halves = E.bitcast(E.bitcast(even, U64) >> 31, I32), E.bitcast(odd << 1, I32)
         high = ir.shuffle(halves[0], [n + n % 2 * lanes for n in range(lanes)], halves[1])
         return ((high + (x >> 31)) >> (shift - 32)) + 1 >> 1
-    # The rounding constant is known ahead of the sums, and so costs nothing to make.
-    rounding = [(1 << (wide(shift, odd) - 1)) + (double << 30) for odd in (0, 1)]
+    rounding = _rounding(shift, double)
     even, odd = (E.bitcast(a + b, I32) for a, b in zip(products, rounding, strict=True))
     return ir.shuffle(even, picks, odd) >> (shift - 32)
+
+
+@remembered
+def _widened(x: Expr, odd: int) -> Expr:
+    """The even or the odd lanes, in 64 bits."""
+    if x.lanes == 1:
+        return x.cast(I64)
+    moved = ir.shuffle(x, [n | 1 for n in range(x.lanes)]) if odd else x
+    return E.bitcast(moved, I64) << 32 >> 32
+
+
+@remembered
+def _rounding(shift: Expr, double: bool) -> tuple[Expr, ...]:
+    """For even and odd lanes. It is known ahead of the sums, and so costs nothing to make."""
+    return tuple((1 << (_widened(shift, odd) - 1)) + (double << 30) for odd in (0, 1))

@@ -11,11 +11,11 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 from edgefuse import expr as E
 from edgefuse.dtypes import BOOL, INDEX, U8, DType
 from edgefuse.expr import Expr
+from edgefuse.expr.node import remembered
 from edgefuse.expr.scalar import rebuild
 from edgefuse.kernel import ir
 from edgefuse.printers.llvm_operations import Operations, literal, scalar_type, suffix, type_of
@@ -42,7 +42,17 @@ def print_kernel(kernel: ir.Kernel, target: Target) -> Code:
     return Code(kernel.name, "\n".join(lines), preamble, *counts, (1,), True)
 
 
-@lru_cache(maxsize=4096)
+@remembered
+def _constant(x: Expr, lanes: int) -> str:
+    return literal(x.value, x.dtype, lanes)
+
+
+@remembered
+def _picks(lanes: tuple[int, ...]) -> str:
+    return f"<{len(lanes)} x i32> <{', '.join(f'i32 {n}' for n in lanes)}>"
+
+
+@remembered
 def lane_of(x: Expr, n: int) -> Expr:
     """Lane `n` of a vector index, computed as a scalar."""
     if x.op == "lane":
@@ -80,20 +90,18 @@ class _Printer:
             [*(b.name for b in kernel.parameters), *(s.attr[0] for s in kernel.symbols)]
         ):
             slot = self._emit(f"getelementptr i64, ptr %arguments, i64 {n}")
-            self._line(
-                f"%{name} = load {'ptr' if n < len(kernel.parameters) else 'i64'}, ptr {slot}"
-            )
+            own = "ptr" if n < len(kernel.parameters) else "i64"
+            self._here(f"%{name} = load {own}, ptr {slot}")
         for array in kernel.arrays:
             self.allocations.append(
                 f"  %{array.name} = alloca [{array.size * array.dtype.itemsize} x i8], align 64"
             )
 
-    def _line(self, text: str) -> None:
-        self.scopes[min(self._level, len(self.scopes) - 1)].lines.append("  " + text)
-
     def _emit(self, instruction: str) -> str:
         name = f"%t{next(self._numbers)}"
-        self._line(f"{name} = {instruction}")
+        self.scopes[self._level if self._level < len(self.scopes) else -1].lines.append(
+            f"  {name} = {instruction}"
+        )
         return name
 
     def _keep(self, key: object, name: str, level: int) -> tuple[str, int]:
@@ -205,22 +213,25 @@ class _Printer:
 
     def value(self, root: Expr, lanes: int = 1) -> tuple[str, int]:
         """The name and level of `root`, repeated to `lanes` if it is a scalar."""
-        if root.is_const:
-            return literal(root.value, root.dtype, lanes), 0
+        if root.op == "const":
+            return _constant(root, lanes), 0
         if root.lanes < lanes:
             root = ir.splat(root, lanes)
-        values, pending = self._values, [root]
+        values = self._values
+        if root in values:
+            return values[root]
+        pending = [(root, False)]
         while pending:
-            x = pending[-1]
-            missing = (
-                [] if x.op == "load" else [a for a in x.args if a not in values and a.op != "const"]
-            )
-            if missing:
-                pending += missing
+            x, has_args = pending.pop()
+            if x in values:
                 continue
-            pending.pop()
-            if x not in values:
+            if has_args or x.op == "load":
                 self._keep(x, *self._compute(x))
+                continue
+            pending.append((x, True))
+            for arg in x.args:
+                if arg not in values and arg.op != "const":
+                    pending.append((arg, False))
         return values[root]
 
     def _compute(self, x: Expr) -> tuple[str, int]:
@@ -236,9 +247,12 @@ class _Printer:
         if x.op == "sum":
             return self._sum(x)
         same_lanes = x.op not in ("splat", "shuffle", "bitcast")
-        args = [self.value(arg, x.lanes if same_lanes else 1) for arg in x.args]
-        names = [name for name, _ in args]
-        self._level = max(level for _, level in args)
+        names, level = [], 0
+        for arg in x.args:
+            name, at = self.value(arg, x.lanes if same_lanes else 1)
+            names.append(name)
+            level = at if at > level else level
+        self._level = level
         if x.op in ("div", "rem") and x.dtype.is_integer and not x.args[1].is_const:
             self._level = max(self._level, len(self.scopes) - 1)
         return (
@@ -257,10 +271,8 @@ class _Printer:
         if x.lanes == 1:
             which, n = divmod(x.attr[0], x.args[0].lanes)
             return self._emit(f"extractelement {source} {args[which]}, i32 {n}")
-        picks, second = ", ".join(f"i32 {n}" for n in x.attr), [*args, "poison"][1]
-        return self._emit(
-            f"shufflevector {source} {args[0]}, {source} {second}, <{x.lanes} x i32> <{picks}>"
-        )
+        second = [*args, "poison"][1]
+        return self._emit(f"shufflevector {source} {args[0]}, {source} {second}, {_picks(x.attr)}")
 
     def _terms(self, x: Expr) -> tuple[list[tuple[str, int]], int]:
         """The terms of an index from the outermost level in, and its constant."""

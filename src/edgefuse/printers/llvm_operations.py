@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -19,6 +20,7 @@ _INTRINSICS = {
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
 
 
+@cache
 def scalar_type(dtype: DType) -> str:
     return _FLOATS[dtype.bits] if dtype.is_float else "i1" if dtype is BOOL else f"i{dtype.bits}"
 
@@ -27,10 +29,12 @@ def vector_of(element: str, lanes: int) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
+@cache
 def type_of(dtype: DType, lanes: int = 1) -> str:
     return vector_of(scalar_type(dtype), lanes)
 
 
+@cache
 def suffix(dtype: DType, lanes: int) -> str:
     return (f"v{lanes}" if lanes > 1 else "") + f"{'f' if dtype.is_float else 'i'}{dtype.bits}"
 
