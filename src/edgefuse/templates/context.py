@@ -71,6 +71,7 @@ class KernelContext:
         self.supplied: dict[Value, Load] = {}
         """Tensors that the template itself holds, such as the result of an upstream group."""
         self._buffers: dict[tuple[Value, bool], ir.Buffer] = {}
+        self._when = E.TRUE
 
     def load(self, value: Value, index: Sequence[E.Operand], valid: Expr = E.TRUE) -> Expr:
         """An element, or a vector if the index has lanes. Where not `valid`, memory is not
@@ -165,6 +166,15 @@ class KernelContext:
         finally:
             self.builder = real
 
+    @contextmanager
+    def only_when(self, condition: Expr) -> Iterator[None]:
+        """Kernels launched within it are skipped at the sizes where `condition` is false."""
+        outer, self._when = self._when, self._when & condition
+        try:
+            yield
+        finally:
+            self._when = outer
+
     def launch(
         self, name: str, comment: str, grid: Sequence[E.Operand], block: Sequence[int] = (1,)
     ) -> None:
@@ -185,7 +195,8 @@ class KernelContext:
         counts = [E.volume(self.group.domain), *(x.size for x in operands)]
         counts += map(self._nbytes, parameters)
         wide = self.target.index_bits < 64 and self._needs_wide_indices(counts)
-        arrays, sizes = tuple(self.builder.arrays), tuple(map(E.as_expr, grid))
+        first, *others = map(E.as_expr, grid)
+        arrays, sizes = tuple(self.builder.arrays), (E.select(self._when, first, 0), *others)
         self.kernels.append(
             ir.Kernel(name, comment, parameters, symbols, arrays, sizes, tuple(block), body, wide)
         )

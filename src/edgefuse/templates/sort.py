@@ -1,21 +1,15 @@
-"""Top-k and sorting.
+"""Top-k and sorting on a CPU.
 
 Before, by the definition, the whole row is sorted and then cut:
 
     y = argsort(x)[0:k]
 
-After, on a CPU, a heap holds the best `k` entries so far, with the worst of them on top:
+After, a heap holds the best `k` entries so far, with the worst of them on top:
 
     for n: if x[n] precedes the heap's top: replace the top with (x[n], n)
     for place from k - 1 down to 0: y[place] = pop the top
 
-On a GPU, unless the row is very long, each work-item finds the rank of one entry by counting:
-
-    for n:                              # work-items
-        rank = the number of entries that precede x[n]
-        if rank < k: y[rank] = n
-
-Any other sort of a whole row is left to `merge_sort`.
+A sort of a whole row is left to `merge_sort`.
 """
 
 from __future__ import annotations
@@ -23,54 +17,30 @@ from __future__ import annotations
 import math
 
 from edgefuse import expr as E
-from edgefuse.dtypes import BOOL, I32, INDEX
+from edgefuse.dtypes import BOOL, I32
 from edgefuse.expr import Expr
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.templates.context import KernelContext
-from edgefuse.templates.merge_sort import MergeSort
+from edgefuse.templates.merge_sort import MergeSort, is_before
 from edgefuse.templates.sweep import sweep
 
 Entry = tuple[Expr, Expr]
 """A key, and its int32 position in the row."""
-_LONGEST_RANKED = 1 << 15
 
 
 def _precedes(a: Entry, b: Entry, descending: bool) -> Expr:
-    def above(x: Expr, y: Expr) -> Expr:
-        return (x > y) | (E.is_nan(x) & ~E.is_nan(y))
-
-    first, second = (a[0], b[0]) if descending else (b[0], a[0])
-    return above(first, second) | (~above(second, first) & (a[1] < b[1]))
+    ahead, behind = is_before(a[0], b[0], descending), is_before(b[0], a[0], descending)
+    return ahead | (~behind & (a[1] < b[1]))
 
 
 def emit_sort(context: KernelContext) -> None:
     (node,) = context.group.anchors
     assert isinstance(node.op, P.Sort)
-    extent = node.inputs[0].shape[-1]
-    is_short = context.target.has_work_groups and E.as_expr(extent).hi <= _LONGEST_RANKED
-    if E.same(extent, node.output.shape[-1]) and not is_short:
+    if E.same(node.inputs[0].shape[-1], node.output.shape[-1]):
         MergeSort(context, node.op.descending).emit()
-        return
-    length = E.hint(node.inputs[0].shape[-1])
-    ranked = context.target.has_work_groups and length <= _LONGEST_RANKED
-    (_by_rank if ranked else _by_heap)(context, node.op.descending)
-
-
-def _by_rank(context: KernelContext, descending: bool) -> None:
-    (x,), count = context.group.anchors[0].inputs, context.group.domain[-1]
-
-    def body(point: P.Index) -> None:
-        builder = context.builder
-        own = (builder.let("key", context.load(x, point)), point[-1].cast(I32))
-        rank = builder.register("rank", E.ZERO)
-        with builder.loop("other", x.shape[-1]) as n:
-            other = (context.load(x, (*point[:-1], n)), n.cast(I32))
-            builder.assign(rank, rank + _precedes(other, own, descending).cast(INDEX))
-        with builder.when(rank < count):
-            context.store((*point[:-1], builder.let("place", rank, below=count)), own[1])
-
-    sweep(context, "rank_sort", x.shape, body)
+    else:
+        _by_heap(context, node.op.descending)
 
 
 def _by_heap(context: KernelContext, descending: bool) -> None:

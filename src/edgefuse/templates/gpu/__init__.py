@@ -16,6 +16,7 @@ from edgefuse.templates.gpu import windows
 from edgefuse.templates.gpu.attention import accepts_attention, emit_attention
 from edgefuse.templates.gpu.contraction import accepts_depthwise, emit_contraction
 from edgefuse.templates.gpu.rows import emit_rows
+from edgefuse.templates.gpu.sort import emit_sort
 from edgefuse.templates.gpu.suppression import emit_suppression
 from edgefuse.templates.layer import Layer
 from edgefuse.templates.links import ends_attention
@@ -34,6 +35,8 @@ def emit(context: KernelContext) -> bool:
         emit_attention(context)
     elif isinstance(group.op, P.Suppress):
         emit_suppression(context)
+    elif isinstance(group.op, P.Sort):
+        emit_sort(context)
     elif isinstance(group.op, P.Reduce):
         return emit_rows(context)
     elif not isinstance(group.op, P.Contract | P.Pool):
