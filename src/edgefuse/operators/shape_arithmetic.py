@@ -14,7 +14,7 @@ import numpy as np
 
 from edgefuse import expr as E
 from edgefuse import limits
-from edgefuse.dtypes import BOOL, F32, F64, INDEX
+from edgefuse.dtypes import BOOL, F32, F64, INDEX, U64
 from edgefuse.expr import LARGEST_SYMBOL, Dim, Expr
 from edgefuse.graph import Value, current_trace
 from edgefuse.graph import primitives as P
@@ -78,21 +78,27 @@ def as_size(x: Expr) -> Dim | None:
     if x not in known:
         for part in E.postorder([x], known):  # In this order, nothing recurses deeply.
             if part is x or (part.dtype.is_integer and part.dtype is not INDEX):
-                size = _translated(part)
+                size = _translated(part, is_wanted=part is x)
                 if size is not None:
                     known[part] = size
     return known.get(x)
 
 
 def _is_computable(x: Expr) -> bool:
-    return all(
-        E.is_symbol(part)
-        or (part.op in _SIZE_OPERATIONS and (not part.dtype.is_float or part.dtype in (F32, F64)))
-        for part in E.postorder([x])
-    )
+    return all(map(_is_size_operation, E.postorder([x])))
 
 
-def _translated(x: Expr) -> Dim | None:
+def _is_size_operation(x: Expr) -> bool:
+    if x.op not in _SIZE_OPERATIONS:
+        return E.is_symbol(x)
+    if x.dtype.is_float:
+        return x.dtype in (F32, F64)
+    # In 64 bits the runtime's arithmetic stops at the largest number, where a kernel's wraps.
+    is_unbounded = (x.lo, x.hi) == (x.dtype.lowest, x.dtype.highest)
+    return not (x.op == "mul" and x.dtype.bits == 64 and is_unbounded) and x.dtype is not U64
+
+
+def _translated(x: Expr, *, is_wanted: bool) -> Dim | None:
     symbols = current_trace().symbols
     if x.is_const:
         return int(x.value)
@@ -100,9 +106,10 @@ def _translated(x: Expr) -> Dim | None:
     if size is not None or not _is_computable(x):
         return size
     whole = x.cast(INDEX)
+    if abs(E.hint(E.Size(whole, symbols))) > LARGEST_SYMBOL:
+        return symbols.fix(whole) if is_wanted else None
     low = 0 if symbols.settle(whole < 0) is E.FALSE else -LARGEST_SYMBOL
-    if not symbols.decide((low <= whole) & (whole <= LARGEST_SYMBOL)):
-        return symbols.fix(whole)
+    symbols.assume((low <= whole) & (whole <= LARGEST_SYMBOL))
     return symbols.size(E.clamp(whole, low, LARGEST_SYMBOL))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from edgefuse import expr as E
 from edgefuse import limits
 from edgefuse import operators as ops
 from edgefuse.dtypes import I64
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 def _position(position: Value, length: int, last: int) -> int:
     n = size_in(position)
-    if not -length <= n <= last:
+    if not (E.at_most(-length, n) and E.at_most(n, last)):
         raise ModelError(f"position {n} is outside a sequence of {length}")
     return int(n + length if n < 0 else n)
 
