@@ -15,8 +15,9 @@ from edgefuse.errors import NeedsDataError
 from edgefuse.importers import Request, TensorSpec, open_model
 from edgefuse.operators import sizes
 from tests.backends import assert_matches
-from tests.graphs import FunctionFile
+from tests.graphs import FunctionFile, noise
 from tests.importers.onnx.builder import Graph, normal, session
+from tests.importers.tflite.oracle import LiteRT
 from tests.schedules import BrokenGuardError, assert_typical_sizes_fit, interpret, sample_of
 
 FAR = np.iinfo(np.int64).max
@@ -172,10 +173,10 @@ def test_counts_that_do_not_need_one_another_share_a_stage():
 def test_work_waits_for_the_guards_that_it_relies_on():
     g = Graph()
     x, length = g.input(normal(6), ["length"]), g.input([2])
-    head = g.Slice(x, [0], g.Add(length, [1]))
-    count = g.Shape(g.Compress(head, g.Greater(head, -9.0)))
     square = g.Mul(length, length)
     early = g.ConstantOfShape(square)
+    head = g.Slice(x, [0], g.Add(length, [1]))
+    count = g.Shape(g.Compress(head, g.Greater(head, -9.0)))
     first, _ = g.Split(x, shape(g, square, count), outputs=2)
     schedule = trace_general(opened(g.file(early, g.NonZero(first))))
     with pytest.raises(BrokenGuardError):
@@ -314,3 +315,33 @@ def test_images(models):
     feeds = [{"input": uniform(n, 3, *size) * 255} for n, *size in sides]
     schedule = assert_general((models / "yunet_dynamic.onnx").read_bytes(), feeds)
     assert list(schedule.typical.values()) == [1, 3, 512, 512]
+
+
+SKETCHES = {
+    "a resize": lambda x: ef.ops.resize(x, size=(4, 5)),
+    "same padding": lambda x: ef.ops.conv2d(x, normal(3, 3, 3, 2), stride=2, padding="same"),
+    "pooling": lambda x: ef.ops.average_pool2d(x, size=3, stride=2, padding="same"),
+    "a mean": lambda x: x - ef.ops.mean(x, axis=(1, 2), keepdims=True),
+    "a crop": lambda x: x[:, 1:-1, ::-2],
+}
+
+
+@pytest.mark.parametrize("name", SKETCHES)
+def test_sketches_at_every_size(name):
+    builder = ef.Builder()
+    builder.output("y", SKETCHES[name](builder.input("x", [None, None, None, 2])))
+    sketch = builder.graph()
+    schedule = trace_general(sketch)
+    for size in itertools.product((0, 1, 2), (1, 2, 7), (1, 6)):
+        x = normal(*size, 2)
+        (expected,) = interpret(trace_fixed(sketch, sample_of({"x": x})), [x])
+        assert_matches(interpret(schedule, [x])[0], expected)
+
+
+def test_a_tflite_batch(models):
+    data = (models / "mlperf_resnet8_int8.tflite").read_bytes()
+    schedule, oracle = trace_general(opened(data)), LiteRT(data)
+    for batch in (1, 3):
+        x = noise(batch, 32, 32, 3, dtype=np.int8)
+        (expected,) = oracle.run({schedule.feeds[0]: x}).values()
+        assert_matches(interpret(schedule, [x])[0], expected)

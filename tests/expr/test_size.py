@@ -73,3 +73,8 @@ def test_a_choice_stays_open_unless_the_guards_rule_on_it():
     _, length = guesses(100)
     assert E.at_most(length, 400)
     assert E.smaller(length, 512).expr is length.expr
+
+
+def test_a_limit_that_only_long_inputs_reach_stays_open():
+    _, samples = guesses(16_000)
+    assert E.smaller(samples // 320, 1500).expr.op == "min"

@@ -5,8 +5,7 @@ An answer only steers a trace. Whatever the trace then relies on is still record
 
 from __future__ import annotations
 
-import itertools
-import random
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -21,6 +20,7 @@ Point = Mapping[Expr, int]
 _PROBES = (0, 1, 2, 3, 4, 5, 7, 12, 31, 64, 97, 250, 1024, 4099, 100_003)
 _LARGEST_PROBE = 1 << 22
 _MOST_PROBES = 4096
+_MOST_MOVED = 8
 _CANDIDATES = np.concatenate([np.arange(4096), np.arange(4096, 1 << 17, 32)])
 
 
@@ -48,17 +48,24 @@ def _thresholds(conditions: Iterable[Expr]) -> set[int]:
 
 def _probes(condition: Expr) -> dict[Expr, Array]:
     names, numbers = variables(condition), {*_PROBES, *_thresholds([condition])}
-    signed = sorted(numbers | {-n for n in numbers})
-    columns = [[n for n in signed if name.lo <= n <= name.hi] for name in names]
-    rows = list(itertools.islice(itertools.product(*columns), _MOST_PROBES + 1))
-    if len(rows) > _MOST_PROBES:
-        chooser = random.Random(0)
-        rows = list(zip(*(chooser.choices(c, k=_MOST_PROBES) for c in columns), strict=True))
+    if len(names) == 1:  # A product of several such numbers would overflow.
+        numbers.add(_LARGEST_PROBE)
+    numbers |= {-n for n in numbers}
+    edges = [{name.lo, name.lo + 1} if name.lo > 0 else set() for name in names]
+    columns = [
+        sorted(n for n in numbers | edge if name.lo <= n <= name.hi)
+        for name, edge in zip(names, edges, strict=True)
+    ]
+    if math.prod(map(len, columns)) <= _MOST_PROBES:
+        return {x: grid.ravel() for x, grid in zip(names, np.meshgrid(*columns), strict=True)}
+    chooser, probes = np.random.default_rng(0), {}
+    for n, (name, column) in enumerate(zip(names, columns, strict=True)):
         # Chance alone would never make a sum of many counts 0 or 1.
-        nearest = [sorted(column, key=abs) for column in columns]
-        least = [column[0] for column in nearest]
-        rows += [(*least[:n], k, *least[n + 1 :]) for n, c in enumerate(nearest) for k in c[:3]]
-    return dict(zip(names, np.array(rows, np.int64).T, strict=True))
+        nearest = np.resize(sorted(column, key=abs), 3)
+        small = np.full((len(names), 3), nearest[0])
+        small[n] = nearest
+        probes[name] = np.concatenate([chooser.choice(column, _MOST_PROBES), small.ravel()])
+    return probes
 
 
 def seems_certain(condition: Expr, facts: Iterable[Expr]) -> bool:
@@ -103,10 +110,10 @@ def point_where(
 ) -> Point | None:
     """A point where `condition` holds beside `facts`. It differs from `point` only in `free`."""
     names = [name for name in reversed(free) if name in symbols_in(condition)]
-    trials = [([name], point) for name in names]
+    trials = [([name], point) for name in names[:_MOST_MOVED]]
     if len(names) > 1:
         units = {**point, **dict.fromkeys(names, 1)}
-        trials += [(names, point), *(([name], units) for name in names)]
+        trials += [(names, point), *(([name], units) for name in names[:_MOST_MOVED])]
     for moving, start in trials:
         exact = _crossings(condition, moving[0], start)
         values = suitable_values(moving, [condition, *facts], start, exact)

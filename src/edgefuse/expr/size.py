@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from edgefuse.expr import scalar
 from edgefuse.expr.evaluate import evaluate_size
-from edgefuse.expr.node import FALSE, TRUE, Expr
+from edgefuse.expr.node import FALSE, TRUE, ZERO, Expr
 
 if TYPE_CHECKING:
     from edgefuse.expr.symbols import Symbols
@@ -200,6 +200,8 @@ def at_most(a: Dim, b: Dim) -> bool:
     if symbols is None:
         return a <= b
     low, high = exprs((a, b))
+    if symbols.is_sealed and low is ZERO and not high.is_const:
+        return True  # The compiler makes its extents from those that the trace has checked.
     return low.hi <= high.lo or symbols.assume(low <= high)
 
 

@@ -171,7 +171,7 @@ def _exact(x: Expr, depth: int) -> tuple[Dim, int] | None:
         return None
     top = E.as_expr(result[0])
     is_whole = (top >= -_LARGEST_WHOLE_FLOAT) & (top <= _LARGEST_WHOLE_FLOAT)
-    return result if current_trace().symbols.settle(is_whole) is E.TRUE else None
+    return result if current_trace().symbols.assume(is_whole) else None
 
 
 def _rounded(op: str, a: Dim, b: int) -> Dim:

@@ -42,10 +42,10 @@ def slice_(node: Node, x: Value, begin: Value, sizes: Value) -> Value:
             x = _run_from(x, axis, start, size)
             continue
         first = size_in(start)
-        stop = x.shape[axis] if size == -1 else first + size
-        if not 0 <= first <= stop <= x.shape[axis]:
+        stop = E.choose(size, "eq", -1, x.shape[axis], first + size)
+        if not all(map(E.at_most, (0, first, stop), (first, stop, x.shape[axis]))):
             raise ModelError(f"{size} elements from {first} do not fit an axis of {x.shape[axis]}")
-        x = ops.slice_axis(x, axis, first, stop)
+        x = ops.narrow(x, axis, first, stop - first)
     return x
 
 
@@ -92,7 +92,7 @@ def _by_length(x: Value, axis: int, start: Value | None, length: Dim, step: int)
 
 def _clamped_starts(x: Value, sizes: E.Shape, starts: Sequence[Value]) -> list[Value]:
     """Starts moved, where need be, so that a block of `sizes` lies inside `x`."""
-    if len(sizes) != x.ndim or any(a > b for a, b in zip(sizes, x.shape, strict=True)):
+    if len(sizes) != x.ndim or not all(map(E.at_most, sizes, x.shape)):
         raise ModelError(f"a block of shape {sizes} does not fit shape {x.shape}")
     return [
         ops.clip(ops.reshape(start, ()), 0, extent - size)
@@ -123,7 +123,7 @@ def dynamic_update_slice(node: Node, x: Value, update: Value, begin: Value) -> V
 def dynamic_slice(node: Node, x: Value, *starts: Value) -> Value:
     sizes = tuple(node.options.slice_sizes.tolist())
     for axis, start in enumerate(_clamped_starts(x, sizes, starts)):
-        if sizes[axis] != x.shape[axis]:
+        if not E.same(sizes[axis], x.shape[axis]):
             places = ops.iota([sizes[axis]], 0, start.dtype) + start
             x = ops.take(x, places, axis, negative="clamp")
     return x
