@@ -20,12 +20,7 @@ ANY = ""
 FLOAT = "float32"
 QUANTIZED = "uint8 int8 int16"
 FLOAT_OR_QUANTIZED = f"{FLOAT} {QUANTIZED}"
-_INPUT_KINDS: dict[str, type | tuple[type, ...]] = {
-    "Value": Value,
-    "Value | None": (Value, type(None)),
-    "str": str,
-    "Any": object,
-}
+_INPUT_KINDS: dict[str, type] = {"Value": Value, "str": str, "Any": object}
 
 
 class Options(Layout):
@@ -70,9 +65,11 @@ class Operator:
             raise ModelError(f"it has {len(inputs)} inputs, and takes {len(named)}")
         for position, parameter in enumerate(named + others):
             x = inputs[position] if position < len(inputs) else None
-            if not isinstance(x, _INPUT_KINDS[parameter.annotation]):
-                found = "missing" if x is None else f"of the wrong kind, {x}"
-                raise ModelError(f"input {position} ({parameter.name}) is {found}")
+            kind = parameter.annotation.removesuffix(" | None")
+            if x is None and kind == parameter.annotation:
+                raise ModelError(f"input {position} ({parameter.name}) is missing")
+            if x is not None and not isinstance(x, _INPUT_KINDS[kind]):
+                raise ModelError(f"input {position} ({parameter.name}) is of the wrong kind, {x}")
 
 
 _operators: dict[str, Operator] = {}

@@ -47,7 +47,7 @@ def while_(node: Node, *first: Any) -> list[Any]:
         )
         if isinstance(value, Value) and given is not returned
     ]
-    counters = [n for n in loop_idioms.counters(graph) if first[n].shape == ()]
+    counters = [n for n in loop_idioms.counters(graph) if n in changing and first[n].shape == ()]
     count = _trip_count(node, first, changing, counters)
     moving = [n for n in changing if count is None or n not in counters]
 
