@@ -84,7 +84,7 @@ def test_tensors_too_large_for_32_bit_indices_get_wide_kernels(device, monkeypat
         x = noise(rows, WIDTH)
         assert_matches(model.run([x])["y"], FUNCTION(x))
         assert {code.wide for code in model._latest[0].module.codes(0)} == {wide}
-    assert len(model._session._modules) == 1
+    assert len(model._session._modules) == 1 and "compiled the model again" in model.plan.notes[-1]
 
 
 def test_a_load_reports_its_progress_and_shows_it_on_a_terminal(monkeypatch, capsys):

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Literal
 
-from edgefuse import progress
 from edgefuse.api.options import checked_options
 from edgefuse.cache import open_store
 from edgefuse.compiler.module import Module
@@ -24,7 +23,7 @@ from edgefuse.source.origin import Origin
 from edgefuse.target import NAMED, Target
 
 if TYPE_CHECKING:
-    from edgefuse.compiler.dumps import Step
+    from edgefuse.compiler.dumps import Listing
 
 _HOST = "host"
 
@@ -59,7 +58,7 @@ def _without_data() -> Iterator[None]:
 
 
 def dump_lines(
-    step: Step, file: ModelFile, targets: Sequence[Target], options: Options, shapes: object
+    step: Listing, file: ModelFile, targets: Sequence[Target], options: Options, shapes: object
 ) -> list[str]:
     """For the command line: one step of what `compile` would do, as text."""
     from edgefuse.compiler.dumps import dump
@@ -96,7 +95,7 @@ def compile(
         loader = Loader(origin, options, open_store(cache))
     given = checked_shapes(loader.interface, shapes or {})
     sample = fixed_sample(loader.interface, given)
-    with _without_data(), progress.shown():
+    with _without_data():
         module = loader.compile_ahead(Need(sample, fixed=sample is not None), record)
     if loader.cache.store and target != _HOST:
         loader.workload(given)  # On a board with a GPU, `backend="auto"` asks for it.

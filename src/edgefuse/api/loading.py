@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from edgefuse import progress
 from edgefuse.api.arena import Arena
 from edgefuse.api.backends import Backend, named_devices
 from edgefuse.api.model import Model
@@ -87,8 +86,7 @@ class Recipe:
 
     def load(self) -> Model:
         model = self.open()
-        with progress.shown():
-            model._session.prepare()
+        model._session.prepare()
         return model
 
     @needing_memory("open the model")

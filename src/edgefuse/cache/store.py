@@ -8,14 +8,14 @@ import re
 import stat
 import struct
 import time
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Literal, get_args
 
 import numpy as np
 
+from edgefuse import checksums
 from edgefuse.dtypes import Array
 from edgefuse.errors import InputError
 from edgefuse.host import host_bytes
@@ -23,8 +23,8 @@ from edgefuse.host import host_bytes
 Kind = Literal["programs", "code", "weights", "tuning"]
 
 DEFAULT_LIMIT = 4 << 30
-_HEADER = struct.Struct("<8sQI44x")
-"""A mark, the payload's length, and the CRC of the key and the payload. It is a cache line long."""
+_HEADER = struct.Struct("<8sQ4s44x")
+"""A mark, the payload's length, and the checksum of key and payload. It fills a cache line."""
 _MARK = b"edgefuse"
 _PIECE = 1 << 20
 _OURS = re.compile(r"[0-9a-f]{40}(\.[0-9a-f]{16}\.tmp)?")
@@ -55,20 +55,13 @@ def open_store(choice: object) -> Store | None:
     return Store(Path(os.path.abspath(os.path.expanduser(folder))), int(limit))
 
 
-def _checksum(key: str, pieces: Iterable[bytes | memoryview]) -> int:
-    checksum = zlib.crc32(key.encode())
-    for piece in pieces:
-        checksum = zlib.crc32(piece, checksum)
-    return checksum
-
-
 class Store:
     def __init__(self, folder: Path, limit: int) -> None:
         self.folder, self._limit = folder, limit
         self.trouble: str | None = None
         """Why the latest write that failed did."""
 
-    def _open(self, kind: Kind, key: str) -> tuple[BinaryIO, int, int]:
+    def _open(self, kind: Kind, key: str) -> tuple[BinaryIO, int, bytes]:
         """The file at its payload, with the payload's length and checksum. Else an OSError."""
         file = open(self.folder / kind / key, "rb")  # noqa: SIM115
         status, header = os.fstat(file.fileno()), file.read(_HEADER.size)
@@ -87,7 +80,7 @@ class Store:
             file, _, checksum = self._open(kind, key)
             with file:
                 payload = file.read()
-            if _checksum(key, [payload]) == checksum:
+            if checksums.checksum(key, payload) == checksum:
                 return payload
         return None
 
@@ -96,7 +89,7 @@ class Store:
         with suppress(OSError):
             file, length, checksum = self._open(kind, key)
             with file:
-                if _checksum(key, iter(lambda: file.read(_PIECE), b"")) != checksum:
+                if checksums.checksum(key, file.fileno(), _HEADER.size) != checksum:
                     return None
                 mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             payload = np.frombuffer(mapped, np.uint8)[_HEADER.size :]
@@ -118,9 +111,12 @@ class Store:
         try:
             for folder in (self.folder, path.parent):
                 folder.mkdir(0o700, parents=True, exist_ok=True)
-            with open(temporary, "xb", opener=lambda at, how: os.open(at, how, 0o600)) as file:
-                file.write(_HEADER.pack(_MARK, length, _checksum(key, pieces)))
-                file.writelines(pieces)
+            with open(temporary, "x+b", opener=lambda at, how: os.open(at, how, 0o600)) as file:
+                file.writelines([bytes(_HEADER.size), *pieces])
+                file.flush()
+                file.seek(0)
+                checksum = checksums.checksum(key, file.fileno(), _HEADER.size)
+                file.write(_HEADER.pack(_MARK, length, checksum))
             os.replace(temporary, path)
         except OSError as error:
             self.trouble = error.strerror

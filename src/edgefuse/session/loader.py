@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from edgefuse import progress
 from edgefuse.cache import Store
 from edgefuse.cache.code import Builds, support_code
 from edgefuse.cache.models import ModelCache, SavedModule, without_weights
@@ -79,7 +80,7 @@ class Loader:
         return self.cache.remembered("programs", shapes, estimate)
 
     def load(self, need: Need, drivers: Sequence[Driver]) -> LoadedModule:
-        with needing_memory("compile the model"):
+        with progress.shown(), needing_memory("compile the model"):
             loaded = self._load(need, drivers)
         if self.origin.let_go() and self.origin.nbytes > _WORTH_COLLECTING:
             return_freed_memory()
@@ -92,7 +93,7 @@ class Loader:
         from edgefuse.session.building import compile_and_build
 
         store, builds = self.cache.store, None
-        with needing_memory("compile the model"), ExitStack() as stack:
+        with progress.shown(), needing_memory("compile the model"), ExitStack() as stack:
             if store and target.triple:
                 builds = stack.enter_context(closing(Builds(CpuDriver(target), store)))
                 support_code(store, target.triple)

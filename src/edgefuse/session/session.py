@@ -36,6 +36,8 @@ _MODULES_KEPT = 16
 """Beside the general one and the first."""
 _SHAPES_REMEMBERED = 64
 _MOST_ARENAS = 8
+_NEEDED_DATA = "A run compiled the model, because its graph depends on its inputs."
+_GUARD_FAILED = "A run compiled the model again, because its inputs gave it another graph."
 
 
 Bound = tuple[LoadedModule, Sized]
@@ -56,12 +58,14 @@ class Session:
         """Each with whether its shapes are built in."""
         self._general: LoadedModule | None = None
         self._has_tried_general = False
+        self._late: dict[str, None] = {}
+        """Notes on why runs have had to wait for the compiler."""
         self._bound: dict[tuple[Any, ...], Bound] = {}
         """For recent shapes, the module that last ran them."""
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return (*self.devices.notes, *self.loader.cache.notes)
+        return (*self.devices.notes, *self._late, *self.loader.cache.notes)
 
     @property
     def first(self) -> LoadedModule | None:
@@ -168,7 +172,9 @@ class Session:
                     self._load_general()
                 bound = self._find(names, shapes, seen, fixed)
                 if bound is None:
+                    why = _GUARD_FAILED if self._general or self._modules else _NEEDED_DATA
                     loaded = self._add(Need(sample, fixed))
+                    self._late.update({} if self._interprets else {why: None})
                     sized = loaded.sizes.first(names, shapes)
                     assert sized is not None, "a trace does not hold for its own sample"
                     bound = loaded, sized

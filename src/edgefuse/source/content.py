@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import mmap
 import os
 import stat
@@ -11,30 +10,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
 
+from edgefuse import checksums
 from edgefuse.errors import InputError, ModelError
 from edgefuse.importers import ModelFile
 
 HELD_IN_MEMORY = 1 << 20
 """Bytes up to which a file is read once. A larger one is mapped, and only while it is compiled."""
-_PIECE = 1 << 20
 
 
 def stamp_of(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _digest(fd: int) -> str:
-    """It reads piece by piece, so that the file's pages never count as this process's."""
-    digest, position = hashlib.sha256(), 0
-    while piece := os.pread(fd, _PIECE, position):
-        digest.update(piece)
-        position += len(piece)
-    return digest.hexdigest()
-
-
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
-        return _digest(file.fileno())
+        return checksums.digest(file.fileno())
 
 
 class Content:
@@ -106,7 +96,7 @@ class Content:
 
     @cached_property
     def digest(self) -> str:
-        return _digest(self._fd) if self._data is None else hashlib.sha256(self._data).hexdigest()
+        return checksums.digest(self._fd if self._data is None else self._data)
 
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelFile | Content

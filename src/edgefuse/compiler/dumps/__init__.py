@@ -19,11 +19,11 @@ from edgefuse.options import Options
 from edgefuse.program import Code, Program, link
 from edgefuse.target import Target
 
-Step = Literal["graph", "groups", "ir", "source"]
+Listing = Literal["graph", "groups", "ir", "source"]
 
 
 class _Collector(Observer):
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Listing) -> None:
         super().__init__()
         self._step = step
         self.stages: list[list[str]] = []
@@ -41,7 +41,11 @@ class _Collector(Observer):
 
 
 def dump(
-    step: Step, file: ModelFile, targets: Sequence[Target], options: Options, sample: Sample | None
+    step: Listing,
+    file: ModelFile,
+    targets: Sequence[Target],
+    options: Options,
+    sample: Sample | None,
 ) -> list[str]:
     """The lines of one step's result. A sample's shapes are built in."""
     collector = _Collector(step)
