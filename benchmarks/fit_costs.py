@@ -18,7 +18,7 @@ import numpy as np
 import edgefuse as ef
 from edgefuse.api.inspection import profile
 from edgefuse.target.costs import TileCosts
-from edgefuse.templates.gpu import contraction, tiles
+from edgefuse.templates.gpu import tiles, tilings
 
 LAYERS = [
     # Batch, image side, input channels, output channels, window side, stride
@@ -74,7 +74,7 @@ def measure(device, layers, precision, count, repeats):
             taken.append((problem, samples[problem][turn % len(samples[problem])]))
             return [taken[-1][1]]
 
-        with patch.object(contraction, "ranked", take):
+        with patch.object(tilings, "ranked", take):
             model = ef.load(sketch, device, **options)
             model.run(feeds)
         runs = [profile(model, feeds) for _ in range(repeats)]

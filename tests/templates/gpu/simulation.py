@@ -6,15 +6,17 @@ NVIDIA's warp instructions become exchanges through local memory, written from t
 
 import math
 import random
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from unittest.mock import patch
 
+from edgefuse import expr as E
 from edgefuse.compiler import assembly
 from edgefuse.printers import c
 from edgefuse.printers.c_instructions import spell_instruction
 from edgefuse.runtime.discovery import drivers
 from edgefuse.templates.gpu import contraction, tiles
+from edgefuse.templates.gpu.tilings import Tiling
 
 _STAND_INS = """
 #define cl_arm_integer_dot_product_int8 1
@@ -99,16 +101,24 @@ KINDS = {
 
 
 @contextmanager
-def tiling(kind, seed=0, largest=64):
-    """Within it, contractions take a random tile of this kind, where they have one."""
+def tiling(kind, seed=0, largest=64, packed_for=None):
+    """Within it, contractions take a random tile of this kind, where they have one. Their weights
+    are packed for that tile, or for one of the kind `packed_for`."""
 
-    def ranked(problem, target):
+    def pick(kind, problem, target, seed):
         found = [
             tile
             for tile in (*tiles.candidates(problem, target), *tiles.ranked(problem, target))
             if KINDS[kind](tile) and tile.item_rows * tile.item_columns * tile.unroll <= largest
         ]
-        return [random.Random(seed).choice(found)] if found else tiles.ranked(problem, target)
+        return random.Random(seed).choice(found or tiles.ranked(problem, target)[:1])
 
-    with patch.object(contraction, "ranked", ranked if KINDS[kind] else tiles.ranked):
+    def picked(operands):
+        problem, target = operands.problem(), operands.context.target
+        running = Tiling(problem, pick(kind, problem, target, seed))
+        if packed_for is None:
+            return [running]
+        return [Tiling(problem, pick(packed_for, problem, target, seed + 1), E.FALSE), running]
+
+    with patch.object(contraction, "tilings", picked) if KINDS[kind] else nullcontext():
         yield

@@ -38,7 +38,7 @@ def emit(context: KernelContext) -> bool:
     elif isinstance(group.op, P.Sort):
         emit_sort(context)
     elif isinstance(group.op, P.Reduce):
-        return emit_rows(context)
+        emit_rows(context)
     elif not isinstance(group.op, P.Contract | P.Pool):
         return False
     elif windows.suits(layer := Layer(group)):

@@ -50,8 +50,11 @@ _FEWEST_MATRIX_ROWS = 4
 def choose_arithmetic(
     layer: Layer, target: Target, options: Options, *, halves: bool, packs: bool
 ) -> Arithmetic:
-    """`halves` says that both operands may be float16; `packs`, that the weights are known."""
-    x, w, total, rows = layer.x, layer.w, layer.dtype, E.hint(layer.rows)
+    """`halves` says that both operands may be float16; `packs`, that the weights are known.
+
+    It is one choice for every size, so that a product's tiles share their weights and accuracy.
+    """
+    x, w, total, rows = layer.x, layer.w, layer.dtype, E.as_expr(layer.rows).hi
     shapes = target.matrix_shapes if rows >= _FEWEST_MATRIX_ROWS else ()
     if total is F32 and gpus.MMA_FLOAT16 in shapes and halves:
         return MMA_F16

@@ -14,10 +14,14 @@ After, a work-group takes a few queries of one head, and their scores never leav
         y[head, queries] = local @ v[head]
 
 The second product may be missing, and the reductions need not be a softmax.
+
+Where the number of keys is a symbol, the program holds the three launches too, with the scores in
+scratch. They run whenever the keys are too many for the one kernel.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from edgefuse import expr as E
@@ -31,7 +35,8 @@ from edgefuse.options import Options
 from edgefuse.target import Target
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.gpu.arithmetic import choose_arithmetic
-from edgefuse.templates.gpu.grid import chosen, place_group
+from edgefuse.templates.gpu.contraction import emit_product
+from edgefuse.templates.gpu.grid import chosen, place_group, typical
 from edgefuse.templates.gpu.operands import Operands, Upstream, common_width
 from edgefuse.templates.gpu.product import Product
 from edgefuse.templates.gpu.rows import Rows, Team
@@ -54,77 +59,114 @@ def accepts_attention(
     if not is_attention(first, second, tensor):
         return False
     scoring = first.chain()[0]
-    queries, keys = E.hint(scoring.domain[0]), scoring.domain[-1]
+    return E.as_expr(scoring.domain[-1]).lo <= E.hint(_most_keys(scoring, target, options))
+
+
+def _most_keys(scoring: Group, target: Target, options: Options) -> Dim:
+    """Every few queries read all the keys again. Beyond this count, the larger tiles of separate
+    kernels gain more than the two launches cost."""
     halves = options.precision == "fp16"
     how = choose_arithmetic(Layer(scoring), target, options, halves=halves, packs=False)
-    # Every few queries read all the keys again. Beyond these counts, the larger tiles of separate
-    # kernels gain more than the two launches cost.
-    most = _MOST_KEYS // (1 if how.is_matrix else 2 if queries >= 4 else 4)
-    return E.hint(keys) <= most and E.as_expr(keys).hi <= _MOST_KEYS
+    most = _MOST_KEYS if how.is_matrix else _MOST_KEYS // 2
+    return E.choose(scoring.domain[0], "lt", 4, _MOST_KEYS // 4, most)
 
 
 def _tile(operands: Operands, queries: int) -> Tile:
     """All the work-items on `queries` rows. Those that the columns leave over take slices."""
-    columns = 1 << (E.hint(operands.columns) - 1).bit_length()
+    columns = 1 << (typical(operands.columns) - 1).bit_length()
     if operands.arithmetic.is_matrix:
         column_items = min(_ITEMS // 4, max(columns // 2, 8))
         tile = Tile(True, queries // 8, 2, 8, column_items, _ITEMS // 4 // column_items)
     else:
         column_items = min(16, max(columns // 4, 2))
         tile = Tile(False, queries // 2, 4, 2, column_items, _ITEMS // 2 // column_items)
-    return replace(tile, unroll=min(-(-E.hint(operands.chunks) // tile.step_chunks), 2))
+    return replace(tile, unroll=min(-(-typical(operands.chunks) // tile.step_chunks), 2))
 
 
-class _Attention:
-    def __init__(self, context: KernelContext) -> None:
-        self.context = context
-        self.scoring, self.reductions, *self.mixing = context.group.chain()
-        self.rows, heads, keys = self.scoring.domain
-        self.operands = Operands(context, Layer(self.scoring))
-        plenty = E.hint(self.rows * heads) >= 64 * context.target.compute_units
-        counts = [16, 8] if plenty else [8, 16]
-        self.queries = chosen(context, counts if self.operands.arithmetic.is_matrix else [8])
-        self.pitch = (-(-keys // 4) * 4 if isinstance(keys, int) else _MOST_KEYS) + 4
-        self.scores = self.context.builder.array("scores", F32, self.queries * self.pitch, "local")
-        (self.head, self.row_tile), self.grid = place_group(
-            context, (heads, E.ceil_div(self.rows, self.queries))
-        )
+def emit_attention(context: KernelContext) -> None:
+    scoring = context.group.chain()[0]
+    keys, most = scoring.domain[-1], _most_keys(scoring, context.target, context.options)
+    if isinstance(keys, int):
+        most = keys
+    fits = E.as_expr(keys) <= most
+    with context.only_when(fits):
+        _in_one_kernel(context)
+    if fits is not E.TRUE:
+        with context.only_when(~fits):
+            _through_scratch(context, most)
 
-    def _position(self, query: Expr, key: Expr) -> Expr:
-        return query % self.queries * self.pitch + key
 
-    def _product(self, operands: Operands, store: Sink) -> None:
-        tile = _tile(operands, self.queries)
-        product = Product(operands, tile)
-        tiles: Dim = E.ceil_div(operands.columns, tile.columns)
-        with self.context.builder.loop("columns", tiles) as column_tile:
-            product.compute(self.head, self.row_tile, column_tile, store)
+def _in_one_kernel(context: KernelContext) -> None:
+    builder, (scoring, reductions, *mixing) = context.builder, context.group.chain()
+    (rows, heads, keys), operands = scoring.domain, Operands(context, Layer(scoring))
+    counts = [16, 8] if typical(rows * heads) >= 64 * context.target.compute_units else [8, 16]
+    queries = chosen(context, counts if operands.arithmetic.is_matrix else [8])
+    pitch = E.ceil_div(min(int(E.as_expr(keys).hi), _MOST_KEYS), 4) * 4 + 4
+    local = builder.array("scores", F32, int(queries * pitch), "local")
+    scores = _Scores(context, local, lambda query, _, key: query % queries * pitch + key)
+    (head, row_tile), grid = place_group(context, (heads, E.ceil_div(rows, queries)))
+
+    def multiply(operands: Operands, store: Sink) -> None:
+        tile = _tile(operands, queries)
+        product, tiles = Product(operands, tile), E.ceil_div(operands.columns, tile.columns)
+        with builder.loop("columns", tiles) as column_tile:
+            product.compute(head, row_tile, column_tile, store)
             if tile.slices > 1 and E.as_expr(tiles) is not E.ONE:
-                self.context.builder.barrier()
+                builder.barrier()
 
-    def score(self) -> None:
+    multiply(operands, scores.keep)
+    builder.barrier()
+    size = _ITEMS // queries
+    scores.reduce(row_tile * queries + ir.item_id(0, _ITEMS) // size, head, size)
+    if mixing:
+        builder.barrier()
+        multiply(scores.mixing_operands(), context.store)
+    comment = f"scores of {shape_text(reductions.domain)}, {queries} rows a group"
+    context.launch("attention" if mixing else "matmul_rows", comment, grid, [_ITEMS])
+
+
+def _through_scratch(context: KernelContext, most: Dim) -> None:
+    scoring, reductions, *mixing = context.group.chain()
+    rows, heads, keys = scoring.domain
+    pitch = E.ceil_div(keys, 4) * 4
+    scratch = context.scratch("scores", F32, E.choose(keys, "le", most, 0, heads * rows * pitch))
+    scores = _Scores(context, scratch, lambda query, head, key: (head * rows + query) * pitch + key)
+    emit_product(Operands(context, Layer(scoring)), scores.keep)
+    (head, query), grid = place_group(context, (heads, rows))
+    scores.reduce(query, head, _ITEMS)
+    comment = f"rows of {shape_text(reductions.domain)}, {_ITEMS} work-items each"
+    context.launch("rows", comment, grid, [_ITEMS])
+    if mixing:
+        emit_product(scores.mixing_operands(), context.store)
+
+
+class _Scores:
+    """The three steps, given where the score of a query, a head and a key is kept."""
+
+    def __init__(
+        self,
+        context: KernelContext,
+        buffer: ir.Buffer,
+        position: Callable[[Expr, Expr, Expr], Expr],
+    ) -> None:
+        self.context, self.buffer, self.position = context, buffer, position
+        self.scoring, self.reductions, *self.mixing = context.group.chain()
+
+    def keep(self, point: P.Index, total: Expr) -> None:
         group = self.scoring
+        assert group.result is not None
+        value = self.context.evaluate(group, group.result, point, {group.anchors[0].output: total})
+        self.context.builder.store(self.buffer, self.position(*point), value)
 
-        def keep(point: P.Index, total: Expr) -> None:
-            assert group.result is not None
-            value = self.context.evaluate(
-                group, group.result, point, {group.anchors[0].output: total}
-            )
-            self.context.builder.store(self.scores, self._position(point[0], point[2]), value)
-
-        self._product(self.operands, keep)
-        self.context.builder.barrier()
-
-    def reduce(self) -> None:
-        context, group, size = self.context, self.reductions, _ITEMS // self.queries
-        slot = ir.item_id(0, _ITEMS) // size
-        number = self.row_tile * self.queries + slot
-        query = self.context.builder.let("query", E.minimum(number, self.rows - 1), below=self.rows)
-        row, exists = row_point(group, (query, self.head, E.ZERO)), number < self.rows
+    def reduce(self, number: Expr, head: Expr, size: int) -> None:
+        """Teams of `size` work-items each take the query `number`, which may be past the last."""
+        context, group, count = self.context, self.reductions, self.scoring.domain[0]
+        query = context.builder.let("query", E.minimum(number, count - 1), below=count)
+        row, exists = row_point(group, (query, head, E.ZERO)), number < count
 
         def supply(point: P.Index) -> None:
             assert self.scoring.result is not None
-            score = ir.load(self.scores, self._position(slot, point[-1]), exists)
+            score = ir.load(self.buffer, self.position(number, head, point[-1]), exists)
             context.supplied[self.scoring.result] = lambda *_: score
 
         team = Team(size, 1, _ITEMS, common_width(group.domain[-1], 4))
@@ -136,31 +178,19 @@ class _Attention:
 
         def overwrite(point: P.Index, counts: Expr) -> None:
             assert group.result is not None
-            with self.context.builder.when(exists & counts):
+            with context.builder.when(exists & counts):
                 value = context.evaluate(group, group.result, point, results)
-                self.context.builder.store(self.scores, self._position(slot, point[-1]), value)
+                context.builder.store(self.buffer, self.position(number, head, point[-1]), value)
 
         rows.walk(row, overwrite)
-        self.context.builder.barrier()
 
-    def mix(self) -> None:
+    def mixing_operands(self) -> Operands:
         assert self.reductions.result is not None
-        keys = self.scoring.domain[-1]
-        whole = common_width(keys, 4) == 4
 
         def at(index: P.Index) -> Expr:
-            exists = E.TRUE if whole else index[2] < keys
-            return ir.load(self.scores, self._position(index[0], index[2]), exists)
+            # Rows have room for whole vectors, and the product masks the lanes past the last key.
+            return ir.load(self.buffer, self.position(*index))
 
-        upstream = Upstream(self.reductions.result, at, 1)
-        self._product(Operands(self.context, Layer(self.mixing[0]), upstream), self.context.store)
-
-
-def emit_attention(context: KernelContext) -> None:
-    kernel = _Attention(context)
-    kernel.score()
-    kernel.reduce()
-    if kernel.mixing:
-        kernel.mix()
-    comment = f"scores of {shape_text(kernel.reductions.domain)}, {kernel.queries} rows a group"
-    context.launch("attention" if kernel.mixing else "matmul_rows", comment, kernel.grid, [_ITEMS])
+        return Operands(
+            self.context, Layer(self.mixing[0]), Upstream(self.reductions.result, at, 1)
+        )

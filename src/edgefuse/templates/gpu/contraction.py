@@ -33,11 +33,13 @@ from edgefuse.target import Target
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.gpu import windows
 from edgefuse.templates.gpu.arithmetic import choose_arithmetic
-from edgefuse.templates.gpu.grid import chosen, place_group
+from edgefuse.templates.gpu.grid import place_group, typical
 from edgefuse.templates.gpu.operands import Operands, Upstream, piece_of
+from edgefuse.templates.gpu.packing import Packing
 from edgefuse.templates.gpu.product import Product
 from edgefuse.templates.gpu.tiles import Problem, cycles, ranked
-from edgefuse.templates.layer import Layer
+from edgefuse.templates.gpu.tilings import tilings
+from edgefuse.templates.layer import Layer, Sink
 from edgefuse.templates.links import feeds_input
 from edgefuse.templates.sweep import shape_text
 
@@ -47,16 +49,26 @@ _MOST_TAPS = 25
 def emit_contraction(context: KernelContext, layer: Layer) -> None:
     group = context.group
     upstream = None if group.upstream is None else _depthwise(context, group.upstream)
-    operands = Operands(context, layer, upstream)
-    problem = operands.problem()
-    tile = chosen(context, ranked(problem, context.target))
-    down, across = E.ceil_div(operands.rows, tile.rows), E.ceil_div(operands.columns, tile.columns)
-    (batch, row, column), grid = place_group(context, (operands.groups, down, across))
-    Product(operands, tile).compute(batch, row, column, context.store, first=True)
-    name = "conv" if layer.rank else "gemv" if problem.rows == 1 else "matmul"
+    emit_product(Operands(context, layer, upstream), context.store, "depthwise_" * bool(upstream))
+
+
+def emit_product(operands: Operands, store: Sink, prefix: str = "") -> None:
+    """A kernel for each of the product's tiles."""
+    context, options = operands.context, tilings(operands)
+    packing = None if operands.data is None else Packing(operands, options[0].tile)
     sizes = f"{shape_text(operands.x.shape)} by {shape_text(operands.w.shape)}"
-    comment = f"{name} of {sizes}\n{operands.arithmetic.name}, {tile}"
-    context.launch(f"depthwise_{name}" if upstream else name, comment, grid, [tile.items])
+    for tiling in options:
+        tile = tiling.tile
+        down, across = (
+            E.ceil_div(operands.rows, tile.rows),
+            E.ceil_div(operands.columns, tile.columns),
+        )
+        (batch, row, column), grid = place_group(context, (operands.groups, down, across))
+        Product(operands, tile, packing).compute(batch, row, column, store, first=True)
+        name = "conv" if operands.layer.rank else "gemv" if tiling.problem.rows == 1 else "matmul"
+        comment = f"{name} of {sizes}\n{operands.arithmetic.name}, {tile}"
+        with context.only_when(tiling.when):
+            context.launch(prefix + name, comment, grid, [tile.items])
 
 
 def _depthwise_point(index: P.Index) -> P.Index:
@@ -104,11 +116,11 @@ def accepts_depthwise(
         and feeds_input(first, second, tensor, _depthwise_point(P.axes_of(x.shape)))
     ):
         return False
-    rows, halves = E.hint(after.rows), options.precision == "fp16"
+    rows, halves = typical(after.rows), options.precision == "fp16"
     arithmetic = choose_arithmetic(after, target, options, halves=halves, packs=True)
     pieces = arithmetic.chunk // piece_of(channels, arithmetic.chunk)
     chunks = -(-channels // arithmetic.chunk)
-    apart = Problem(arithmetic, 1, rows, E.hint(y.shape[-1]), chunks, pieces, copies=pieces == 1)
+    apart = Problem(arithmetic, 1, rows, typical(y.shape[-1]), chunks, pieces, copies=pieces == 1)
     work = arithmetic.chunk * _work(before)
     together = replace(apart, loads=pieces * taps, copies=False, work=work)
     alone, fused = (cycles(p, ranked(p, target)[0], target) for p in (apart, together))

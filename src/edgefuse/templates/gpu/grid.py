@@ -1,4 +1,4 @@
-"""Loops and work-group numbering that the GPU templates share."""
+"""Loops, work-group numbering and choices that the GPU templates share."""
 
 from __future__ import annotations
 
@@ -30,6 +30,11 @@ def place_group(context: KernelContext, shape: Sequence[Dim]) -> tuple[P.Index, 
     index = E.unflatten(ir.group_id(0, count), E.exprs(shape))
     pairs = zip(index, shape, strict=True)
     return tuple(context.builder.let("tile", at, below=n) for at, n in pairs), [count]
+
+
+def typical(size: Dim) -> int:
+    """The extent to choose a tile for. An empty tensor needs none, so it is at least 1."""
+    return max(E.hint(size), 1)
 
 
 def chosen(context: KernelContext, candidates: Sequence[T]) -> T:

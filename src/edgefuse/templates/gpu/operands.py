@@ -22,6 +22,7 @@ from edgefuse.reference import fold
 from edgefuse.templates.constants import is_expanded
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.gpu.arithmetic import MMA_TF32, as_half, choose_arithmetic, signed_zero
+from edgefuse.templates.gpu.grid import typical
 from edgefuse.templates.gpu.tiles import Problem
 from edgefuse.templates.layer import Layer
 
@@ -64,7 +65,7 @@ class Operands:
         self.context, self.layer, self.upstream = context, layer, upstream
         self.x, self.w, self.rows = layer.x, layer.w, layer.rows
         self.groups, self.columns = self.w.shape[:2]
-        self.channels = self.x.shape[-1]
+        self.channels = (self.w if isinstance(self.w.shape[-1], int) else self.x).shape[-1]
         self.data = self._known_weights()
         """The weights, if they are to be packed."""
         x_sample = None if upstream else self._sample(self.x, -1)
@@ -106,7 +107,7 @@ class Operands:
         if not is_expanded(w):
             half = as_half(data := fold(w), options)
             return data if half is None else half
-        if w.dtype is F32 and E.hint(w.size) <= _LARGEST_TRIAL:
+        if w.dtype is F32 and w.size <= _LARGEST_TRIAL:
             data = fold(w)
             half = as_half(data, options)
             return half if half is not None and np.array_equal(half, data) else None
@@ -136,7 +137,9 @@ class Operands:
         return pieces * max(each, 1)
 
     def problem(self) -> Problem:
-        groups, rows, columns, chunks = E.hints((self.groups, self.rows, self.columns, self.chunks))
+        groups, rows, columns, chunks = map(
+            typical, (self.groups, self.rows, self.columns, self.chunks)
+        )
         copies = False
         if self._loads == 1 and self.data is not None and not self.upstream:
             with self.context.dry_run():

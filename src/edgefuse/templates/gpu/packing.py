@@ -2,7 +2,7 @@
 
 A *slot* is one vector load. The slots of a tile run over: runs of `neighbours` chunks, a
 work-item's columns, `column_items`, and the chunks of the run. So neighbouring work-items read
-neighbouring slots.
+neighbouring slots. The product's other tiles share that packing, and look each chunk up in it.
 """
 
 from __future__ import annotations
@@ -24,22 +24,22 @@ from edgefuse.templates.gpu.tiles import STAGE_CHUNKS, Tile
 _TEXELS = (F16, F32, I32)
 
 
-class TileWeights:
-    def __init__(self, operands: Operands, tile: Tile, coordinates: ItemCoordinates) -> None:
-        self.operands, self.tile, self.coordinates, self.context = (
-            operands,
-            tile,
-            coordinates,
-            operands.context,
-        )
-        self._buffer: ir.Buffer | None = None
-        self._sums: ir.Buffer | None = None
-        if operands.data is None:
-            return
+def _order(tile: Tile) -> tuple[int, int, int]:
+    """All that the order of a tile's slots depends on."""
+    return tile.item_columns, tile.column_items, 4 if tile.is_matrix else tile.slices
+
+
+class Packing:
+    """Constant weights, packed for `tile`."""
+
+    def __init__(self, operands: Operands, tile: Tile) -> None:
+        assert operands.data is not None
+        self.operands, self.tile, self.context = operands, tile, operands.context
         data = self._converted(operands.data)
+        self._neighbours = _order(tile)[-1]
         self._tiles = -(-data.shape[1] // tile.columns)
-        grain = STAGE_CHUNKS if tile.stages else coordinates.neighbours
-        self._slots = -(-E.hint(operands.chunks) // grain) * grain * tile.columns
+        grain = STAGE_CHUNKS if tile.stages else self._neighbours
+        self._slots = -(-int(operands.chunks) // grain) * grain * tile.columns
         """Of one tile."""
         self._buffer = self.context.constant("weights", self._packed(data), operands.w)
         texels = self._slots * self._tiles * data.shape[0]
@@ -48,9 +48,11 @@ class TileWeights:
             and self._buffer.dtype in _TEXELS
             and texels <= self.context.target.max_texels
         )
+        self.sums: ir.Buffer | None = None
+        """For each column, what the input's zero point adds to its packed products."""
         if operands.arithmetic.is_packed and operands.x_zero:
             sums = data.reshape(*data.shape[:2], -1).sum(-1, np.int64) * -operands.x_zero
-            self._sums = self.context.constant("offsets", sums.astype(np.int32), operands.w)
+            self.sums = self.context.constant("offsets", sums.astype(np.int32), operands.w)
 
     def _converted(self, data: Array) -> Array:
         arithmetic = self.operands.arithmetic
@@ -64,7 +66,7 @@ class TileWeights:
     def _packed(self, data: Array) -> Array:
         operands, tile, size = self.operands, self.tile, self.operands.arithmetic.chunk
         groups, columns, channels = *data.shape[:2], data.shape[-1]
-        chunks, pitch = self._slots // tile.columns, E.hint(operands.pitch)
+        chunks, pitch = self._slots // tile.columns, int(operands.pitch)
         padded = np.zeros((groups, self._tiles * tile.columns, chunks * size), data.dtype)
         taps = data.reshape(groups, columns, -1, channels)
         if pitch != channels:
@@ -77,36 +79,64 @@ class TileWeights:
             # Two columns share two slots, word about, as the instruction takes them.
             split = padded.reshape(*outer, tile.item_columns // 2, 2, chunks // 4, 4, 2, 2)
             return split.transpose(0, 4, 2, 6, 1, 5, 7, 3).copy()
-        near = self.coordinates.neighbours
+        near = self._neighbours
         split = padded.reshape(*outer, tile.item_columns, chunks // near, near, 4)
         return split.transpose(0, 3, 2, 1, 4, 5).copy()
 
-    @property
-    def is_packed(self) -> bool:
-        return self._buffer is not None
-
-    def slot(self, group: Expr, column_tile: Expr, number: Expr) -> Expr:
+    def slot(
+        self, group: Expr, column_tile: Expr, number: Expr, exists: Expr | None = None
+    ) -> Expr:
         """The four lanes of one of a tile's slots; zeros past its last."""
-        assert self._buffer is not None
         first = (group * self._tiles + column_tile) * self._slots + number
+        exists = number < self._slots if exists is None else exists
         if self._is_image:
             inside = first - number + E.minimum(number, self._slots - 1)
             texel = instructions.read_texel(self.context.builder, self._buffer, inside)
-            value = E.select(number < self._slots, texel, 0)
+            value = E.select(exists, texel, 0)
         else:
-            value = ir.load(self._buffer, first * 4 + E.lane(4), number < self._slots)
+            value = ir.load(self._buffer, first * 4 + E.lane(4), exists)
         arithmetic = self.operands.arithmetic
         if arithmetic.is_packed:
             return value
         return value.cast(arithmetic.element) - self.operands.w_zero
+
+    def find(self, group: Expr, column: Expr, chunk: Expr) -> Expr:
+        """The slot of a column's chunk. A column past the last tile stands for one inside it."""
+        tile, near = self.tile, self._neighbours
+        run, within = column // tile.item_columns, column % tile.item_columns
+        column_tile = E.minimum(run // tile.column_items, self._tiles - 1)
+        place = within * tile.column_items + run % tile.column_items
+        number = (chunk // near * tile.columns + place) * near + chunk % near
+        return self.slot(group, column_tile, number, chunk < self._slots // tile.columns)
+
+
+class TileWeights:
+    """The weights as one tile's work-items load them."""
+
+    def __init__(
+        self, operands: Operands, tile: Tile, coordinates: ItemCoordinates, packing: Packing | None
+    ) -> None:
+        self.operands, self.tile, self.coordinates = operands, tile, coordinates
+        self._packing = packing
+        self.in_order = packing if packing and _order(packing.tile) == _order(tile) else None
+        """The packing, if its slots are in this tile's order."""
+
+    def chunks(self, group: Expr, first: Expr, count: int, chunk: Expr) -> list[Expr]:
+        """What the slots of `count` columns hold, from `first`, which is a multiple of it."""
+        if self._packing is None:
+            return self.operands.weight_chunks(group, first, count, chunk)
+        return [self._packing.find(group, first + n, chunk) for n in range(count)]
 
     def columns(self, step: Expr, read: Callable[[Expr], Expr]) -> list[Expr]:
         """This work-item's chunk of each of its columns, given how to `read` a slot."""
         tile, coordinates, near = self.tile, self.coordinates, self.coordinates.neighbours
         chunk = step * tile.step_chunks + coordinates.chunk
         first = chunk // near * near * tile.columns + coordinates.column * near + chunk % near
-        slots = [read(first + n * tile.column_items * near) for n in range(tile.item_columns)]
-        if not (tile.is_matrix and self.is_packed):
+        stride = tile.column_items * near
+        return self._unpaired([read(first + n * stride) for n in range(tile.item_columns)])
+
+    def _unpaired(self, slots: list[Expr]) -> list[Expr]:
+        if not (self.tile.is_matrix and self._packing):
             return slots
         pairs = zip(slots[::2], slots[1::2], strict=True)
         return [ir.shuffle(a, range(n, 8, 2), b) for a, b in pairs for n in (0, 1)]
@@ -114,18 +144,17 @@ class TileWeights:
     def load(self, group: Expr, column_tile: Expr, step: Expr) -> list[Expr]:
         """`columns`, from global memory."""
         tile = self.tile
-        if self.is_packed:
-            return self.columns(step, lambda number: self.slot(group, column_tile, number))
+        if packing := self.in_order:
+            return self.columns(step, lambda number: packing.slot(group, column_tile, number))
         first = column_tile * tile.columns + self.coordinates.column * tile.item_columns
         chunk = step * tile.step_chunks + self.coordinates.chunk
-        return self.operands.weight_chunks(group, first, tile.item_columns, chunk)
+        return self._unpaired(self.chunks(group, first, tile.item_columns, chunk))
 
     def correction(self, group: Expr, column: Expr, dtype: DType) -> Expr:
         """What the input's zero point adds to a sum of packed products."""
-        operands, tile = self.operands, self.tile
-        if self._sums is None:
+        operands, advance = self.operands, self.tile.round_chunks
+        if self._packing is None or self._packing.sums is None:
             return E.const(0, dtype)
-        advance = tile.round_chunks
-        terms = -(-E.hint(operands.chunks) // advance) * advance * operands.arithmetic.chunk
+        terms = -(-int(operands.chunks) // advance) * advance * operands.arithmetic.chunk
         both = E.const(terms * operands.x_zero * operands.w_zero, I32)
-        return ir.load(self._sums, group * operands.columns + column) + both
+        return ir.load(self._packing.sums, group * operands.columns + column) + both

@@ -18,7 +18,7 @@ from edgefuse.templates.gpu import instructions
 from edgefuse.templates.gpu.coordinates import item_coordinates
 from edgefuse.templates.gpu.grid import unrolled
 from edgefuse.templates.gpu.operands import Operands, common_width, join
-from edgefuse.templates.gpu.packing import TileWeights
+from edgefuse.templates.gpu.packing import Packing, TileWeights
 from edgefuse.templates.gpu.staging import pipeline
 from edgefuse.templates.gpu.tiles import Tile
 from edgefuse.templates.layer import Sink
@@ -27,13 +27,13 @@ _ONES = 0x01010101
 
 
 class Product:
-    def __init__(self, operands: Operands, tile: Tile) -> None:
+    def __init__(self, operands: Operands, tile: Tile, packing: Packing | None = None) -> None:
         self.operands, self.tile, self.context = operands, tile, operands.context
         self.arithmetic = operands.arithmetic
         self.coordinates = item_coordinates(
             tile, ir.item_id(0, tile.items), spread=operands.by_columns
         )
-        self.weights = TileWeights(operands, tile, self.coordinates)
+        self.weights = TileWeights(operands, tile, self.coordinates, packing)
         self._sums_rows = self.arithmetic.is_packed and bool(operands.w_zero)
         """The weights' zero point multiplies the sum of each row: one more column, of ones."""
         self._totals: list[list[Expr]] = []

@@ -12,7 +12,8 @@ After, a *team* of work-items takes the row's elements in turn, and then combine
         total = the sum of the team's totals, through shuffles or local memory
 
 A few very long rows are shared among work-groups too. Each reduction is then a launch of its own,
-which leaves partial totals in scratch for the next.
+which leaves partial totals in scratch for the next. Where the sizes are symbols, the program holds
+both forms, and the sizes of each run pick one.
 """
 
 from __future__ import annotations
@@ -22,14 +23,15 @@ from dataclasses import dataclass, replace
 
 from edgefuse import expr as E
 from edgefuse.dtypes import F32, I32
-from edgefuse.expr import Expr
+from edgefuse.expr import Dim, Expr
 from edgefuse.fusion import Group
 from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
+from edgefuse.templates import rows as plain
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.gpu import instructions
-from edgefuse.templates.gpu.grid import chosen, place_group, unrolled
+from edgefuse.templates.gpu.grid import chosen, place_group, typical, unrolled
 from edgefuse.templates.gpu.operands import common_width
 from edgefuse.templates.rows import SUM_RUN, spans_row
 from edgefuse.templates.sweep import shape_text, spread
@@ -41,6 +43,8 @@ _FEWEST_EACH = 8
 """Elements of a short row for each work-item, when there are rows enough to fill the device."""
 _FEWEST_TURNS, _FEWEST_PARTS = 8, 4
 """Below these, splitting a row among work-groups does not pay for its launches."""
+_MOST_TURNS = 64
+"""Beyond this, a row that leaves most of the device idle has outgrown its typical team."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class Team:
     items: int
     lanes: int
     """Of the vectors that each takes along the row."""
-    parts: int = 1
+    parts: Dim = 1
     """Teams, each in a work-group of its own, that share the row."""
     part: Expr = E.ZERO
 
@@ -187,66 +191,92 @@ def _power_below(n: float) -> int:
     return 1 << max(int(n).bit_length() - 1, 0)
 
 
-def emit_rows(context: KernelContext) -> bool:
-    """False where one work-item to a row is best."""
-    group, target = context.group, context.target
-    assert isinstance(group.op, P.Reduce)
-    domain = group.domain
-    order = [n for n in context.storage.order(group.anchors[0].inputs[0]) if domain[n] != 1]
-    axes, kept = ([n for n in order if (n in group.op.axes) == side] for side in (True, False))
-    along = order[-1] in axes
-    width = common_width(domain[order[-1]], 4)
-    wanted = target.compute_units * target.busy_items
-    itemsizes = sum(anchor.output.dtype.itemsize for anchor in group.anchors)
-    if not along and (itemsizes > 4 or E.hint(E.volume(domain)) < 16 * wanted):
-        width = 1
-    lanes, across = (width, 1) if along else (1, width)
-    rows = E.volume(domain[n] for n in kept) // across
-    units = E.hint(E.volume(domain[n] for n in axes)) // lanes
-    room = target.local_memory_bytes // (2 * itemsizes * across)
-    most = _power_below(min(target.max_group_size, 256, room))
-    neighbours = min(target.subgroup_size, 1 << ((units * lanes - 1) // _FEWEST_EACH).bit_length())
-    size = max(wanted // E.hint(rows), neighbours * (along and target.fast_local_memory))
-    side = 1 if along else min(8, _power_below(E.hint(rows)), most)
-    limit = min(most // side, _power_below(units if along else units // 2))
-    size = min(_power_below(size), limit)
-    if size == 1 or target.busy_items == 1:
-        return False
-    # Rows too few to fill the device, and long, are shared among work-groups as well.
-    parts = min(wanted // (E.hint(rows) * size), units // (size * _FEWEST_TURNS), size)
-    if parts < _FEWEST_PARTS or units < size * _FEWEST_TURNS * _FEWEST_PARTS * 2:
-        sizes = (size // 2, size * 2, size // 4, size * 4, size // 8)
-        size, parts = chosen(context, [size, *(n for n in sizes if 2 <= n <= limit)]), 1
-    items = max(size * side, min(64, most))
-    team = Team(size, 1 if along else items // size, items, lanes, parts)
-    _Kernels(context, axes, kept, team, across).emit()
-    return True
+def emit_rows(context: KernelContext) -> None:
+    if context.target.busy_items == 1:
+        plain.emit_rows(context)
+        return
+    kernels = _Kernels(context)
+    team = kernels.typical_team()
+    outgrown = kernels.outgrow(team)
+    with context.only_when(~outgrown):
+        if team.size == 1:
+            plain.emit_rows(context)
+        else:
+            kernels.emit(team)
+    if outgrown is not E.FALSE:
+        with context.only_when(outgrown):
+            kernels.emit(kernels.largest_team())
 
 
 class _Kernels:
     """One kernel or, for rows in several parts, one for each reduction and then one that stores."""
 
-    def __init__(
-        self, context: KernelContext, axes: list[int], kept: list[int], team: Team, across: int
-    ) -> None:
-        self.context, self.axes, self.kept, self.team, self.across = (
-            context,
-            axes,
-            kept,
-            team,
-            across,
+    def __init__(self, context: KernelContext) -> None:
+        group, target, self.context = context.group, context.target, context
+        assert isinstance(group.op, P.Reduce)
+        domain = group.domain
+        order = [n for n in context.storage.order(group.anchors[0].inputs[0]) if domain[n] != 1]
+        self.axes, self.kept = (
+            [n for n in order if (n in group.op.axes) == side] for side in (True, False)
         )
-        self.rows = E.volume(context.group.domain[n] for n in kept) // across
-        self.partials: dict[Node, ir.Buffer] = {}
+        self.along = order[-1] in self.axes
+        self.wanted = target.compute_units * target.busy_items
+        width = common_width(domain[order[-1]], 4)
+        itemsizes = sum(anchor.output.dtype.itemsize for anchor in group.anchors)
+        if not self.along and (itemsizes > 4 or typical(E.volume(domain)) < 16 * self.wanted):
+            width = 1
+        self.lanes, self.across = (width, 1) if self.along else (1, width)
+        self.rows = E.volume(domain[n] for n in self.kept) // self.across
+        self.units = E.volume(domain[n] for n in self.axes) // self.lanes
+        room = target.local_memory_bytes // (2 * itemsizes * self.across)
+        self.most_items = _power_below(min(target.max_group_size, 256, room))
+        self.side = 1 if self.along else min(8, _power_below(typical(self.rows)), self.most_items)
+        """Rows that neighbouring work-items take, where those lie next to each other."""
 
-    def emit(self) -> None:
-        if self.team.parts > 1:
+    def typical_team(self) -> Team:
+        target, rows, units = self.context.target, typical(self.rows), typical(self.units)
+        filled = 1 << ((units * self.lanes - 1) // _FEWEST_EACH).bit_length()
+        neighbours = min(target.subgroup_size, filled) * (self.along and target.fast_local_memory)
+        limit = min(self.most_items // self.side, _power_below(units // (1 if self.along else 2)))
+        size = min(_power_below(max(self.wanted // rows, neighbours)), limit)
+        # Rows too few to fill the device, and long, are shared among work-groups as well.
+        parts = E.hint(self._parts(size))
+        if parts >= _FEWEST_PARTS and units >= size * _FEWEST_TURNS * _FEWEST_PARTS * 2:
+            return self._team(size, parts)
+        others = [
+            n for n in (size // 2, size * 2, size // 4, size * 4, size // 8) if 2 <= n <= limit
+        ]
+        return self._team(chosen(self.context, [size, *others]) if size > 1 else 1, 1)
+
+    def outgrow(self, team: Team) -> Expr:
+        """Whether the rows are far longer or fewer than those that `team` was chosen for."""
+        if isinstance(self.rows * self.units, int):
+            return E.FALSE
+        members, (rows, units) = team.size * team.parts, E.exprs((self.rows, self.units))
+        return (units > _MOST_TURNS * members) & (rows <= self.wanted // (_FEWEST_PARTS * members))
+
+    def largest_team(self) -> Team:
+        size = self.most_items // self.side
+        return self._team(size, self._parts(size))
+
+    def _parts(self, size: int) -> Dim:
+        idle = self.wanted // size // E.larger(self.rows, 1)
+        return E.larger(E.smaller(E.smaller(idle, self.units // (size * _FEWEST_TURNS)), size), 1)
+
+    def _team(self, size: int, parts: Dim) -> Team:
+        items = max(size * self.side, min(64, self.most_items))
+        return Team(size, 1 if self.along else items // size, items, self.lanes, parts)
+
+    def emit(self, team: Team) -> None:
+        partials: dict[Node, ir.Buffer] = {}
+        if team.parts != 1:
             for anchor in self.context.group.anchors:
-                self._kernel(anchor)
-        self._kernel(None)
+                self._kernel(team, partials, anchor)
+        self._kernel(team, partials, None)
 
-    def _kernel(self, pending: Node | None) -> None:
-        context, team, rows, across = self.context, self.team, self.rows, self.across
+    def _kernel(self, team: Team, partials: dict[Node, ir.Buffer], pending: Node | None) -> None:
+        """Adds the `pending` reduction to `partials` or, if there is none, stores the results."""
+        context, rows, across = self.context, self.rows, self.across
         domain, count = context.group.domain, team.items // team.size
         (first, part), grid = place_group(context, (E.ceil_div(rows, count), team.parts))
         item = ir.item_id(0, team.items)
@@ -259,20 +289,19 @@ class _Kernels:
             return (part * rows + inside) * across + E.lane(across)
 
         results = template.reduce(row) if team.parts == 1 else {}
-        for anchor, partials in self.partials.items():
+        for anchor, totals in partials.items():
             assert isinstance(anchor.op, P.Reduce)
-            has_one, start = team.member < team.parts, E.identity(anchor.op.kind, partials.dtype)
-            partial = E.select(has_one, ir.load(partials, place(team.member), has_one), start)
+            has_one, start = team.member < team.parts, E.identity(anchor.op.kind, totals.dtype)
+            partial = E.select(has_one, ir.load(totals, place(team.member), has_one), start)
             total = context.builder.register("total", partial, across)
             results[anchor.output] = template.share(anchor.op.kind, total)
         if pending is None:
             template.store(row, number < rows, results)
         else:
             total = template.total(pending, row, results)
-            self.partials[pending] = context.scratch(
-                "parts", total.dtype, team.parts * rows * across
-            )
+            partials[pending] = context.scratch("parts", total.dtype, team.parts * rows * across)
             with context.builder.when((number < rows) & team.member.eq(0)):
-                context.builder.store(self.partials[pending], place(part), total)
-        comment = f"rows of {shape_text(domain)}, {team.size * team.parts} work-items each"
+                context.builder.store(partials[pending], place(part), total)
+        members = team.size * team.parts if isinstance(team.parts, int) else f"{team.size} or more"
+        comment = f"rows of {shape_text(domain)}, {members} work-items each"
         context.launch("rows", comment, grid, [team.items])

@@ -83,12 +83,12 @@ class _Stages:
             for slot, row in self.rows.items()
         ]
         for slot in self._mine(count):
-            if weights.is_packed:
-                value = weights.slot(self.group, self.column_tile, round_ * count + slot)
+            if weights.in_order:
+                value = weights.in_order.slot(self.group, self.column_tile, round_ * count + slot)
                 moves.append((slot < count, self.split + slot, value))
             else:
                 column = self.column_tile * tile.columns + slot // STAGE_CHUNKS
-                (value,) = operands.weight_chunks(self.group, column, 1, chunk)
+                (value,) = weights.chunks(self.group, column, 1, chunk)
                 moves.append((slot < count, self.split + self._unpacked(slot), value))
         return moves
 
@@ -115,7 +115,8 @@ class _Stages:
 
     def by_registers(self, multiply: Multiply) -> None:
         builder = self.builder
-        with builder.loop("round", self.rounds + 1, unroll=1) as round_:
+        count = self.rounds + E.smaller(self.rounds, 1)  # An empty sum has no stage to fetch.
+        with builder.loop("round", count, unroll=1) as round_:
             coming = builder.let("next", E.minimum(round_, self.rounds - 1), below=self.rounds)
             moves = [(*move, builder.let("v", value)) for *move, value in self._moves(coming)]
             with builder.when(round_ > 0):

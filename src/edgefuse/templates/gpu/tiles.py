@@ -20,7 +20,7 @@ MOST_CANDIDATES = 24
 
 @dataclass(frozen=True)
 class Problem:
-    """`groups` products of `rows` by `columns`, summed over `chunks`, at the current sizes."""
+    """`groups` products of `rows` by `columns`, summed over `chunks`, at one choice of sizes."""
 
     arithmetic: Arithmetic
     groups: int

@@ -49,7 +49,7 @@ class Windows:
         self.shape = layer.y.shape[: 2 + layer.rank]
         self._packed: ir.Buffer | None = None
         if not layer.is_pool and layer.w.is_constant:
-            data = fold(layer.w).reshape(E.hint(self.shape[-1]), -1)
+            data = fold(layer.w).reshape(-1, layer.taps)
             self._packed = context.constant("weights", np.ascontiguousarray(data.T), layer.w)
 
     def compute(self, point: P.Index, run: int = 1) -> list[Expr]:

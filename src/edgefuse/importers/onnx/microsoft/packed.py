@@ -76,7 +76,8 @@ def matmul_n_bits(
         y = ops.reduce("add", apply(lambda n, *w: n * weight(*w), spaced, *parts), [1, 2, 3])
     else:
         # Reading an element of the input keeps the weights from being folded into a constant.
-        corner = ops.strided_slice(x, [slice(1), slice(1)])
+        # The padding gives an input of no rows one too.
+        corner = ops.strided_slice(ops.pad(x, [(0, 1), (0, 0)]), [slice(1), slice(1)])
         y = ops.matmul(x, ops.reshape(apply(lambda _, *w: weight(*w), corner, *parts), (-1, N)))
     return ops.cast(with_bias(ops.reshape(y, shape), bias), a.dtype)
 
