@@ -345,3 +345,10 @@ def test_a_tflite_batch(models):
         x = noise(batch, 32, 32, 3, dtype=np.int8)
         (expected,) = oracle.run({schedule.feeds[0]: x}).values()
         assert_matches(interpret(schedule, [x])[0], expected)
+
+
+def test_a_batch_that_must_be_a_number_is_one():
+    g = Graph()
+    x = g.input(normal(1, 2, 1), ["batch", "length", 1])
+    schedule = assert_general(g.file(g.DFT(x, None, 0)), [{x: normal(1, n, 1)} for n in (1, 5)])
+    assert [key for _, key in schedule.entry.symbols] == ["feed0.1"]
