@@ -17,6 +17,7 @@ from edgefuse.fusion import Group, Storage
 from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
+from edgefuse.kernel.arguments import with_size_arguments
 from edgefuse.kernel.legalize import legalize
 from edgefuse.memory.planner import plan_arena
 from edgefuse.options import Options
@@ -198,11 +199,11 @@ class _Assembler:
             Launch(
                 self._code(kernel),
                 tuple(self._tensor(context.backing[buffer]) for buffer in kernel.parameters),
-                kernel.symbols,
+                sizes,
                 (E.select(has_work, kernel.grid[0], 0), *kernel.grid[1:]),
                 len(self.groups),
             )
-            for kernel in context.kernels
+            for kernel, sizes in map(with_size_arguments, context.kernels)
         ]
         nodes = [node for part in group.chain() for node in part.nodes]
         wholes = [

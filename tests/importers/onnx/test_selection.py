@@ -96,6 +96,16 @@ def test_suppression_ranks_infinities_and_ties_both_zeros(quick_backend):
     g.check(quick_backend, g.NonMaxSuppression(boxes, scores, [9], [0.5]))
 
 
+def test_filters_that_differ_only_in_their_counts_share_kernels(quick_backend):
+    g = Graph()
+    rows = g.input(normal(30, 2))
+    keeps = [g.input(mask) for mask in (masks(30) * 4)]
+    y = g.Concat(*(g.Neg(g.Compress(rows, keep, axis=0)) for keep in keeps), axis=0)
+    model = check(g.file(y), quick_backend, g.feeds, {**g.feeds, keeps[-1]: masks(30)[1]})
+    sources = [kernel.source for kernel in model.plan.kernels if "compact" in kernel.name]
+    assert quick_backend == "reference" or len(sources) == 20 > 2 * len(set(sources))
+
+
 def test_no_selection_is_a_host_step():
     g = Graph()
     boxes, scores = map(g.input, detections(1, 2, 9))
