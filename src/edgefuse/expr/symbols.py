@@ -223,8 +223,6 @@ class Symbols:
         inside = self._point
         self.restore(outer)
         self.move(inside)
-        self._answers.clear()
-        self.findings.facts = [*outer.findings.facts, condition]
         yield
         added = [guard for guard in self.guards if guard not in outer.guards]
         is_pinned = self.pinned != outer.pinned

@@ -112,14 +112,19 @@ def _on_device(taken: Value, then: Branch, otherwise: Branch) -> Sequence[Value]
     return values[:shown]
 
 
+def _always(condition: Expr) -> bool:
+    """A false condition is not settled, because nothing here relies on its staying false."""
+    symbols = current_trace().symbols
+    return bool(E.evaluate_size(condition, symbols.values)) and symbols.settle(condition) is E.TRUE
+
+
 def _have_one_rank(a: Sequence[Value], b: Sequence[Value]) -> bool:
     return [(x.dtype, x.ndim) for x in a] == [(y.dtype, y.ndim) for y in b]
 
 
 def _have_one_shape(a: Sequence[Value], b: Sequence[Value]) -> bool:
-    settle = current_trace().symbols.settle
     return _have_one_rank(a, b) and all(
-        settle(E.as_expr(m).eq(n)) is E.TRUE
+        _always(E.as_expr(m).eq(n))
         for x, y in zip(a, b, strict=True)
         for m, n in zip(x.shape, y.shape, strict=True)
     )
@@ -186,11 +191,10 @@ def _sized(condition: Expr, branch: Branch, hidden: Sequence[Value]) -> _SizedBr
 
 def _either(first: _SizedBranch, a: Dim, second: _SizedBranch, b: Dim) -> Dim:
     """An extent that is `a` where the first branch runs, and `b` where the second does."""
-    symbols = current_trace().symbols
     for branch, own, other in ((first, a, b), (second, b, a)):
-        if symbols.settle(branch.condition | branch.when_idle(own).eq(other)) is E.TRUE:
+        if _always(branch.condition | branch.when_idle(own).eq(other)):
             return own
-    return symbols.size(E.select(first.condition, a, b))
+    return current_trace().symbols.size(E.select(first.condition, a, b))
 
 
 def _with_shape(x: Value, shape: E.Shape) -> Value:

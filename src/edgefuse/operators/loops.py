@@ -118,7 +118,7 @@ def device_loop(
 
 def _require_whole_slices() -> None:
     """A guard. A run that fails it gets another program, in which the loop is unrolled."""
-    if read_extent(cast(hidden_state()[0] < _CLIPPED, I32), 1) != 1:
+    if not E.agree(read_extent(cast(hidden_state()[0] >= _CLIPPED, I32), 1), 0):
         raise NotInLoopError
 
 

@@ -131,7 +131,9 @@ def sweep(
     work = E.hint(rows * line) * cost / lanes
     blocks = 1
     if context.options.threads > 1 and E.hint(rows) < 4 * context.options.threads:
-        blocks = count_tasks(context, work, E.ceil_div(line, max(lanes, int(_BLOCK / cost))))
+        blocks = count_tasks(
+            context, work, E.ceil_div(line, max(lanes, int(_BLOCK / max(cost, 1))))
+        )
     tasks = count_tasks(context, work, rows * blocks)
     with task_loop(builder, "row", tasks, rows * blocks) as unit:
         index = list(spread(origin, axes[:split], unit // blocks, shape))

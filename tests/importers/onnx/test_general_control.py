@@ -65,7 +65,7 @@ def test_suppression_behind_a_test_for_no_boxes(quick_backend):
     check_general(g.file(chosen, g.Gather(kept, chosen, axis=1)), quick_backend, feeds)
 
 
-def test_a_branch_on_the_total_of_many_counts():
+def test_a_branch_on_the_total_of_many_counts(quick_backend):
     g = Graph()
     x = g.input(normal(4))
     joined = g.Concat(*(g.Compress(x, g.Greater(x, n / 8)) for n in range(12)), axis=0)
@@ -75,7 +75,7 @@ def test_a_branch_on_the_total_of_many_counts():
         else_branch=sub_graph(lambda b: [b.Neg(joined)]),
     )
     feeds = [{x: np.float32([first, -1, -1, -1])} for first in (2, -1, 0.1)]
-    check_general(g.file(y), "reference", feeds)
+    check_general(g.file(y), quick_backend, feeds)
 
 
 def test_branches_on_data_that_differ_in_extent(backend):

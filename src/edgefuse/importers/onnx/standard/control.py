@@ -146,7 +146,7 @@ def _tensor_loop(
 
 def _count(limit: Value) -> Dim | None:
     """Exporters give a loop that has no limit the largest int64."""
-    count = ops.read_extent(ops.clip(limit, 0, E.LARGEST_SYMBOL), E.LARGEST_SYMBOL)
+    (count,) = ops.sizes_of(limit if ops.is_known(limit) else ops.clip(limit, 0, E.LARGEST_SYMBOL))
     return None if isinstance(count, int) and count >= E.LARGEST_SYMBOL else count
 
 
