@@ -69,6 +69,9 @@ def main():
     parser.add_argument("--frames", type=int, default=5)
     args = parser.parse_args()
     labels = args.labels and args.labels.read_text(encoding="utf-8-sig").splitlines()
+    classes = ef.load(args.model, "reference").outputs[0].shape[-1]
+    if labels and len(labels) != classes:
+        parser.error(f"{args.labels} has {len(labels)} lines, and the model {classes} classes")
 
     device = ef.device(args.backend)
     model = ef.load(sketch(args.model), device)

@@ -31,6 +31,8 @@ def main():
     scale, zero_point, _ = result.quantization
     scores = scale * (stored.astype(np.float32) - zero_point)
     labels = args.labels.read_text("utf-8-sig").splitlines()
+    if len(labels) != len(scores):
+        parser.error(f"{args.labels} has {len(labels)} lines, and the model {len(scores)} classes")
     for index in np.argsort(-scores, kind="stable")[:5]:
         print(f"{scores[index]:6.1%}  {labels[index]}")
 

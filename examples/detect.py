@@ -41,12 +41,15 @@ def main():
     parser.add_argument("photo")
     parser.add_argument("labels", type=Path)
     parser.add_argument("output", help="the picture to write")
+    parser.add_argument("--classes", type=int, default=90, help="the model's; COCO numbers 90")
     parser.add_argument("--threshold", type=float, default=0.5)
     parser.add_argument("--backend", default="auto")
     args = parser.parse_args()
 
     model = ef.load(args.model, args.backend)
     labels = args.labels.read_text("utf-8-sig").splitlines()
+    if len(labels) != args.classes:  # One line more or less would give objects the wrong names.
+        parser.error(f"{args.labels} has {len(labels)} lines, and the model {args.classes} classes")
     photo = ImageOps.exif_transpose(Image.open(args.photo)).convert("RGB")
     for index, score, box in list(detect(model, photo)):
         if score >= args.threshold:

@@ -59,30 +59,6 @@ def test_run_uses_the_labels_inside_the_model(edgefuse, models):
     assert out.startswith("espresso")
 
 
-def test_run_lists_detections(edgefuse, models):
-    detector, photo = models / "ssd_mobilenet_v1_uint8.tflite", models / "chelsea_cat.png"
-    report = edgefuse.json("run", detector, photo, "--labels", models / "coco_labels.txt")
-    assert report["results"][0]["detections"][0]["label"] == "cat"
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("windows.txt", "\ufeffant\r\nbee\r\ncafé cat\r\n"),
-        ("numbered.txt", "2  café cat\n0  ant\n1  bee"),
-        ("from_one.txt", "1: ant\n2: bee\n3: café cat\n"),
-        ("background.txt", "background\nant\nbee\ncafé cat\n\n"),
-        ("config.json", '{"id2label": {"1": "bee", "0": "ant", "2": "café cat"}}'),
-    ],
-)
-def test_label_files(edgefuse, echo, name, text):
-    echo(x="float[1,3]")
-    Path(name).write_bytes(text.encode())
-    report = edgefuse.json("run", "echo.onnx", "x=[[0.25, 0, 0.5]]", "--labels", name)
-    top = report["results"][0]["outputs"][0]["top"]
-    assert [(c["label"], c["score"]) for c in top] == [("café cat", 0.5), ("ant", 0.25), ("bee", 0)]
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -41,6 +41,20 @@ def test_detect(example, models):
     assert Image.open("boxes.png").getpixel((left, (top + bottom) // 2)) == (0xE6, 0x19, 0x4B)
 
 
+@pytest.mark.parametrize(
+    ("script", "model", "labels", "more"),
+    [
+        ("classify.py", "mobilenet_v1_025_128_uint8.tflite", "imagenet_labels.txt", []),
+        ("detect.py", "ssd_mobilenet_v1_uint8.tflite", "coco_labels.txt", ["boxes.png"]),
+    ],
+)
+def test_a_label_too_many_is_refused(example, models, capsys, script, model, labels, more):
+    Path("shifted.txt").write_text("???\n" + (models / labels).read_text())
+    with pytest.raises(SystemExit):
+        example(script, models / model, models / "chelsea_cat.png", "shifted.txt", *more)
+    assert "lines, and the model" in capsys.readouterr().err
+
+
 def test_custom_workload(example):
     before = np.full((40, 50, 3), 100, np.uint8)
     after = before.copy()

@@ -11,7 +11,7 @@ import onnx.parser
 import pytest
 
 import edgefuse as ef
-from edgefuse.importers.labels import parse_labels
+from edgefuse.importers.labels import decode, parse_labels
 
 
 def zipped(member):
@@ -91,8 +91,11 @@ def test_a_cut_download_says_so(models, name):
         (b"1. cat\n2. dog", ["", "cat", "dog"]),
         (b"0\n1\n2\n", ["0", "1", "2"]),
         (b"20 km/h\n30 km/h\n", ["20 km/h", "30 km/h"]),
+        (b"1 euro\n2 euro\n1 cent\n", ["1 euro", "2 euro", "1 cent"]),
+        (b'[PAD]\n#\n##ing\n"\n,\n', ["[PAD]", "#", "##ing", '"', ","]),
+        (b"#cats\n#dogs\n", ["#cats", "#dogs"]),
         (b"", []),
     ],
 )
 def test_label_files(data, labels):
-    assert parse_labels(data) == labels
+    assert parse_labels(decode(data)) == labels

@@ -8,26 +8,31 @@ from typing import Any
 import numpy as np
 
 from edgefuse.cli import terminal
-from edgefuse.cli.data.labels import for_classes
+from edgefuse.cli.data.labels import count_of, for_classes
 from edgefuse.cli.data.numbers import decode
-from edgefuse.cli.data.shapes import spell
+from edgefuse.cli.data.shapes import describe, spell
 from edgefuse.dtypes import Array, dtype_of
-from edgefuse.importers import ModelFile
+from edgefuse.errors import InputError
+from edgefuse.importers.model_file import Detector, ModelFile
 
 _VALUES_KEPT = 16
 _VALUES_SHOWN = 6
 _CLASSES_SHOWN = 5
 
 
+class MismatchError(InputError):
+    """The labels are for another model. The message reads on from the name of their file."""
+
+
 def summarize(
     file: ModelFile, outputs: Mapping[str, Array], labels: list[str], top: int | None
 ) -> dict[str, Any]:
+    """It raises `MismatchError` if there are labels, and they fit none of the outputs."""
     real = {spec.name: decode(outputs[spec.name], spec) for spec in file.outputs}
     summary: dict[str, Any] = {"outputs": [_statistics(*pair) for pair in outputs.items()]}
-    if "TFLite_Detection_PostProcess" in file.operators:
-        found = _detections(list(real.values()), labels)
-        if found is not None:
-            return {**summary, "detections": found[: top or _CLASSES_SHOWN]}
+    if file.detector and sorted(y.ndim for y in real.values()) == [1, 2, 2, 3]:
+        found = _detections(list(real.values()), labels and _object_names(labels, file.detector))
+        return {**summary, "detections": found[: top or _CLASSES_SHOWN]}
     for entry in summary["outputs"]:
         scores = real[entry["name"]]
         if scores.size < 2 or scores.size not in scores.shape:
@@ -39,7 +44,22 @@ def summarize(
                 {"index": n, "label": names[n], "score": float(scores[n])}
                 for n in np.argsort(-scores, kind="stable")[: top or _CLASSES_SHOWN].tolist()
             ]
+    if labels and not any("top" in entry for entry in summary["outputs"]):
+        raise MismatchError(
+            f"has {count_of(labels)}, and no output is one score for each: "
+            f"{', '.join(map(describe, file.outputs))}"
+        )
     return summary
+
+
+def _object_names(labels: list[str], detector: Detector) -> list[str]:
+    names = for_classes(labels, detector.classes, without_background=detector.drops_background)
+    if names is None:
+        raise MismatchError(
+            f"has {count_of(labels)}, and the model has {detector.classes:,} classes. If some are "
+            "unused, give each a line too, or start every line with its class"
+        )
+    return names
 
 
 def _statistics(name: str, array: Array) -> dict[str, Any]:
@@ -53,10 +73,8 @@ def _statistics(name: str, array: Array) -> dict[str, Any]:
     return {**entry, **extremes, "mean": mean, "first": values[:_VALUES_KEPT].tolist()}
 
 
-def _detections(outputs: list[Array], labels: list[str]) -> list[dict[str, Any]] | None:
+def _detections(outputs: list[Array], labels: list[str]) -> list[dict[str, Any]]:
     """Converters order the operator's four results in different ways, so go by what they hold."""
-    if sorted(y.ndim for y in outputs) != [1, 2, 2, 3]:
-        return None
     count, classes, scores, boxes = (y[0] for y in sorted(outputs, key=lambda y: y.ndim))
     count = int(count)
     if (classes[:count] % 1).any():

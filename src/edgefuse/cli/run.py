@@ -9,7 +9,6 @@ from typing import Any
 from edgefuse.cli import arguments, files, loading, results, terminal
 from edgefuse.cli.data.labels import read_labels
 from edgefuse.cli.data.samples import Feeder, Sample
-from edgefuse.cli.data.shapes import describe
 from edgefuse.errors import InputError
 from edgefuse.importers import ModelFile
 
@@ -30,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--labels",
         type=Path,
         metavar="FILE",
-        help="class names, one to a line, or JSON; by default, those inside the model",
+        help="class names, one to a line, CSV or JSON; by default, those inside the model",
     )
     group.add_argument(
         "--top", type=arguments.at_least(1), metavar="K", help="list the K best classes"
@@ -72,12 +71,13 @@ def execute(args: Namespace) -> dict[str, Any]:
                 update("Running", done, len(feeder.samples))
                 model.reset()
                 outputs = model.run(feeds)
-            entry.update(results.summarize(file, outputs, labels, args.top))
-            if args.labels and "detections" not in entry and not _has_classes(entry):
-                raise InputError(
-                    f"{args.labels} has {terminal.counted(len(labels), 'label')}, and no output is "
-                    f"one score for each: {', '.join(map(describe, file.outputs))}"
-                )
+            try:
+                entry.update(results.summarize(file, outputs, labels, args.top))
+            except results.MismatchError as error:
+                if args.labels:
+                    raise InputError(f"{args.labels} {error}") from error
+                terminal.note(f"The model's own list of labels is left out: it {error}.")
+                entry.update(results.summarize(file, outputs, [], args.top))
             if destinations:
                 files.save_arrays(destinations[done], outputs)
                 entry["saved"] = str(destinations[done])
@@ -91,10 +91,6 @@ def execute(args: Namespace) -> dict[str, Any]:
         "results": entries,
         "status": 2 if any("error" in entry for entry in entries) else 0,
     }
-
-
-def _has_classes(entry: dict[str, Any]) -> bool:
-    return any("top" in output for output in entry["outputs"])
 
 
 def _destinations(path: Path | None, file: ModelFile, samples: list[Sample]) -> list[Path]:

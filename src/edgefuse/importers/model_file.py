@@ -38,6 +38,15 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
+class Detector:
+    """The last step of a model that gives boxes, each with the number of its class."""
+
+    classes: int
+    drops_background: bool
+    """Whether it has a further score for the background, so that class 0 is a real object."""
+
+
+@dataclass(frozen=True)
 class Request:
     """The arguments of `ef.load` that concern importers."""
 
@@ -66,6 +75,7 @@ class ModelFile(ABC):
     """How many nodes of each operator the file has."""
     metadata: Mapping[str, Any] = {}
     """Plain JSON data. `labels` is a list of names, and `mean` and `std` are lists of numbers."""
+    detector: Detector | None = None
     external_files: tuple[Path, ...] = ()
     """Other files that hold part of the model."""
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from edgefuse.errors import ModelError
 from edgefuse.importers.flatbuffer import Layout, Table, read_root
-from edgefuse.importers.labels import parse_labels
+from edgefuse.importers.labels import LabelError, decode, parse_labels
 from edgefuse.importers.tflite.parsing import Contents
 
 _FILE = Layout("AssociatedFile", "name:str _ type:i8")
@@ -61,7 +61,10 @@ def read_metadata(contents: Contents, name: str) -> dict[str, Any]:
             for file in tensor.associated_files
             if file.type in _LABEL_FILE_TYPES
         )
-        found["labels"] = parse_labels(_packed_file(contents, next(files, ""), name))
+        try:
+            found["labels"] = parse_labels(decode(_packed_file(contents, next(files, ""), name)))
+        except LabelError as error:
+            raise ModelError(f"the list of labels in {name} {error}") from error
     return {key: value for key, value in found.items() if value}
 
 

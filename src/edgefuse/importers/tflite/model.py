@@ -9,13 +9,13 @@ from typing import Any
 
 from edgefuse.errors import InputError, ModelError
 from edgefuse.graph import Value
-from edgefuse.importers.model_file import ModelFile, Request, TensorSpec, refuse_missing
+from edgefuse.importers.model_file import Detector, ModelFile, Request, TensorSpec, refuse_missing
 from edgefuse.importers.tflite.metadata import read_metadata
 from edgefuse.importers.tflite.parsing import Contents, Operation, Signature, Subgraph
 from edgefuse.importers.tflite.registry import known_operators
 from edgefuse.importers.tflite.schema import BUILTIN_NAMES
 from edgefuse.importers.tflite.tensors import COMPLEX_PARTS, OPAQUE_TYPES, Tensor
-from edgefuse.importers.tflite.tracer import Tracer
+from edgefuse.importers.tflite.tracer import Node, Tracer
 
 
 class TFLiteFile(ModelFile):
@@ -45,6 +45,15 @@ class TFLiteFile(ModelFile):
     @cached_property
     def metadata(self) -> Mapping[str, Any]:  # type: ignore[override]
         return read_metadata(self.contents, self._request.name)
+
+    @cached_property
+    def detector(self) -> Detector | None:  # type: ignore[override]
+        for operation in self._operations:
+            if operation.operator == "TFLite_Detection_PostProcess":
+                node = Node(Tracer(self.contents, {}), self._graph, operation)
+                classes = node.integer("num_classes")
+                return Detector(classes, node.input(1).shape[-1:] != (classes,))
+        return None
 
     def trace(self, feeds: Mapping[str, Value]) -> Sequence[Value]:
         scope = {tensor: feeds[name] for name, tensor in self._inputs.items()}
