@@ -102,6 +102,8 @@ class GroupRecord:
     flops: Expr
     traffic: Expr
     """Bytes that the group must read and write."""
+    arithmetic: str
+    """Whose peak bounds it: `float`, `integer`, or a tensor core's instruction, as `mma.f16`."""
     reads: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()
     """Tensors, as are `reads`."""

@@ -163,7 +163,9 @@ def test_the_plan_and_the_profile_describe_each_kernel(kernel_backend):
     ]
     assert [plan.tensors[n].name for n in plan.kernels[-1].writes] == ["y"]
     assert sum(entry.flops for entry in timed) == 2 * 2 * X.size * WIDTH
-    assert all(entry.seconds > 0 and entry.traffic and not entry.is_integer for entry in timed)
+    assert all(
+        entry.seconds > 0 and entry.traffic and entry.arithmetic == "float" for entry in timed
+    )
     assert model_file(model).layers() == ["product", "hidden", "y"]
 
 

@@ -8,11 +8,9 @@ from edgefuse import expr as E
 from edgefuse.api.device import Device
 from edgefuse.api.model import Feeds, Model
 from edgefuse.compiler.plan import PlannedKernel, stage_kernels
-from edgefuse.compiler.sizes import Sizes
 from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError
 from edgefuse.importers import ModelFile
-from edgefuse.program import Program, leaves
 from edgefuse.runtime import discovery
 from edgefuse.session.run import Timings
 
@@ -24,8 +22,8 @@ class KernelProfile:
     flops: int
     traffic: int
     """Bytes that it must read and write."""
-    is_integer: bool
-    """Whether its largest operand is, so that the peak to hold it against is the integer one."""
+    arithmetic: str
+    """As in `GroupRecord`."""
 
 
 def profile(model: Model, feeds: Feeds) -> list[KernelProfile]:
@@ -39,23 +37,14 @@ def profile(model: Model, feeds: Feeds) -> list[KernelProfile]:
     model._latest, sizes, result = (loaded, last), loaded.sizes.symbols(last), []
     for position, stage in enumerate(loaded.schedule.stages):
         executable = loaded.stages[position].executable if position in loaded.stages else None
-        integers = _integer_groups(executable.program, sizes) if executable else set()
         for n, kernel in enumerate(stage_kernels(stage, loaded.module.targets)):
             group = executable.program.groups[n] if executable else None
             counts = (group.flops, group.traffic) if group else (0, 0)
             flops, traffic = (E.evaluate_size(count, sizes) for count in counts)
             seconds = timings.get((position, n), 0.0)
-            result.append(KernelProfile(kernel, seconds, flops, traffic, n in integers))
+            arithmetic = group.arithmetic if group else "float"
+            result.append(KernelProfile(kernel, seconds, flops, traffic, arithmetic))
     return result
-
-
-def _integer_groups(program: Program, sizes: Sizes) -> set[int]:
-    largest: dict[int, tuple[int, bool]] = {}
-    for launch in leaves(program.steps):
-        for tensor in map(program.tensors.__getitem__, launch.tensors):
-            entry = (E.evaluate_size(tensor.nbytes, sizes), not tensor.dtype.is_float)
-            largest[launch.group] = max(largest.get(launch.group, entry), entry)
-    return {group for group, (_, is_integer) in largest.items() if is_integer}
 
 
 def model_file(model: Model) -> ModelFile:

@@ -120,8 +120,14 @@ def _profile(model: ef.Model, feeds: dict[str, Array], runs: int, threads: int) 
     if not drivers:
         raise ef.InputError("the reference backend has no kernels to profile")
     profiles = [profile(model, feeds) for _ in range(runs)]
-    used = {entry.kernel.backend for entry in profiles[0]}
-    peaks = {d.backend: measure_peak(d, threads) for d in reversed(drivers) if d.backend in used}
+    used: dict[str, set[str]] = {}
+    for entry in profiles[0]:
+        used.setdefault(entry.kernel.backend, set()).add(entry.arithmetic)
+    peaks = {
+        driver.backend: measure_peak(driver, threads, used[driver.backend])
+        for driver in reversed(drivers)
+        if driver.backend in used
+    }
     kernels = [
         _kernel(entries[0], float(np.median([entry.seconds for entry in entries])), peaks)
         for entries in zip(*profiles, strict=True)
@@ -132,11 +138,13 @@ def _profile(model: ef.Model, feeds: dict[str, Array], runs: int, threads: int) 
 def _kernel(
     entry: KernelProfile, seconds: float, peaks: dict[str, dict[str, float]]
 ) -> dict[str, Any]:
+    from edgefuse.cli.peak import PEAKS
+
     kernel, peak = entry.kernel, peaks.get(entry.kernel.backend)
     rates = dict.fromkeys(("gflops", "gbytes_per_second", "compute_share", "memory_share"))
     if peak and seconds:
         gflops, gbytes = 1e-9 * entry.flops / seconds, 1e-9 * entry.traffic / seconds
-        compute = gflops / peak["integer_gops" if entry.is_integer else "float_gflops"]
+        compute = gflops / peak[PEAKS[entry.arithmetic].key]
         shares = gflops, gbytes, compute, gbytes / peak["gbytes_per_second"]
         rates = dict(zip(rates, shares, strict=True))
     return {
@@ -146,7 +154,8 @@ def _kernel(
         "ms": 1e3 * seconds,
         "flops": entry.flops,
         "bytes": entry.traffic,
-        "integer": entry.is_integer,
+        "arithmetic": entry.arithmetic,
+        "integer": entry.arithmetic in ("integer", "mma.s8"),
         **rates,
     }
 
@@ -169,6 +178,8 @@ def show(report: dict[str, Any], args: Namespace) -> None:
 
 
 def _show_profile(report: dict[str, Any]) -> None:
+    from edgefuse.cli.peak import PEAKS
+
     total = sum(kernel["ms"] for kernel in report["kernels"])
 
     def row(n: int, kernel: dict[str, Any]) -> list[object]:
@@ -190,10 +201,8 @@ def _show_profile(report: dict[str, Any]) -> None:
     terminal.table((row(*pair) for pair in enumerate(report["kernels"])), header, right=range(7))
     terminal.line()
     for backend, peak in report["peaks"].items():
-        terminal.line(
-            f"Measured peak of {backend}: {peak['float_gflops']:,.0f} GFLOP/s in fp32, "
-            f"{peak['integer_gops']:,.0f} GOP/s in int8, {peak['gbytes_per_second']:,.0f} GB/s "
-            "from memory."
-        )
+        rates = [f"{peak[key]:,.0f} {unit}" for key, unit in PEAKS.values() if key in peak]
+        memory = f"{peak['gbytes_per_second']:,.0f} GB/s from memory"
+        terminal.line(f"Measured peak of {backend}: {', '.join(rates)}, {memory}.")
     terminal.line(f"The kernels take {_ms(total)}. Open {report['trace']} in ui.perfetto.dev.")
     terminal.line()

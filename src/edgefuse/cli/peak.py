@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Collection
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -15,15 +15,36 @@ from edgefuse.kernel.legalize import legalize
 from edgefuse.printers import print_kernel
 from edgefuse.runtime.driver import Call, Driver
 from edgefuse.runtime.memory import Address
+from edgefuse.target import gpus
+from edgefuse.target.capabilities import MatrixShape
+from edgefuse.templates.gpu.instructions import multiply_matrices
 
 _ROUNDS = 1 << 14
 _TRIALS = 7
 _COPY_BYTES = 128 << 20
 """More than the caches hold."""
+_WARP = 32
+_MATRICES = {"mma.f16": gpus.MMA_FLOAT16, "mma.tf32": gpus.MMA_TF32, "mma.s8": gpus.MMA_INT8}
 
 
-def measure_peak(driver: Driver, threads: int) -> dict[str, float]:
-    """Operations a second on the vector units, in float32 and in int8, and bytes a second."""
+class Peak(NamedTuple):
+    key: str
+    unit: str
+
+
+PEAKS = {
+    "float": Peak("float_gflops", "GFLOP/s in fp32"),
+    "integer": Peak("integer_gops", "GOP/s in int8"),
+    "mma.f16": Peak("tensor_fp16_gflops", "GFLOP/s on tensor cores in fp16"),
+    "mma.tf32": Peak("tensor_tf32_gflops", "GFLOP/s on tensor cores in TF32"),
+    "mma.s8": Peak("tensor_int8_gops", "GOP/s on tensor cores in int8"),
+}
+"""For each arithmetic that a kernel can have: its peak's key in a report, and its unit."""
+
+
+def measure_peak(driver: Driver, threads: int, used: Collection[str]) -> dict[str, float]:
+    """Billions a second: of operations on the vector units, of operations in each tensor-core
+    arithmetic that is `used`, and of bytes."""
     meter = _Meter(driver, threads)
     multiply_add = E.fma if driver.target.has_fma else lambda a, b, c: a * b + c
     target = driver.target
@@ -35,6 +56,11 @@ def measure_peak(driver: Driver, threads: int) -> dict[str, float]:
     return {
         "float_gflops": 2e-9 * meter.steps(F32, lambda x, y: multiply_add(x, y, y)),
         "integer_gops": 2e-9 * dots * (2 if kind == "s16s16" else 4),
+        **{
+            PEAKS[name].key: 2e-9 * meter.matrix_steps(name, shape)
+            for name, shape in _MATRICES.items()
+            if name in used
+        },
         "gbytes_per_second": 1e-9 * meter.bandwidth(),
     }
 
@@ -67,6 +93,24 @@ class _Meter:
         count = width * self._chains
         seconds = self._seconds(builder, (source, result), self._groups, 4 * count)
         return count * self._rounds / seconds
+
+    def matrix_steps(self, instruction: str, shape: MatrixShape) -> float:
+        """Multiply-adds a second of a tensor core's instruction."""
+        builder, dtype = Builder(), I32 if shape.element == "int8" else F32
+        source, result = ir.Buffer("source", I32), ir.Buffer("result", dtype, writable=True)
+        width = self._groups * self._items * self._lanes
+        places = [chain * width + self._place(self._groups, 1) for chain in range(self._chains)]
+        # Each chain has operands of its own, or the compiler could merge them.
+        operands = [builder.let("a", ir.load(source, place)) for place in places]
+        totals = [builder.register("total", E.const(0, dtype), self._lanes) for _ in places]
+        with builder.loop("round", self._rounds):
+            for total, a in zip(totals, operands, strict=True):
+                multiply_matrices(builder, instruction, total, a, ir.shuffle(a, [0, 1]))
+        for total, place in zip(totals, places, strict=True):
+            builder.store(result, place, total)
+        seconds = self._seconds(builder, (source, result), self._groups, 4 * width * self._chains)
+        products = self._groups * self._items // _WARP * self._chains * self._rounds
+        return products * shape.rows * shape.columns * shape.depth / seconds
 
     def bandwidth(self) -> float:
         """Bytes read and written in a second, by a copy."""

@@ -12,9 +12,10 @@ from edgefuse import expr as E
 from edgefuse import fusion, progress, templates
 from edgefuse.compiler.garbage import collect_recent_cycles, paused_collector
 from edgefuse.compiler.observer import Observer
+from edgefuse.compiler.work import count_work
 from edgefuse.dtypes import Array, dtype_of
 from edgefuse.fusion import Group, Storage
-from edgefuse.graph import Node, Value
+from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.kernel.arguments import with_size_arguments
@@ -42,14 +43,6 @@ _UNNAMED = "unnamed_kernel"
 def assemble(storage: Storage, target: Target, options: Options, observer: Observer) -> Program:
     with paused_collector():
         return _Assembler(storage, target, options, observer).program()
-
-
-def _flops(node: Node) -> E.Dim:
-    if isinstance(node.op, P.Contract):
-        return 2 * node.output.size * E.volume(node.inputs[1].shape[2:])
-    if isinstance(node.op, P.Pool):
-        return node.output.size * E.volume(node.op.window.size)
-    return node.inputs[0].size if isinstance(node.op, P.Reduce | P.Scan) else 0
 
 
 def _name(value: Value | None) -> str:
@@ -213,15 +206,12 @@ class _Assembler:
         ]
         nodes += [node for node in wholes if node and isinstance(node.op, P.Concat)]
         origins = tuple(dict.fromkeys(name for node in nodes for name in node.origin))
-        traffic = sum(
-            x.size * self.storage.dtype(x).itemsize for x in (*group.reads, *group.stored)
-        )
         used = {t for launch in launches for t in launch.tensors}
-        traffic += sum(self.constants[t].nbytes for t in used if t in self.constants)
         name = "+".join(dict.fromkeys(kernel.name for kernel in context.kernels))
         buffers = [buffer for kernel in context.kernels for buffer in kernel.parameters]
         writes = {self.ids[context.backing[buffer]] for buffer in buffers if buffer.writable}
-        work = E.as_expr(sum(map(_flops, nodes))), E.as_expr(traffic)
+        packed = {x for x in map(context.backing.get, buffers) if isinstance(x, Packed)}
+        work = count_work(group, self.storage, packed, context.kernels)
         self.groups.append(
             GroupRecord(name, origins, *work, tuple(sorted(used - writes)), tuple(sorted(writes)))
         )

@@ -11,7 +11,7 @@ def interpreted(graph: Graph, symbols: tuple[E.Expr, ...]) -> Program:
     """One launch runs the whole graph. Each node is a group, so that the plan lists it."""
     ends = (*graph.inputs, *graph.outputs)
     groups = tuple(
-        GroupRecord(type(node.op).__name__.lower(), node.origin, E.ZERO, E.ZERO)
+        GroupRecord(type(node.op).__name__.lower(), node.origin, E.ZERO, E.ZERO, "float")
         for node in graph.nodes
         if not all(y.is_constant for y in node.outputs)
     )
