@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import edgefuse as ef
+from edgefuse.dtypes import F32
+from edgefuse.graph import Value, apply, model_node
 from edgefuse.importers.onnx.tracer import Tracer
 from tests.importers.onnx.builder import Graph
 from tests.importers.tflite.variations import Cases
@@ -39,6 +41,7 @@ ONNX_MISTAKES = [
     ("ConvTranspose", [IMAGE, IMAGE], {"strides": [1]}, "must be equally many"),
     ("Reshape", [IMAGE[0, 0, 0], [2, 0]], {}, "stands for an axis"),
     ("ScatterElements", [IMAGE[0, 0], [[0, 0]], IMAGE], {}, "do not fit"),
+    ("Add", [IMAGE, np.int32(1)], {}, "operands have different types"),
     ("Crop", [IMAGE], {"border": [0, 0, 0, 0], "scale": [3, 1]}, "do not fit"),
     ("ImageScaler", [IMAGE], {"bias": [1.0]}, "1 biases for 4 channels"),
     ("AffineGrid", [IMAGE[0, :2], [2, 1, 3, 3]], {}, "do not fit"),
@@ -68,6 +71,11 @@ def test_a_mistake_in_a_tflite_node_is_the_files(operator, count, cause):
     g.case(operator, [g.input(IMAGE)] * count, "float32")
     with pytest.raises(ef.ModelError, match=cause):
         ef.load(g.build(), "reference")
+
+
+def test_a_bug_inside_an_expression_is_not_taken_for_a_mismatch_of_types():
+    with pytest.raises(ef.InternalError, match="TypeError"), model_node("n", "Neg"):
+        apply(len, Value((3,), F32))
 
 
 def test_a_bug_in_a_custom_operator_is_not_blamed_on_edgefuse():

@@ -30,6 +30,10 @@ BINARY = frozenset(
 )
 
 
+class OperandError(TypeError):
+    """An operation is not defined for the types of its operands."""
+
+
 def as_expr(x: Operand, dtype: DType = INDEX) -> Expr:
     """`x` itself, or a number or symbolic size as an expression of `dtype`."""
     if isinstance(x, Expr):
@@ -39,7 +43,7 @@ def as_expr(x: Operand, dtype: DType = INDEX) -> Expr:
     if hasattr(x, "expr"):
         return cast(x.expr, dtype)
     if dtype.is_integer and isinstance(x, float) and not x.is_integer():
-        raise TypeError(f"{x} is not a value of {dtype}")
+        raise OperandError(f"{x} is not a value of {dtype}")
     return const(x, dtype)
 
 
@@ -49,7 +53,7 @@ def _pair(a: Operand, b: Operand) -> tuple[Expr, Expr]:
     if not isinstance(b, Expr):
         b = as_expr(b, a.dtype)
     if a.dtype is not b.dtype:
-        raise TypeError(f"operands have different types, {a.dtype} and {b.dtype}")
+        raise OperandError(f"operands have different types, {a.dtype} and {b.dtype}")
     return a, b
 
 
@@ -92,9 +96,9 @@ def binary(op: str, x: Operand, y: Operand) -> Expr:
             return index.extreme(op, a, b)
         return cast(binary(op, cast(a, I64), cast(b, I64)), INDEX)
     if op not in BINARY or (dtype.is_float and op in ("and", "or", "xor", "shl", "shr")):
-        raise TypeError(f"{op} is not defined for {dtype}")
+        raise OperandError(f"{op} is not defined for {dtype}")
     if op in TRANSCENDENTAL and not dtype.is_float:
-        raise TypeError(f"{op} needs floats, not {dtype}")
+        raise OperandError(f"{op} needs floats, not {dtype}")
     if a.op == "const" and op in ("add", "mul", "min", "max", "and", "or", "xor"):
         a, b = b, a
     if dtype is BOOL:
@@ -128,7 +132,7 @@ def _has_exact_reciprocal(x: float) -> bool:
 
 def _logical(op: str, a: Expr, b: Expr) -> Expr:
     if op not in ("and", "or", "xor"):
-        raise TypeError(f"{op} is not defined for bool")
+        raise OperandError(f"{op} is not defined for bool")
     if b.op == "const":
         if op == "xor":
             return ~a if b is TRUE else a
@@ -144,9 +148,9 @@ def unary(op: str, x: Expr) -> Expr:
     if op in ("floor", "ceil", "trunc", "rint", "round") and not x.dtype.is_float:
         return x
     if op not in UNARY or (x.dtype is BOOL and op != "not"):
-        raise TypeError(f"{op} is not defined for {x.dtype}")
+        raise OperandError(f"{op} is not defined for {x.dtype}")
     if op not in ("neg", "abs") and x.dtype.is_float == (op in ("not", "clz")):
-        raise TypeError(f"{op} is not defined for {x.dtype}")
+        raise OperandError(f"{op} is not defined for {x.dtype}")
     if op == "not" and x.op == "not":
         return x.args[0]
     if op == "abs" and x.dtype.is_integer and x.lo >= 0:
@@ -175,7 +179,7 @@ def compare(op: str, x: Operand, y: Operand) -> Expr:
 def select(condition: Expr, x: Operand, y: Operand) -> Expr:
     """`x` where the condition holds, else `y`. Both are evaluated."""
     if condition.dtype is not BOOL:
-        raise TypeError(f"a condition must be bool, not {condition.dtype}")
+        raise OperandError(f"a condition must be bool, not {condition.dtype}")
     a, b = _pair(x, y)
     if condition.op == "const" or a is b:
         return b if condition is FALSE else a
@@ -238,7 +242,7 @@ def rescale(x: Expr, multiplier: Operand, shift: Operand, *, double: bool) -> Ex
     """
     args = (x, cast(as_expr(multiplier, I32), I32), cast(as_expr(shift, I32), I32))
     if x.dtype is not I32:
-        raise TypeError(f"rescale needs int32, not {x.dtype}")
+        raise OperandError(f"rescale needs int32, not {x.dtype}")
     return _node("rescale", I32, *args, attr=double)
 
 

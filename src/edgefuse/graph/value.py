@@ -300,7 +300,7 @@ def apply(function: Callable[..., Expr], *operands: Like, widen: bool = True) ->
         args.append(arg.cast(x.dtype.wide) if widen else arg)
     try:
         result = function(*[E.as_expr(x, number_type.wide if widen else number_type) for x in args])
-    except TypeError as error:
+    except E.OperandError as error:
         raise ModelError(str(error)) from error
     if result.dtype is INDEX:
         result = result.cast(I64)
