@@ -7,6 +7,7 @@ import edgefuse as ef
 from edgefuse.dtypes import F32
 from edgefuse.graph import Value, apply, model_node
 from edgefuse.importers.onnx.tracer import Tracer
+from edgefuse.importers.tflite.registry import known_operators
 from tests.importers.onnx.builder import Graph
 from tests.importers.tflite.variations import Cases
 
@@ -71,6 +72,11 @@ def test_a_mistake_in_a_tflite_node_is_the_files(operator, count, cause):
     g.case(operator, [g.input(IMAGE)] * count, "float32")
     with pytest.raises(ef.ModelError, match=cause):
         ef.load(g.build(), "reference")
+
+
+def test_a_loop_cannot_leave_an_input_out():
+    with pytest.raises(ef.ModelError, match=r"input 1 \(first\) is missing"):
+        known_operators()["WHILE"].check_inputs([Value((), F32), None])
 
 
 def test_a_bug_inside_an_expression_is_not_taken_for_a_mismatch_of_types():
