@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -71,6 +72,21 @@ def _machine(target: Target) -> Any:
     )
 
 
+_spare_machines: defaultdict[Target, list[Any]] = defaultdict(list)
+
+
+@contextmanager
+def _borrowed_machine(target: Target) -> Iterator[Any]:
+    """One that no other thread is using. A new one costs as much as a small kernel."""
+    spare = _spare_machines[target]
+    try:
+        machine = spare.pop()
+    except IndexError:
+        machine = _machine(target)
+    yield machine
+    spare.append(machine)
+
+
 @contextmanager
 def _without_llvmlite_lock() -> Iterator[None]:
     busy = threading.Lock()
@@ -86,26 +102,27 @@ def _without_llvmlite_lock() -> Iterator[None]:
 
 def prepare(source: str, target: Target, *, assembly: bool = False) -> Callable[[], bytes]:
     """Parses the source. The result generates its code, on any thread, and is called once."""
-    machine, context = _machine(target), llvm.create_context()
+    context = llvm.create_context()
     try:
         module = llvm.parse_assembly(source + _WRITABLE_PAGE, context)
-        module.triple, module.data_layout = target.triple, str(machine.target_data)
         module.verify()
     except RuntimeError as error:
         raise DeviceError(f"LLVM could not compile the kernels: {error}") from error
     with (
+        _borrowed_machine(target) as machine,
         llvm.create_pipeline_tuning_options() as tuning,
         llvm.create_pass_builder(machine, tuning) as builder,
         llvm.create_new_module_pass_manager() as passes,
     ):
+        module.triple, module.data_layout = target.triple, str(machine.target_data)
         # Kernels arrive scheduled and hoisted; only their registers are still in memory.
         passes.add_sroa_pass()
         passes.run(module, builder)
 
     def finish() -> bytes:
         message = ctypes.c_char_p()
-        with context, module, machine:
-            with _without_llvmlite_lock():
+        with context, module:
+            with _borrowed_machine(target) as machine, _without_llvmlite_lock():
                 buffer = _emit(machine, module, not assembly, ctypes.byref(message))
             if not buffer:
                 cause = (message.value or b"").decode(errors="replace")
