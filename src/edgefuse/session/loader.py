@@ -12,6 +12,7 @@ from edgefuse import progress
 from edgefuse.cache import Store
 from edgefuse.cache.code import Builds, support_code
 from edgefuse.cache.models import ModelCache, SavedModule, without_weights
+from edgefuse.compiler.garbage import paused_collector
 from edgefuse.compiler.module import Module
 from edgefuse.compiler.samples import Shapes, shapes_of
 from edgefuse.compiler.schedule import Sample
@@ -80,7 +81,7 @@ class Loader:
         return self.cache.remembered("programs", shapes, estimate)
 
     def load(self, need: Need, drivers: Sequence[Driver]) -> LoadedModule:
-        with progress.shown(), needing_memory("compile the model"):
+        with progress.shown(), needing_memory("compile the model"), paused_collector():
             loaded = self._load(need, drivers)
         if self.origin.let_go() and self.origin.nbytes > _WORTH_COLLECTING:
             return_freed_memory()
