@@ -20,9 +20,9 @@ from edgefuse.source.origin import Origin
 class FunctionFile(ModelFile):
     format = "function"
 
-    def __init__(self, function, arrays):
-        self.function = function
-        self.inputs = tuple(TensorSpec(f"x{n}", x.dtype, None) for n, x in enumerate(arrays))
+    def __init__(self, function, arrays, declared=None):
+        self.function, shapes = function, declared or [None] * len(arrays)
+        self.inputs = tuple(TensorSpec(f"x{n}", x.dtype, shapes[n]) for n, x in enumerate(arrays))
         self.outputs = ()
 
     def trace(self, feeds):
@@ -37,12 +37,14 @@ class FunctionFile(ModelFile):
         return []
 
 
-def load_function(function, arrays, backend, *, general=False, **options):
+def load_function(function, arrays, backend, *, general=False, declared=None, **options):
     """A model that takes inputs with the types of `arrays`, in any shape. Their own shapes are
-    built in, unless it is to be `general`. `backend` is a name or a driver."""
+    built in, unless it is to be `general`, or has `declared` shapes with names for the axes that
+    vary. `backend` is a name or a driver."""
     driver = drivers(backend)[0] if isinstance(backend, str) else backend
-    loader = Loader(Origin(FunctionFile(function, arrays)), Options(**{"threads": 2, **options}))
-    shapes = {} if general else {f"x{n}": x.shape for n, x in enumerate(arrays)}
+    origin = Origin(FunctionFile(function, arrays, declared))
+    loader = Loader(origin, Options(**{"threads": 2, **options}))
+    shapes = {} if general or declared else {f"x{n}": x.shape for n, x in enumerate(arrays)}
     return Model(Session(loader, DeviceList((driver,)), shapes))
 
 

@@ -10,13 +10,12 @@ import numpy as np
 from edgefuse import expr as E
 from edgefuse.cache.code import Builds
 from edgefuse.compiler.pipeline import compile_graph
-from edgefuse.dtypes import dtype_of
-from edgefuse.graph import Graph, Trace, Value, tracing
 from edgefuse.program import Loop
 from edgefuse.runtime.cpu import CpuDriver
 from edgefuse.runtime.driver import Call
 from edgefuse.runtime.host_driver import HostMemory
 from edgefuse.runtime.memory import Address
+from tests.traced import TracedModel
 
 _mprotect = ctypes.CDLL(None, use_errno=True).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -38,41 +37,24 @@ class GuardedDriver(CpuDriver):
         return HostMemory(pages[_GUARD + (size - nbytes) * self.at_end :][:nbytes])
 
 
-class IsolatedModel:
-    """`function`, compiled once for the first inputs' shapes and then with symbolic extents."""
+class IsolatedModel(TracedModel):
+    def __init__(self, function, drivers, options, declared=None):
+        super().__init__(function, declared)
+        self.drivers, self.options, self.compiled = drivers, options, {}
 
-    def __init__(self, function, drivers, options):
-        self.function, self.drivers, self.options = function, drivers, options
-        self.first = {}
-
-    def run(self, arrays):
+    def run_stage(self, graph, arrays, sizes):
         """The outputs, which each driver must give alike."""
-        extents = {f"{n}.{a}": size for n, x in enumerate(arrays) for a, size in enumerate(x.shape)}
-        self.first = self.first or extents
-        symbols, sizes = E.Symbols(), {}
-
-        def extent(key, axis, size):
-            if size != self.first[key] and (axis, size) not in sizes:
-                sizes[axis, size] = symbols.declare(key, size)
-            return size if size == self.first[key] else sizes[axis, size]
-
-        inputs = tuple(
-            Value([extent(f"{n}.{a}", a, k) for a, k in enumerate(x.shape)], dtype_of(x.dtype))
-            for n, x in enumerate(arrays)
-        )
-        with tracing(Trace(symbols)):
-            graph = Graph(inputs, tuple(self.function(*inputs)))
-        symbols.is_sealed = True
-        program = compile_graph(graph, self.drivers[0].target, self.options)
-        with closing(Builds(self.drivers[0], None)) as builds:
-            binary = builds.binaries(program.codes)
+        if id(graph) not in self.compiled:
+            program = compile_graph(graph, self.drivers[0].target, self.options)
+            with closing(Builds(self.drivers[0], None)) as builds:
+                self.compiled[id(graph)] = program, builds.binaries(program.codes)
         first, *others = (
-            _run(program, binary, driver, arrays, symbols.values, self.options.threads)
+            _run(*self.compiled[id(graph)], driver, arrays, sizes, self.options.threads)
             for driver in self.drivers
         )
         for results in others:
             np.testing.assert_equal(results, first)
-        return {f"y{n}": y for n, y in enumerate(first)}
+        return first
 
 
 def _run(program, binary, driver, arrays, sizes, threads):

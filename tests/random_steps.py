@@ -1,7 +1,7 @@
 """The steps that random graphs are made of: each applies a few operators to earlier tensors.
 
-A step runs while the graph is traced, and may be traced again with other or symbolic shapes. So
-it learns about extents only by comparing them, which records a guard.
+A step runs while the graph is traced, and extents may be symbols. It never compares one, because
+that would record a guard, and the graph would then hold for only some sizes.
 """
 
 import random
@@ -38,6 +38,19 @@ def need(condition):
         raise UnfitError
 
 
+def is_fixed(*extents):
+    return all(isinstance(n, int) for n in extents)
+
+
+def is_within(extent, low, high):
+    """Any symbol is, since the tests choose its values."""
+    return not is_fixed(extent) or low <= extent < high
+
+
+def shaped_like(x):
+    return lambda y: E.same_shape(x.shape, y.shape)
+
+
 class Draw(random.Random):
     """One step's choices."""
 
@@ -65,7 +78,9 @@ class Draw(random.Random):
 
         def fits(y):
             pairs = zip(x.shape[::-1], y.shape[::-1], strict=False)
-            return y is not x and all(a == 1 or b == 1 or a == b for a, b in pairs)
+            return y is not x and all(
+                E.same(a, 1) or E.same(b, 1) or E.same(a, b) for a, b in pairs
+            )
 
         if self.random() < 0.7 and any(
             y.dtype is x.dtype and not (exact and y in self.inexact) and fits(y) for y in self.pool
@@ -75,7 +90,11 @@ class Draw(random.Random):
         return self.data([n if axis == kept else 1 for axis, n in enumerate(x.shape)], x.dtype)
 
     def data(self, shape, dtype=F32, scale=1.0, low=None, high=None):
-        rng, shape = np.random.default_rng(self.getrandbits(32)), [int(n) for n in shape]
+        """A constant, which repeats along any axis that is a symbol."""
+        if not is_fixed(*shape):
+            fixed = [n if is_fixed(n) else 1 for n in shape]
+            return ops.broadcast_to(self.data(fixed, dtype, scale, low, high), shape)
+        rng = np.random.default_rng(self.getrandbits(32))
         if dtype.is_float:
             return constant(scale * rng.standard_normal(shape), dtype)
         low = max(dtype.lowest, -999) if low is None else low
@@ -105,18 +124,16 @@ class Draw(random.Random):
         if self.random() < 0.5 and set(dilation) == {1}:
             padding = [(self.randrange(k), self.randrange(k)) for k in size]
             parts = zip(x.shape[1:-1], padding, spans, strict=True)
-            need(all(n + sum(pair) >= span for n, pair, span in parts))
+            need(all((n if is_fixed(n) else 1) + sum(pair) >= span for n, pair, span in parts))
         return size, {"stride": stride, "dilation": dilation, "padding": padding}
 
     def indices(self, shape, extent):
         """Places on an axis, negative ones among them: constant, or computed from a tensor."""
-        need(extent)
+        need(not E.same(extent, 0))
         places = self.data(shape, I32, low=0, high=999)
         if self.random() < 0.6:
-            first = ops.slice_axis(
-                ops.reshape(self.tensor(I8, U8, I32, such=lambda x: x.size), [-1]), 0, 0, 1
-            )
-            places = places + ops.cast(ops.reshape(first, ()), I32)
+            source = ops.cast(self.tensor(I8, U8, I32), I32)
+            places = places + ops.reduce("add", source % 7, keepdims=False)
         return ops.cast(places % (2 * extent) - extent, self.choice([I32, I64]))
 
 
@@ -158,7 +175,7 @@ def choose(draw):
     condition = x < draw.partner(x, exact=True)
     if draw.random() < 0.3:
         return condition
-    y = draw.tensor(such=lambda y: y.shape == condition.shape or y is x)
+    y = draw.tensor(such=lambda y: shaped_like(condition)(y) or y is x)
     return ops.where(condition, y, draw.data((), y.dtype))
 
 
@@ -203,7 +220,7 @@ def reshape(draw):
         axis, factor = draw.randrange(len(shape)), draw.choice([1, 2, 2, 3, 4])
         if draw.random() < 0.5:
             shape[axis : axis + 2] = [E.volume(shape[axis : axis + 2])]
-        elif len(shape) < 5 and shape[axis] % factor == 0:
+        elif len(shape) < 5 and E.same(shape[axis] % factor, 0):
             shape[axis : axis + 1] = draw.sample([factor, shape[axis] // factor], 2)
     return ops.reshape(x, shape)
 
@@ -232,7 +249,7 @@ def concat(draw):
 
     def fits(y):
         return y.ndim == x.ndim and all(
-            n == axis or y.shape[n] == x.shape[n] for n in range(x.ndim)
+            n == axis or E.same(y.shape[n], x.shape[n]) for n in range(x.ndim)
         )
 
     parts = [x, *(draw.tensor(x.dtype, such=fits) for _ in range(draw.choice([1, 1, 2, 3, 9])))]
@@ -257,7 +274,7 @@ def repeat(draw):
     if draw.random() < 0.4:
         return ops.tile(x, draw.choices([1, 1, 2], k=x.ndim))
     x = ops.expand_dims(x, [draw.randrange(x.ndim + 1)])
-    return ops.broadcast_to(x, [draw.choice([2, 3]) if n == 1 else n for n in x.shape])
+    return ops.broadcast_to(x, [draw.choice([2, 3]) if E.same(n, 1) else n for n in x.shape])
 
 
 @step(2)
@@ -284,7 +301,7 @@ def resize(draw):
 def scatter(draw):
     x = draw.tensor(F32, I32, I8, rank=1)
     axis, kind = draw.axis(x), draw.choice(["set", "add", "max"])
-    updates = ops.slice_axis(draw.tensor(x.dtype, such=lambda y: y.shape == x.shape), axis, 0, 3)
+    updates = ops.slice_axis(draw.tensor(x.dtype, such=shaped_like(x)), axis, 0, 3)
     if draw.random() < 0.5:
         return ops.scatter_along(x, draw.indices(updates.shape, x.shape[axis]), updates, axis, kind)
     index = draw.indices((updates.shape[axis], 1), x.shape[axis])
@@ -354,8 +371,8 @@ def _finish(draw, y):
 
 def _convolve(draw, x, kind):
     size, options = draw.window(x)
-    if x.shape[-1] > 80:
-        x = ops.slice_axis(x, -1, 0, 80)
+    need(is_fixed(x.shape[-1]))
+    x = ops.slice_axis(x, -1, 0, 80) if x.shape[-1] > 80 else x
     channels, outputs, groups = int(x.shape[-1]), draw.choice(CHANNELS), 1
     if kind == "pointwise":
         size, options = [1] * len(size), {}
@@ -398,14 +415,15 @@ def inverted_residual(draw):
 def side_branch(draw):
     """A sum whose later operand arrives through a view."""
     x = draw.tensor(F32, rank=1)
-    other = draw.tensor(F32, such=lambda y: y.shape == x.shape)
+    other = draw.tensor(F32, such=shaped_like(x))
     side = ops.flip(ops.softmax(other, draw.axis(other)), draw.axes(other))
     return ops.maximum(*draw.sample([x, side], 2))
 
 
 @step(4, rounds=True)
 def dense(draw):
-    x = draw.tensor(F32, I8, U8, rank=1, such=lambda x: x.shape[-1] < 500)
+    x = draw.tensor(F32, I8, U8, rank=1, such=lambda x: is_within(x.shape[-1], 0, 500))
+    need(is_fixed(x.shape[-1]))
     results = []
     for _ in range(draw.choice([1, 1, 1, 2, 3])):
         w, x_zero, w_zero = _weights(draw, x, (x.shape[-1], draw.choice(CHANNELS)), x.shape[-1])
@@ -415,8 +433,8 @@ def dense(draw):
 
 @step(3, rounds=True)
 def attention(draw):
-    q = draw.tensor(F32, I8, rank=2, such=lambda x: x.shape[-2] < 80)
-    k = draw.tensor(q.dtype, such=lambda x: x.shape == q.shape)
+    q = draw.tensor(F32, I8, rank=2, such=lambda x: is_within(x.shape[-2], 0, 80))
+    k = draw.tensor(q.dtype, such=shaped_like(q))
     zero = draw.randrange(9) * (q.dtype is I8)
     scores = ops.matmul(q, ops.move_axis(k, -1, -2), a_zero=zero, b_zero=-zero)
     if q.dtype is I8:
@@ -424,7 +442,7 @@ def attention(draw):
     scores = scores / q.shape[-1]
     if draw.random() < 0.3:
         return scores
-    return ops.matmul(ops.softmax(scores), draw.tensor(F32, such=lambda x: x.shape == q.shape))
+    return ops.matmul(ops.softmax(scores), draw.tensor(F32, such=shaped_like(q)))
 
 
 @step(3, rounds=True)
@@ -441,9 +459,10 @@ def pool(draw):
 
 @step(2, rounds=True)
 def recurrence(draw):
-    x = draw.tensor(F32, rank=2, such=lambda x: 0 < x.shape[0] < 20 and 0 < x.shape[-1] < 80)
+    x = draw.tensor(F32, rank=2, such=lambda x: is_within(x.shape[0], 1, 20))
+    need(is_fixed(x.shape[-1]) and 0 < x.shape[-1] < 80)
     w = draw.data([x.shape[-1]] * 2, scale=0.5 / int(x.shape[-1]))
-    first = ops.squeeze(ops.slice_axis(x, 0, 0, 1), [0])
+    first = ops.reduce("add", ops.slice_axis(x, 0, 0, 1), [0], keepdims=False)
     style = draw.randrange(4)
 
     def body(n, carried):
@@ -460,7 +479,7 @@ def recurrence(draw):
 def branch(draw):
     x, flags = draw.tensor(F32, I32), draw.tensor(I8, U8)
     y, taken = draw.partner(x), ops.reduce("add", flags) % 2
-    need(y.ndim <= x.ndim and (x + y).shape == x.shape)
+    need(y.ndim <= x.ndim and shaped_like(x)(x + y))
     return ops.cond(taken, lambda: [x + y, x], lambda: [-x, ops.flip(x, range(x.ndim))])
 
 
@@ -468,7 +487,7 @@ def branch(draw):
 def shuffle_state(draw):
     """Carried tensors that overwrite one another, through a nested branch or loop at times."""
     x, flags = draw.tensor(F32, I32, rank=1), draw.tensor(I8, U8)
-    other = draw.tensor(x.dtype, such=lambda y: y.shape == x.shape)
+    other = draw.tensor(x.dtype, such=shaped_like(x))
     taken = ops.cast(ops.reduce("add", flags, keepdims=False), I32)
     updates = [
         lambda a, b, n: a,
