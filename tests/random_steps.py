@@ -371,7 +371,7 @@ def _finish(draw, y):
 
 def _convolve(draw, x, kind):
     size, options = draw.window(x)
-    need(is_fixed(x.shape[-1]))
+    need(is_fixed(x.shape[-1]) and (x.shape[-1] or kind != "depthwise"))
     x = ops.slice_axis(x, -1, 0, 80) if x.shape[-1] > 80 else x
     channels, outputs, groups = int(x.shape[-1]), draw.choice(CHANNELS), 1
     if kind == "pointwise":

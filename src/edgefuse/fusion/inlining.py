@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from edgefuse import expr as E
 from edgefuse.fusion.epilogues import MOST_BUFFERS, AnchorGroups
+from edgefuse.fusion.expectation import expected
 from edgefuse.fusion.group import Group, Path
 from edgefuse.fusion.placement import Placement
 from edgefuse.graph import Node, Value
@@ -44,7 +45,7 @@ def operations(node: Node) -> int:
 
 
 def _ratio(a: Value, b: Value) -> float:
-    return E.hint(a.size) / max(E.hint(b.size), 1)
+    return expected(a.size) / max(expected(b.size), 1)
 
 
 def inline_producers(
@@ -162,7 +163,7 @@ class _Inliner:
             times <= 1.3
             or isinstance(node.op, P.View | P.Concat)
             or (cost <= _CHEAP and loads <= 1.5 * E.hint(y.nbytes))
-            or cost * times * E.hint(y.size) <= _LAUNCH
+            or cost * times * expected(y.size) <= _LAUNCH
             or (not node.inputs and operations(node) <= 6 * _CHEAP)
         ):
             return False

@@ -87,7 +87,7 @@ def _windows(context: KernelContext, layer: Layer) -> None:
         context.store(point, builder.let("result", total))
 
     name = "pool" if layer.is_pool else "contract"
-    sweep(context, name, layer.y.shape, body, cost=E.hint(layer.depth))
+    sweep(context, name, layer.y.shape, body, cost=layer.depth)
 
 
 def _scan(context: KernelContext, node: Node) -> None:
@@ -104,7 +104,7 @@ def _scan(context: KernelContext, node: Node) -> None:
 
     order = [n for n in context.storage.order(node.output) if x.shape[n] != 1]
     across = order[-1:] != [op.axis] and not context.target.has_work_groups
-    rows, cost = with_axis(x.shape, op.axis, 1), E.hint(x.shape[op.axis])
+    rows, cost = with_axis(x.shape, op.axis, 1), x.shape[op.axis]
     lanes = context.target.vector_bytes // 2 if across else 1
     sweep(context, "scan", rows, body, order=order, lanes=lanes, cost=cost)
 
@@ -139,4 +139,4 @@ def _scatter(context: KernelContext, node: Node) -> None:
     parallel = tuple(
         size if is_free else 1 for is_free, size in zip(free, updates.shape, strict=True)
     )
-    sweep(context, "scatter", parallel, body, cost=4 * E.hint(E.volume(serial)))
+    sweep(context, "scatter", parallel, body, cost=4 * E.volume(serial))

@@ -31,7 +31,7 @@ class MergeSort:
 
     def emit(self) -> None:
         rows = (*self.x.shape[:-1], 1)
-        sweep(self.context, "merge_sort", rows, self._sort, cost=16 * E.hint(self.x.shape[-1]))
+        sweep(self.context, "merge_sort", rows, self._sort, cost=16 * self.x.shape[-1])
 
     def _sort(self, row: P.Index) -> None:
         context, builder, length = self.context, self.context.builder, self.length

@@ -19,11 +19,13 @@ lie across neighbouring rows.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from edgefuse import expr as E
 from edgefuse.expr import Expr
 from edgefuse.fusion import Group
+from edgefuse.fusion.expectation import expected
 from edgefuse.fusion.inlining import operations
 from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
@@ -71,7 +73,7 @@ class _Rows:
             self.inner = self.axes[
                 len(self.axes) - contiguous_axes(context, self.domain, self.axes, 4, self._probe) :
             ]
-            length = E.hint(E.volume(self.domain[n] for n in self.inner))
+            length = expected(E.volume(self.domain[n] for n in self.inner))
             self.along = min(2 * native, 1 << max(length.bit_length() - 1, 0))
         self.kept: dict[Value, ir.Buffer] = {}
         if any(spans_row(self.group, y) for y in self.group.stored):
@@ -79,7 +81,7 @@ class _Rows:
 
     def _are_short(self, lanes: int) -> bool:
         """Whether rows would leave most of a vector idle, while their neighbours could fill one."""
-        length = E.hint(E.volume(self.domain[n] for n in self.axes))
+        length = expected(E.volume(self.domain[n] for n in self.axes))
         others = [E.hint(self.domain[n]) for n in self.order if n not in self.axes]
         return 2 * length < lanes and bool(others) and others[-1] >= lanes
 
@@ -95,8 +97,8 @@ class _Rows:
 
     def emit(self) -> None:
         rows = self.group.anchors[0].output.shape
-        length = E.hint(E.volume(self.domain[n] for n in self.axes))
-        cost = length * (2 + sum(map(operations, self.group.nodes))) / self.along
+        length = E.volume(self.domain[n] for n in self.axes)
+        cost = (length * (2 + sum(map(operations, self.group.nodes)))) // self.along + 1
         sweep(self.context, "rows", rows, self._row, order=self.order, lanes=self.across, cost=cost)
 
     def _row(self, row: P.Index) -> None:
@@ -152,28 +154,28 @@ class _Rows:
             index = list(row)
             for axis, line in zip(outer, lines, strict=True):
                 index[axis] = line
-            run = SUM_RUN * self.along
-            runs = length // run if flush else E.ZERO
-            if flush and runs is not E.ZERO:
-                with builder.loop("run", runs) as n:
-                    vector_loop(
-                        builder,
-                        "at",
-                        run,
-                        self.along,
-                        lambda at: visit(spread(index, inner, n * run + at, domain)),
-                    )
+
+            def stretch(start: Expr, count: Expr) -> None:
+                vector_loop(
+                    builder,
+                    "at",
+                    count,
+                    self.along,
+                    lambda at: visit(spread(index, inner, start + at, domain)),
+                )
+                if flush:
                     flush()
-            rest = length - runs * run
-            vector_loop(
-                builder,
-                "at",
-                rest,
-                self.along,
-                lambda at: visit(spread(index, inner, runs * run + at, domain)),
-            )
-            if flush:
-                flush()
+
+            run = SUM_RUN * self.along
+            if not flush or length.hi < run:
+                stretch(E.ZERO, length)
+            elif length.is_const:
+                with builder.loop("run", length // run) as n:
+                    stretch(n * run, E.const(run))
+                stretch(length // run * run, length % run)
+            else:
+                with builder.loop("run", (length + run - 1) // run) as n:
+                    stretch(n * run, builder.let("count", E.minimum(length - n * run, run)))
 
     def _reduce(
         self, anchors: list[Node], row: P.Index, results: dict[Value, Expr]
@@ -181,7 +183,7 @@ class _Rows:
         """One pass over the row, for reductions that do not depend on one another."""
         builder = self.context.builder
         lanes = max([self.along, *(position.lanes for position in row)])
-        terms = E.hint(E.volume(self.domain[n] for n in self.axes)) // self.along
+        terms = E.as_expr(E.volume(self.domain[n] for n in self.axes) // self.along).hi
         sums = [_Sum(builder, anchor, lanes, is_long=terms > 2 * SUM_RUN) for anchor in anchors]
 
         def visit(point: P.Index) -> None:
@@ -198,8 +200,7 @@ class _Rows:
 
         def flush() -> None:
             for each in in_runs:
-                builder.assign(each.total, each.total + each.part)
-                builder.assign(each.part, each.start)
+                each.carry(builder)
 
         self._walk(row, visit, flush if in_runs else None)
         totals = [ir.fold_lanes(s.kind, s.total) if self.along > 1 else s.total for s in sums]
@@ -216,3 +217,10 @@ class _Sum:
         self.total = self.part = builder.register("total", self.start, lanes)
         if is_long and self.kind == "add" and self.x.dtype.is_float:
             self.part = builder.register("part", self.start, lanes)
+
+    def carry(self, builder: Builder) -> None:
+        """Adds `part` to `total`, and leaves in it what rounding lost: Kahan's summation."""
+        total = builder.let("total", self.total + self.part)
+        lost = self.total - total + self.part
+        builder.assign(self.part, E.select(abs(total) < math.inf, lost, 0))
+        builder.assign(self.total, total)

@@ -91,4 +91,4 @@ def _by_heap(context: KernelContext, descending: bool) -> None:
             context.store((*row[:-1], size), get(E.ZERO)[1])
             replace_top(get(size), size)
 
-    sweep(context, "heap_sort", (*shape[:-1], 1), body, cost=8 * E.hint(x.shape[-1]))
+    sweep(context, "heap_sort", (*shape[:-1], 1), body, cost=8 * x.shape[-1])

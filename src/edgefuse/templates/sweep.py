@@ -31,7 +31,6 @@ _WORTH_A_THREAD = 12_000
 """Vector operations that pay for handing a task to another thread."""
 _TASKS_PER_THREAD = 4
 """Enough for fast cores to take work from slow ones."""
-_BLOCK = 2048
 
 
 def shape_text(shape: Sequence[Dim]) -> str:
@@ -39,14 +38,14 @@ def shape_text(shape: Sequence[Dim]) -> str:
 
 
 def count_tasks(
-    context: KernelContext, work: float, units: Dim, per_thread: int = _TASKS_PER_THREAD
-) -> int:
+    context: KernelContext, work: Dim, units: Dim, per_thread: int = _TASKS_PER_THREAD
+) -> Dim:
     """Into how many tasks to split `units` that together take `work` vector operations."""
     threads = context.options.threads
-    tasks = min(threads * per_thread, int(work / _WORTH_A_THREAD), E.hint(units))
-    if threads == 1 or tasks < 2:
+    if threads == 1:
         return 1
-    return tasks - tasks % threads if tasks > threads else tasks
+    tasks = E.larger(E.smaller(E.smaller(work // _WORTH_A_THREAD, units), threads * per_thread), 1)
+    return E.larger(tasks // threads * threads, E.smaller(tasks, threads))
 
 
 def share(number: Expr, parts: Dim, units: Dim) -> tuple[Expr, Expr]:
@@ -54,9 +53,16 @@ def share(number: Expr, parts: Dim, units: Dim) -> tuple[Expr, Expr]:
     return number * units // parts, (number + 1) * units // parts
 
 
+def _task_share(builder: Builder, tasks: Dim, units: Dim) -> tuple[Expr, Expr]:
+    start, stop = share(ir.group_id(0, E.as_expr(tasks)), tasks, units)
+    if isinstance(tasks, int):
+        return start, stop
+    return builder.let("start", start), builder.let("stop", stop)
+
+
 @contextmanager
-def task_loop(builder: Builder, stem: str, tasks: int, units: Dim) -> Iterator[Expr]:
-    start, stop = share(ir.group_id(0, E.const(tasks)), tasks, units)
+def task_loop(builder: Builder, stem: str, tasks: Dim, units: Dim) -> Iterator[Expr]:
+    start, stop = _task_share(builder, tasks, units)
     with builder.loop(stem, stop, start=start) as unit:
         yield unit if tasks == 1 else builder.let(stem, unit, below=units)
 
@@ -66,16 +72,21 @@ def vector_loop(
 ) -> None:
     """Calls `body` with vectors of positions that cover `range(extent)` exactly."""
     size = E.as_expr(extent)
-    whole = size // lanes
-    if whole is not E.ZERO:
-        with builder.loop(stem, whole) as n:
+    if size // lanes is not E.ZERO:
+        with builder.loop(stem, size // lanes) as n:
             body(n * lanes + E.lane(lanes))
-    rest = size % lanes
+    _after_vectors(builder, stem, size, lanes, body)
+
+
+def _after_vectors(
+    builder: Builder, stem: str, size: Expr, lanes: int, body: Callable[[Expr], None]
+) -> None:
+    start, rest = size // lanes * lanes, size % lanes
     if not rest.is_const:
-        with builder.loop(stem, size, start=whole * lanes) as n:
+        with builder.loop(stem, size, start=start) as n:
             body(n)
     elif rest.value:
-        body(whole * lanes + E.lane(rest.value))
+        body(start + E.lane(rest.value))
 
 
 def spread(index: list[Expr], axes: Sequence[int], position: Expr, shape: Shape) -> P.Index:
@@ -114,7 +125,7 @@ def sweep(
     *,
     order: Sequence[int] | None = None,
     lanes: int = 1,
-    cost: float = 1,
+    cost: Dim = 1,
 ) -> None:
     """One kernel that runs `body` at each point, where it takes about `cost` operations.
 
@@ -128,33 +139,43 @@ def sweep(
     builder, origin = context.builder, [E.ZERO] * len(shape)
     split = len(axes) - (contiguous_axes(context, shape, axes, lanes, body) if lanes > 1 else 0)
     rows, line = (E.volume(shape[n] for n in part) for part in (axes[:split], axes[split:]))
-    work = E.hint(rows * line) * cost / lanes
-    blocks = 1
-    if context.options.threads > 1 and E.hint(rows) < 4 * context.options.threads:
-        blocks = count_tasks(
-            context, work, E.ceil_div(line, max(lanes, int(_BLOCK / max(cost, 1))))
-        )
-    tasks = count_tasks(context, work, rows * blocks)
-    with task_loop(builder, "row", tasks, rows * blocks) as unit:
-        index = list(spread(origin, axes[:split], unit // blocks, shape))
+    vectors, line_work = E.ceil_div(line, lanes), E.ceil_div(line * cost, lanes)
 
-        def visit(position: Expr) -> None:
-            body(spread(index, axes[split:], position, shape))
+    def visitor(row: Expr) -> Callable[[Expr], None]:
+        index = list(spread(origin, axes[:split], row, shape))
+        return lambda position: body(spread(index, axes[split:], position, shape))
 
-        if blocks == 1:
-            vector_loop(builder, "at", line, lanes, visit)
-        else:
-            block, vectors = unit % blocks, line // lanes
-            start, stop = share(block, blocks, vectors)
-            with builder.loop("at", stop, start=start) as n:
-                visit(builder.let("at", n, below=vectors) * lanes + E.lane(lanes))
-            if E.as_expr(line % lanes) is not E.ZERO:
-                with (
-                    builder.when(block.eq(0)),
-                    builder.loop("at", line, start=vectors * lanes) as n,
-                ):
-                    visit(n)
+    tasks = count_tasks(context, rows * line * cost // lanes, rows * vectors)
+    many_rows = E.as_expr(rows).lo >= _TASKS_PER_THREAD * context.options.threads
+    if tasks == 1 or vectors == 1 or many_rows or E.as_expr(line_work).hi < _WORTH_A_THREAD / 8:
+        with task_loop(builder, "row", tasks, rows) as row:
+            vector_loop(builder, "at", line, lanes, visitor(row))
+    else:
+        _share_vectors(builder, tasks, rows, line, lanes, visitor)
     context.launch(name, comment, [tasks])
+
+
+def _share_vectors(
+    builder: Builder,
+    tasks: Dim,
+    rows: Dim,
+    line: Dim,
+    lanes: int,
+    visitor: Callable[[Expr], Callable[[Expr], None]],
+) -> None:
+    """For rows that may be too few to share out: a task's part may start and end within one."""
+    vectors, whole = E.as_expr(E.ceil_div(line, lanes)), E.as_expr(line // lanes)
+    first, last = _task_share(builder, tasks, rows * E.ceil_div(line, lanes))
+    limits = (0, 1) if rows == 1 else (first // vectors, (last + vectors - 1) // vectors)
+    with builder.loop("row", limits[1], start=limits[0]) as number:
+        row = builder.let("row", number, below=rows)
+        visit, stop = visitor(row), builder.let("stop", last - row * vectors)
+        start = E.maximum(first - row * vectors, 0)
+        with builder.loop("at", E.minimum(stop, whole), start=start) as n:
+            visit(builder.let("at", n, below=whole) * lanes + E.lane(lanes))
+        if vectors is not whole:
+            with builder.when(stop > whole):
+                _after_vectors(builder, "at", E.as_expr(line), lanes, visit)
 
 
 def _sweep_items(

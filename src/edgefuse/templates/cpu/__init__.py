@@ -12,6 +12,8 @@ from edgefuse.templates.constants import is_expanded, is_widened
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import attention, bands, dots, transposes
 from edgefuse.templates.cpu.bands import Bands
+from edgefuse.templates.cpu.lines import Lines
+from edgefuse.templates.cpu.operands import integers_of
 from edgefuse.templates.cpu.products import Products
 from edgefuse.templates.cpu.rings import least_ring_bytes
 from edgefuse.templates.cpu.suppression import Suppression
@@ -58,13 +60,25 @@ def emit(context: KernelContext) -> bool:
     elif layer.is_depthwise:
         return False
     elif layer.w.is_constant and not _stays_quantized(layer):
-        Products(context, layer, packed=True).emit()
-    elif dots.suits(context, layer):
-        dots.emit(context, layer)
-    elif layer.is_tiny:
-        return False
+        (Lines if Lines.suits(layer) else Products)(context, layer, packed=True).emit()
     else:
-        Products(context, layer, packed=False).emit()
+        return _emit_unpacked(context, layer)
+    return True
+
+
+def _emit_unpacked(context: KernelContext, layer: Layer) -> bool:
+    """A product of two activations, or one whose weights stay quantized."""
+    few = dots.is_preferred(context, layer)
+    if not few.is_const and integers_of(layer.w):
+        few = E.FALSE  # Panels serve one row too, and the weights are then held in one form.
+    if few is E.FALSE and layer.is_tiny:
+        return False
+    if few is not E.FALSE:
+        with context.only_when(few):
+            dots.emit(context, layer)
+    if few is not E.TRUE:
+        with context.only_when(~few):
+            Products(context, layer, packed=False).emit()
     return True
 
 

@@ -28,11 +28,11 @@ from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.templates.context import KernelContext
-from edgefuse.templates.cpu import tiles
-from edgefuse.templates.cpu.extents import expected, round_up
+from edgefuse.templates.cpu import dots, tiles
+from edgefuse.templates.cpu.extents import round_up
 from edgefuse.templates.cpu.formats import OperandFormat
 from edgefuse.templates.cpu.operands import CopiedPanels
-from edgefuse.templates.cpu.scratch import thread_room, thread_scratch
+from edgefuse.templates.cpu.scratch import growing_room, thread_scratch
 from edgefuse.templates.cpu.sums import Product
 from edgefuse.templates.layer import Layer, Sink
 from edgefuse.templates.links import is_attention, row_point
@@ -53,7 +53,7 @@ def accepts(first: Group, second: Group, tensor: Value) -> bool:
     own = {tensor, *(node.output for node in second.nodes)}
     others = [x for node in second.nodes for x in node.inputs if x not in own]
     return (
-        expected(first.domain[0]) >= _FEWEST_QUERIES
+        E.as_expr(first.domain[0]).hi >= _FEWEST_QUERIES
         and not Layer(first).is_tiny
         and all(E.exprs(x.shape[-1:]) in ((), (E.ONE,)) for x in others)
         and all(isinstance(n.op, P.Map | P.Reduce) or n.inputs[0] in own for n in second.nodes)
@@ -71,13 +71,13 @@ class Attention:
         self.count = E.ceil_div(self.queries, self.tile.rows)
         self.pitch = round_up(self.keys, self.lanes) + self.lanes
 
-        heads, count, keys = map(expected, (self.heads, self.count, self.keys))
-        work = heads * expected(self.queries) * keys * (expected(self.layers[0].depth) + 16) / 8
-        self.tasks = count_tasks(context, work, heads * count)
-        fitting = max(
-            thread_room(context, context.target.l2_bytes // 4) // (4 * keys * self.tile.rows), 8
-        )
-        self.block = min(fitting, -(-count // -(-self.tasks // heads)))
+        heads, count, keys = (E.larger(n, 1) for n in (self.heads, self.count, self.keys))
+        work = self.heads * self.queries * self.keys * (self.layers[0].depth + 16) // 8
+        self.tasks = count_tasks(context, work, self.heads * self.count)
+        room = growing_room(context, context.target.l2_bytes // 4)
+        fitting = E.larger(room // (4 * keys * self.tile.rows), 8)
+        shares = E.larger(E.ceil_div(self.tasks, heads), 1)
+        self.block = E.larger(E.smaller(fitting, E.ceil_div(count, shares)), 1)
         self.blocks = E.ceil_div(self.count, self.block)
         size = (self.block * self.tile.rows + 1) * self.pitch
         self.scores, self.start = thread_scratch(context, "scores", F32, size, self.tasks)
@@ -103,7 +103,12 @@ class Attention:
                 score = scoring.result(context, point, total)
                 builder.store(self.scores, self._position(point[0], point[2]), score)
 
-            self._product(scoring, self.tile, lambda *at: context.load(scoring.x, at), keep)
+            single = dots.is_preferred(context, scoring)
+            if single is not E.FALSE:
+                with builder.when(single):
+                    self._score_one_query()
+            with builder.when(~single):
+                self._product(scoring, self.tile, lambda *at: context.load(scoring.x, at), keep)
             last = E.minimum(self._tiles[1] * self.tile.rows, self.queries)
             with builder.loop("query", last, start=self._base) as query:
                 self._reduce(builder.let("query", query, below=self.queries))
@@ -117,21 +122,34 @@ class Attention:
         name = "attention" if self.layers[1:] else "matmul_rows"
         context.launch(name, f"scores of {shape_text(self.reductions.domain)}", [self.tasks])
 
+    def _score_one_query(self) -> None:
+        """Reads each key where it is: copying them into panels would cost more than the sums."""
+        context, layer = self.context, self.layers[0]
+        assert layer.group.result is not None
+        with self.builder.loop("key", self.keys) as key:
+            point = E.ZERO, self._head, key
+            (total,) = dots.sums(context, layer, [point])
+            score = context.evaluate(layer.group, layer.group.result, point, {layer.y: total})
+            self.builder.store(self.scores, self._position(E.ZERO, key), score)
+
     def _product(
         self, layer: Layer, tile: tiles.Tile, load: Callable[..., Expr], sink: Sink
     ) -> None:
         weights, head = CopiedPanels(self.context, layer, _FORMAT, tile, self.tasks), self._head
-        product = Product(self.context, _FORMAT, tile, weights, layer.y.shape[-1], (), layer.depth)
+        lower = tiles.lower_heights(tile, self.queries)[:1]
+        sizes = layer.y.shape[-1], (), layer.depth
+        product = Product(self.context, _FORMAT, tile, weights, *sizes, lower, self.queries)
 
         def panel(column: Expr, width: Dim | Expr) -> None:
             with self.builder.loop("tile", self._tiles[1], start=self._tiles[0]) as n:
                 number = self.builder.let("tile", n, below=self.count)
                 query = tiles.tile_rows(self.context, tile, number, self.queries)
-                totals = product.multiply(
-                    lambda n, _, at: load(query(n), head, at), width, adjacent=False
-                )
-                product.finish(
-                    totals, width, lambda n, at, y: sink((query(n), head, column + at), y)
+                product.compute(
+                    lambda n, _, at: load(query(n), head, at),
+                    width,
+                    lambda n, at, y: sink((query(n), head, column + at), y),
+                    tiles.rows_left(tile.rows, query(0), self.queries),
+                    adjacent=False,
                 )
 
         product.each_panel(head, E.ZERO, E.as_expr(product.panels), panel)

@@ -20,7 +20,7 @@ Each band starts with an empty ring, so the few rows of `t` that two bands share
 from __future__ import annotations
 
 from edgefuse import expr as E
-from edgefuse.expr import Expr
+from edgefuse.expr import Dim, Expr
 from edgefuse.fusion import Group
 from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
@@ -55,10 +55,15 @@ def suits(layer: Layer) -> bool:
     )
 
 
+def _typical(extent: Dim) -> int:
+    """A part of a batch, for one, may typically be empty."""
+    return max(E.hint(extent), 1)
+
+
 def _shared_rows(layers: list[Layer]) -> float:
     """The part of the first layer's input that is needed by the bands on both sides of a cut."""
     return sum(
-        max(layer.window.span(0) - layer.window.stride[0], 0) / E.hint(layer.x.shape[1])
+        max(layer.window.span(0) - layer.window.stride[0], 0) / _typical(layer.x.shape[1])
         for layer in layers[1:]
     )
 
@@ -85,7 +90,7 @@ def accepts(first: Group, second: Group, tensor: Value, target: Target, options:
         len(layers) > 2 or E.hint(tensor.nbytes) < target.l2_bytes
     ):
         return False
-    batch, height = E.hints(after.y.shape[:2])
+    batch, height = map(_typical, after.y.shape[:2])
     cuts = -(-options.threads // batch) - 1
     return _shared_rows(layers) * cuts <= 0.15 and height > 2 * cuts
 
@@ -93,24 +98,25 @@ def accepts(first: Group, second: Group, tensor: Value, target: Target, options:
 class Bands:
     def __init__(self, context: KernelContext, layers: list[Layer]) -> None:
         self.context, self.layers, last = context, layers, layers[-1]
-        batch, height = E.hints(last.y.shape[:2])
-        lanes = context.target.lanes
-        work = sum(E.hint(layer.y.size * (layer.depth + 4)) for layer in layers) / lanes
+        (batch, height), lanes = last.y.shape[:2], context.target.lanes
+        work = sum(layer.y.size * (layer.depth + 4) for layer in layers) // lanes
         shared = _shared_rows(layers) * context.options.threads
         each = 3 if context.target.uneven_cores else 1 if shared > 0.02 else 2
-        self.tasks = count_tasks(context, work, batch * height * 8, each)
+        tasks = count_tasks(context, work, batch * height * 8, each)
+        wanted = E.choose(tasks, "le", batch, 1, tasks)
+        # The parts decide how weights and rings are laid out, so the typical sizes choose them.
         heavy = len(layers) == 1 and self._weight_bytes(last) > 2 * E.hint(last.x.nbytes)
-        wanted = 1 if batch >= self.tasks else self.tasks
-        self.bands, self.parts = split_work(
-            context, wanted, 1, E.hint(last.outputs) // (4 * lanes) or 1, heavy
-        )
-        self.bands = min(self.bands, height)
+        panels = E.hint(last.outputs) // (4 * lanes) or 1
+        bands, parts = split_work(context, E.hint(wanted), 1, panels, int(heavy))
+        self.parts = int(parts)
+        if not isinstance(wanted, int):
+            bands = E.ceil_div(wanted, self.parts)
+        self.bands = E.larger(E.smaller(bands, height), 1)
         if len(layers) == 1 and last.is_depthwise:
-            self.parts = self._channel_parts(-(-wanted // self.bands))
-        if isinstance(last.y.shape[0], int):
-            self.tasks = min(self.tasks, batch * self.bands * self.parts)
+            self.parts = self._channel_parts(E.hint(E.ceil_div(wanted, self.bands)))
+        self.tasks = E.larger(E.smaller(tasks, batch * self.bands * self.parts), 1)
 
-        rows = self._rows_at_a_time(-(-height // self.bands))
+        rows = self._rows_at_a_time(_typical(E.ceil_div(height, self.bands)))
         self.producers: list[RowProducer] = []
         for layer in reversed(layers):
             kind: type[RowProducer] = Depthwise if layer.is_depthwise else Dense
@@ -124,7 +130,7 @@ class Bands:
         """A depthwise layer alone can take a few channels at a time, for a smaller ring."""
         (layer,), target = self.layers, self.context.target
         vectors = -(-int(layer.inputs) * 4 // target.vector_bytes)
-        ring = layer.window.span(0) * E.hint(padded_width(layer)) * target.vector_bytes
+        ring = layer.window.span(0) * _typical(padded_width(layer)) * target.vector_bytes
         fitting = max(thread_room(self.context, target.l2_bytes // 2) // ring, 1)
         return -(-vectors // min(fitting, -(-vectors // wanted)))
 
@@ -137,7 +143,7 @@ class Bands:
         cache = self.context.target.l2_bytes
         if sum(map(self._weight_bytes, self.layers)) // self.parts <= cache // 4:
             return 1
-        rows, growth, fixed = E.hint(self.layers[-1].y.shape[1]), 0, 0
+        rows, growth, fixed = _typical(self.layers[-1].y.shape[1]), 0, 0
         for layer in self.layers:
             size = 4 if layer.is_depthwise else layer.x.dtype.itemsize
             line = E.hint(padded_width(layer) * layer.inputs) * size

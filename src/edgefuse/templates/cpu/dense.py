@@ -105,18 +105,14 @@ class Dense(RowProducer):
                         ir.load(self.offsets[0], offset_at(line, place(n)))
                         for n in range(self.tile.rows if self.format.w_zero else 0)
                     ]
-                    totals = product.multiply(
+                    product.compute(
                         lambda n, *at: self._input(batch, row, read(n), *at),
                         width,
+                        lambda n, at, y: sink((batch, row, place(n), E.ZERO, first + at), y),
+                        tiles.rows_left(self.tile.rows, read(0), self.width),
                         adjacent=not self.planar,
                         offsets=offsets,
-                        turn=(line * count + number, self.rows * E.hint(count)),
-                    )
-                    product.finish(
-                        totals,
-                        width,
-                        lambda n, at, y: sink((batch, row, place(n), E.ZERO, first + at), y),
-                        backwards=not isinstance(self.width, int),
+                        turn=(line * count + number, max(self.rows * E.hint(count), 1)),
                     )
 
         product.each_panel(E.ZERO, *share(self.part, self.parts, product.panels), panel)

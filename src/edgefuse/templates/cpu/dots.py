@@ -18,8 +18,11 @@ quantized: copying them into panels would cost as much as the product.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from edgefuse import expr as E
 from edgefuse.expr import Expr
+from edgefuse.fusion.expectation import expected
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.templates.context import KernelContext
@@ -30,42 +33,49 @@ _MOST_ROWS = 4
 _COLUMNS = 4
 
 
-def suits(context: KernelContext, layer: Layer) -> bool:
-    rows, lanes = E.as_expr(layer.y.shape[0]), context.target.lanes
-    if layer.rank or not rows.is_const or rows.value > _MOST_ROWS or E.hint(layer.depth) < lanes:
-        return False
+def is_preferred(context: KernelContext, layer: Layer) -> Expr:
+    """At which sizes."""
+    if layer.rank or expected(layer.depth) < context.target.lanes:
+        return E.FALSE
     group, column, step = P.axes_of((*layer.w.shape[:2], layer.depth // 2))
-    return ir.is_dense(context.load(layer.w, (group, column, 2 * step + E.lane(2))))
+    if not ir.is_dense(context.load(layer.w, (group, column, 2 * step + E.lane(2)))):
+        return E.FALSE
+    rows = E.as_expr(layer.y.shape[0])
+    return rows <= (_MOST_ROWS if rows.is_const else 1)
 
 
 def emit(context: KernelContext, layer: Layer) -> None:
-    dtype, lanes = layer.dtype, context.target.lanes
     rows, groups, columns = layer.y.shape
-    height = int(rows)
+    height = rows if isinstance(rows, int) else 1
     width = max(_COLUMNS // height, 2) if E.as_expr(columns).lo >= _COLUMNS else 1
 
     def body(point: P.Index) -> None:
-        builder, (group, block) = context.builder, point
-        start = builder.let(
+        group, block = point
+        start = context.builder.let(
             "first", E.minimum(block * width, columns - width), below=columns - width + 1
         )
-        cells = [(row, start + n) for row in range(height) for n in range(width)]
-        totals = [builder.register("sum", E.const(0, dtype), lanes) for _ in cells]
+        cells = [(E.const(row), group, start + n) for row in range(height) for n in range(width)]
+        for cell, total in zip(cells, sums(context, layer, cells), strict=True):
+            context.store(cell, total)
 
-        def step(at: Expr) -> None:
-            for (row, column), total in zip(cells, totals, strict=True):
-                x = context.load(layer.x, (row, group, at)).cast(dtype) - layer.x_zero
-                w = context.load(layer.w, (group, column, at)).cast(dtype) - layer.w_zero
-                if at.lanes == lanes:
-                    builder.assign(total, E.fma(x, w, total))
-                else:
-                    builder.assign(
-                        total, total + ir.extend(x * w, at.lanes, lanes, E.const(0, dtype))
-                    )
-
-        vector_loop(builder, "k", layer.depth, lanes, step)
-        for (row, column), total in zip(cells, totals, strict=True):
-            context.store((row, group, column), builder.let("y", ir.fold_lanes("add", total)))
-
-    cost = E.hint(layer.depth) * width * (height + 3) / lanes
+    cost = layer.depth * width * (height + 3) // context.target.lanes + 1
     sweep(context, "dots", (groups, E.ceil_div(columns, width)), body, cost=cost)
+
+
+def sums(context: KernelContext, layer: Layer, cells: Sequence[P.Index]) -> list[Expr]:
+    """Elements of the layer's output, with no bias."""
+    builder, dtype, lanes = context.builder, layer.dtype, context.target.lanes
+    zero = E.const(0, dtype)
+    totals = [builder.register("sum", zero, lanes) for _ in cells]
+
+    def step(at: Expr) -> None:
+        for (row, group, column), total in zip(cells, totals, strict=True):
+            x = context.load(layer.x, (row, group, at)).cast(dtype) - layer.x_zero
+            w = context.load(layer.w, (group, column, at)).cast(dtype) - layer.w_zero
+            if at.lanes == lanes:
+                builder.assign(total, E.fma(x, w, total))
+            else:
+                builder.assign(total, total + ir.extend(x * w, at.lanes, lanes, zero))
+
+    vector_loop(builder, "k", layer.depth, lanes, step)
+    return [builder.let("y", ir.fold_lanes("add", total)) for total in totals]

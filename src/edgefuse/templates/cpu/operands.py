@@ -8,7 +8,7 @@ import numpy as np
 
 from edgefuse import expr as E
 from edgefuse.dtypes import I8, I16, Array
-from edgefuse.expr import Expr
+from edgefuse.expr import Dim, Expr
 from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
@@ -29,17 +29,21 @@ class Panels(ABC):
     """The right operand, in panels as wide as a tile. `select` makes one current."""
 
     @abstractmethod
-    def select(self, group: Expr, column: Expr, width: int) -> None: ...
+    def select(self, group: Expr, column: Expr, width: int, once: Expr = E.FALSE) -> None:
+        """Where `once` holds, the panel will be loaded only with `once`."""
 
     @abstractmethod
-    def load(self, step: Expr, columns: Expr) -> Expr:
-        """A vector of the panel's columns at one step of the sum, as the format's words."""
+    def load(self, step: Expr, columns: Expr, *, once: bool = False) -> Expr:
+        """A vector of the panel's columns at one step of the sum, as the format's words.
+
+        `once` says that it serves one row, for which a copy would not pay.
+        """
 
     @abstractmethod
     def start(self, columns: Expr) -> Expr | None:
         """What the sums of these columns start from."""
 
-    def prefetch(self, step: Expr, steps: int, tile: Expr, tiles: int) -> None:
+    def prefetch(self, step: Expr, steps: int, tile: Expr, tiles: Dim) -> None:
         """Fetches the share of the next panel that falls to these steps of one of `tiles`."""
         return
 
@@ -66,10 +70,10 @@ class PackedPanels(Panels):
         self._start = None if start is None else context.constant("bias", start)
         self._cold = words.nbytes > context.target.l2_bytes // 16
 
-    def select(self, group: Expr, column: Expr, width: int) -> None:
+    def select(self, group: Expr, column: Expr, width: int, once: Expr = E.FALSE) -> None:
         self._first, self._width = group * self._columns + column, width
 
-    def load(self, step: Expr, columns: Expr) -> Expr:
+    def load(self, step: Expr, columns: Expr, *, once: bool = False) -> Expr:
         position = self._first * self._steps + step * self._width + columns
         held = ir.load(self._buffer, position)
         if self._offset is not None:
@@ -79,11 +83,13 @@ class PackedPanels(Panels):
     def start(self, columns: Expr) -> Expr | None:
         return None if self._start is None else ir.load(self._start, self._first + columns)
 
-    def prefetch(self, step: Expr, steps: int, tile: Expr, tiles: int) -> None:
+    def prefetch(self, step: Expr, steps: int, tile: Expr, tiles: Dim) -> None:
         if self._cold:
-            share, line = -(-self._width // tiles), 64 // self._buffer.dtype.itemsize
+            share, line = E.ceil_div(self._width, tiles), 64 // self._buffer.dtype.itemsize
+            # Far fewer tiles than is typical must still fetch the whole panel between them.
+            fewest = tiles if isinstance(tiles, int) else max(E.hint(tiles) // 8, 1)
             following = (self._first + self._width) * self._steps
-            for offset in range(0, share * steps, line):
+            for offset in range(0, -(-self._width // fewest) * steps, line):
                 position = following + (tile * self._steps + step) * share + offset
                 self._context.builder.prefetch(self._buffer, position)
 
@@ -140,7 +146,7 @@ def transposed(vectors: list[Expr]) -> list[Expr]:
     return vectors
 
 
-def _integers_of(w: Value) -> tuple[Value, Array] | None:
+def integers_of(w: Value) -> tuple[Value, Array] | None:
     """The constant that `w` is dequantized from, and its data in the order of `w`."""
     views, source = [], w
     while source.is_constant and is_expanded(source):
@@ -163,12 +169,12 @@ class CopiedPanels(Panels):
     unless it can be read where it is."""
 
     def __init__(
-        self, context: KernelContext, layer: Layer, format: OperandFormat, tile: Tile, tasks: int
+        self, context: KernelContext, layer: Layer, format: OperandFormat, tile: Tile, tasks: Dim
     ) -> None:
         self._context, self._layer, self._format, self._tile = context, layer, format, tile
         self._columns, self._depth = layer.w.shape[1], layer.w.shape[-1]
         self._integers: tuple[Value, ir.Buffer] | None = None
-        if (found := _integers_of(layer.w)) is not None:
+        if (found := integers_of(layer.w)) is not None:
             panels = _in_panels(pad_axis(found[1], 1, tile.width), tile.width)
             self._integers = found[0], context.constant("weights", panels, layer.w)
         count = E.ceil_div(self._columns, tile.width) + 1
@@ -178,7 +184,8 @@ class CopiedPanels(Panels):
         """Whether neighbouring columns are neighbours in memory."""
         whole = isinstance(self._columns, int) and self._columns % tile.lanes == 0
         once = (E.as_expr(layer.rows) <= tile.rows) is E.TRUE
-        self._in_place = self._across and whole and (once or sample.op == "load")
+        self._readable = self._across and whole
+        self._in_place = self._readable and (once or sample.op == "load")
         if not self._in_place:
             size = layer.depth * tile.width
             self._buffer, self._base = thread_scratch(context, "panel", format.w_type, size, tasks)
@@ -198,10 +205,13 @@ class CopiedPanels(Panels):
         del context.supplied[source]
         return self._format.weight(element)
 
-    def select(self, group: Expr, column: Expr, width: int) -> None:
+    def select(self, group: Expr, column: Expr, width: int, once: Expr = E.FALSE) -> None:
         self._group, self._column = group, column
-        if self._in_place:
-            return
+        if not self._in_place:
+            with self._context.builder.when(~once if self._readable else E.TRUE):
+                self._copy(group, column, width)
+
+    def _copy(self, group: Expr, column: Expr, width: int) -> None:
         builder, lanes = self._context.builder, self._tile.lanes
 
         def put(step: Expr, columns: Expr, value: Expr) -> None:
@@ -237,8 +247,8 @@ class CopiedPanels(Panels):
 
             vector_loop(builder, "k", self._depth, lanes, move)
 
-    def load(self, step: Expr, columns: Expr) -> Expr:
-        if self._in_place:
+    def load(self, step: Expr, columns: Expr, *, once: bool = False) -> Expr:
+        if self._in_place or (once and self._readable):
             return self._format.words(self._element(self._group, self._column + columns, step))
         return self._format.words(
             ir.load(self._buffer, self._base + step * self._tile.width + columns)

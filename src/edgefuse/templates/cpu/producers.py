@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from edgefuse import expr as E
-from edgefuse.expr import Expr
+from edgefuse.expr import Dim, Expr
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu.formats import choose_format
 from edgefuse.templates.cpu.rings import Ring
@@ -21,7 +21,7 @@ class WorkSplit:
     """At a time."""
     parts: int
     """Of the output's channels."""
-    tasks: int
+    tasks: Dim
 
 
 class RowProducer(ABC):

@@ -25,10 +25,10 @@ from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import tiles
-from edgefuse.templates.cpu.extents import expected, round_up
+from edgefuse.templates.cpu.extents import round_up
 from edgefuse.templates.cpu.formats import choose_format
 from edgefuse.templates.cpu.operands import CopiedPanels, Panels, pack
-from edgefuse.templates.cpu.scratch import thread_room, thread_scratch
+from edgefuse.templates.cpu.scratch import growing_room, thread_scratch
 from edgefuse.templates.cpu.sums import Product
 from edgefuse.templates.layer import Layer
 from edgefuse.templates.sweep import count_tasks, shape_text, share, task_loop, vector_loop
@@ -38,20 +38,23 @@ _FAIR_HEIGHT = 4
 
 
 def split_work(
-    context: KernelContext, tasks: int, blocks: int, panels: int, heavy: bool
-) -> tuple[int, int]:
+    context: KernelContext, tasks: Dim, blocks: Dim, panels: Dim, heavy: Dim
+) -> tuple[Dim, Dim]:
     """Into how many parts to cut rows and columns, given at least how many the rows need.
 
-    Where the weights are the `heavy` operand, tasks divide the columns, so that each core reads
-    only its own weights.
+    Where the weights are the heavier operand, `heavy` is positive. Tasks then divide the columns,
+    so that each core reads only its own weights.
     """
     threads = context.options.threads
     if tasks == 1:
         return blocks, 1
-    if heavy:
-        parts = min(tasks if context.target.uneven_cores else threads, panels)
-        return max(blocks, -(-threads // parts)), parts
-    return int(round_up(max(blocks, tasks), threads)), 1
+    most = E.larger(E.smaller(tasks if context.target.uneven_cores else threads, panels), 1)
+    by_columns = E.larger(blocks, E.ceil_div(threads, most))
+    by_rows = round_up(E.larger(blocks, tasks), threads)
+    return (
+        E.choose(tasks, "le", 1, blocks, E.choose(0, "lt", heavy, by_columns, by_rows)),
+        E.choose(tasks, "le", 1, 1, E.choose(0, "lt", heavy, most, 1)),
+    )
 
 
 class Products:
@@ -59,33 +62,50 @@ class Products:
         self.context, self.layer = context, layer
         self.format = format = choose_format(layer, context.target, packed=packed)
         self.groups, self.columns = layer.y.shape[-2:]
-        self.pixels = layer.rows
-        self.pitch = round_up(layer.depth, format.pack)
-        """From one copied row to the next."""
-        self.stride = self._direct_stride()
-        stride = E.as_expr(self.pitch) if self.stride is None else self.stride
-        heights = tiles.heights(self.pixels, stride, format.x_type.itemsize)
-        if self.stride is None and isinstance(self.pixels * self.pitch, int):
+        self._arrange()
+        stride = self.pitch if self.stride is None else self.stride
+        size, copied = format.x_type.itemsize, self.stride is None
+        heights = tiles.heights(self.pixels, stride, size, overruns=copied)
+        if copied and isinstance(self.pixels * self.pitch, int):
             # On a short input, the windows of a high tile would outweigh the input itself.
-            fitting = max(context.room, E.hint(layer.x.nbytes)) // format.x_type.itemsize
+            fitting = max(context.room, E.hint(layer.x.nbytes)) // size
             heights = heights[: max(fitting // int(self.pitch), _FAIR_HEIGHT)]
         rows, columns = tiles.covered(self.pixels), tiles.covered(self.columns)
-        self.tile = tiles.choose_tile(context.target, format, rows, columns, heights)
-        self.count = E.ceil_div(self.pixels, self.tile.rows)
+        self.tile = tile = tiles.choose_tile(context.target, format, rows, columns, heights)
+        self.count = E.ceil_div(self.pixels, tile.rows)
         self._divide()
 
         weights: Panels
         if packed:
-            weights = pack(context, layer, format, self.tile, int(layer.depth))
+            weights = pack(context, layer, format, tile, int(self.run))
         else:
-            weights = CopiedPanels(context, layer, format, self.tile, self.tasks)
-        self.product = Product(context, format, self.tile, weights, self.columns, (), layer.depth)
-        rows_held = self.block * self.tile.rows
-        if self.stride is None:
-            size = rows_held * self.pitch
-            self.rows = thread_scratch(context, "rows", format.x_type, size, self.tasks)
+            weights = CopiedPanels(context, layer, format, tile, self.tasks)
+        self.product = Product(
+            context, format, tile, weights, self.columns, self.taps, self.run,
+            tiles.lower_heights(tile, self.pixels), self.pixels,
+        )  # fmt: skip
+        rows_held = self.block * tile.rows
+        if copied:
+            count = rows_held * self.pitch + self.overhang
+            self.rows = thread_scratch(context, "rows", format.x_type, count, self.tasks)
         if format.w_zero:
             self.offsets = thread_scratch(context, "offsets", format.total, rows_held, self.tasks)
+
+    def _arrange(self) -> None:
+        """Says how the input becomes the rows of a matrix."""
+        self.images: Dim = 1
+        """Runs of `pixels`, which no tile crosses."""
+        self.pixels = self.layer.rows
+        self.taps: tuple[int, ...] = ()
+        self.run = self.layer.depth
+        self.pitch = round_up(self.layer.depth, self.format.pack)
+        """From one copied row to the next."""
+        self.overhang = 0
+        """How much longer than `pitch` a copied row is."""
+        self.stride = self._direct_stride()
+
+    def _position(self, pixel: Expr) -> P.Index:
+        return self.layer.position(pixel)
 
     def _input(self, pixel: Expr, group: Expr, channel: Expr) -> Expr:
         origin = (E.ZERO,) * self.layer.rank
@@ -106,42 +126,35 @@ class Products:
     def _divide(self) -> None:
         """Cuts the work into blocks of tiles whose inputs stay in the cache, and into tasks."""
         context, tile, cache = self.context, self.tile, self.context.target.l2_bytes
-        sizes = self.groups, self.columns, self.pixels, self.layer.depth
-        groups, columns, pixels, depth = map(expected, sizes)
-        count = -(-pixels // tile.rows)
-        size, panels = self.format.x_type.itemsize, -(-columns // tile.width)
-        light = columns * depth * size <= cache // 4
-        room = 16 << 10 if light and self.layer.w.is_constant else cache // 2
-        if self.stride is None:
-            room = thread_room(context, room)
-        block = max(room // (tile.rows * depth * size), 1)
-        work = groups * pixels * -(-columns // tile.lanes) * (depth / self.format.pack + 4)
-        self.tasks = count_tasks(context, work, groups * count * panels)
-        heavy = columns > 2 * pixels or count < context.options.threads
-        wanted = 1 if groups >= self.tasks else self.tasks
-        blocks, self.parts = split_work(context, wanted, -(-count // block), panels, heavy)
-        self.block = -(-count // min(blocks, count))
+        columns, depth, size = self.columns, self.layer.depth, self.format.x_type.itemsize
+        matrices, count = self.images * self.groups, E.larger(self.count, 1)
+        panels = E.ceil_div(columns, tile.width)
+        light = self.layer.w.is_constant and E.hint(columns * depth) * size <= cache // 4
+        wanted = 16 << 10 if light else cache // 2
+        room = growing_room(context, wanted) if self.stride is None else wanted
+        row_bytes = size * (self.pitch if self.overhang else depth)
+        block = E.larger(room // E.larger(tile.rows * row_bytes, 1), 1)
+        work = matrices * self.pixels * E.ceil_div(columns, tile.lanes)
+        tasks = count_tasks(
+            context, work * (depth // self.format.pack + 4), matrices * self.count * panels
+        )
+        heavy = E.larger(columns - 2 * self.pixels, context.options.threads - count)
+        each = E.choose(tasks, "le", matrices, 1, tasks)
+        blocks, self.parts = split_work(context, each, E.ceil_div(count, block), panels, heavy)
+        self.blocks = E.larger(E.smaller(blocks, count), 1)
+        self.block = E.larger(E.ceil_div(count, self.blocks), 1)
         """The most tiles in a block."""
-        if not isinstance(self.count, int):
-            self.block = max(self.block, min(block, 8)) if self.parts == 1 < wanted else block
-        self.blocks = E.ceil_div(self.count, self.block)
-        if isinstance(self.count, int):
-            self.blocks = min(blocks, count)
-        if isinstance(self.groups * self.blocks, int):
-            self.tasks = min(self.tasks, groups * E.hint(self.blocks) * self.parts)
+        self.tasks = E.larger(E.smaller(tasks, matrices * self.blocks * self.parts), 1)
 
     def emit(self) -> None:
         context, builder, tile = self.context, self.context.builder, self.tile
-        extents = (self.groups, self.parts, self.blocks)
+        extents = (self.images, self.groups, self.parts, self.blocks)
         with task_loop(builder, "unit", self.tasks, E.volume(extents)) as unit:
-            group, part, block = E.unflatten(unit, E.exprs(extents))
+            self._image, group, part, block = E.unflatten(unit, E.exprs(extents))
             start, stop = (builder.let("tile", n) for n in share(block, self.blocks, self.count))
             base = tiles.first_row(context, tile, start, self.pixels)
             if self.stride is None:
-                with builder.loop(
-                    "pixel", E.minimum(stop * tile.rows, self.pixels), start=base
-                ) as n:
-                    self._copy_window(builder.let("pixel", n, below=self.pixels), group, n - base)
+                self._copy(group, base, E.minimum(stop * tile.rows, self.pixels))
 
             def panel(column: Expr, width: Dim | Expr) -> None:
                 with builder.loop("tile", stop, start=start) as n:
@@ -149,12 +162,17 @@ class Products:
                     self._tile(group, column, width, number, base, n - start)
 
             self.product.each_panel(group, *share(part, self.parts, self.product.panels), panel)
-        sizes = shape_text((self.groups, self.pixels, self.columns, self.layer.depth))
+        sizes = shape_text((self.groups, self.layer.rows, self.columns, self.layer.depth))
         name = "conv" if self.layer.rank else "matmul"
         context.launch(name, f"{name} of {sizes} in tiles of {tile}", [self.tasks])
 
-    def _copied(self, row: Expr, at: Expr) -> Expr:
+    def _copied(self, row: Expr, taps: P.Index, at: Expr) -> Expr:
         return ir.load(self.rows[0], self.rows[1] + row * self.pitch + at)
+
+    def _copy(self, group: Expr, start: Expr, stop: Expr) -> None:
+        builder = self.context.builder
+        with builder.loop("pixel", stop, start=start) as n:
+            self._copy_window(builder.let("pixel", n, below=self.pixels), group, n - start)
 
     def _copy_window(self, pixel: Expr, group: Expr, row: Expr) -> None:
         context, builder, layer = self.context, self.context.builder, self.layer
@@ -171,7 +189,7 @@ class Products:
 
             vector_loop(builder, "channel", channels, lanes, copy)
         if self.format.w_zero:
-            offset = self.product.input_sum(lambda _, at: self._copied(row, at))
+            offset = self.product.input_sum(lambda *at: self._copied(row, *at))
             builder.store(self.offsets[0], self.offsets[1] + row, offset)
 
     def _tile(
@@ -179,20 +197,21 @@ class Products:
     ) -> None:
         pixel = tiles.tile_rows(self.context, self.tile, number, self.pixels)
 
-        def rows(row: int, _: tuple[Expr, ...], at: Expr) -> Expr:
-            if self.stride is None:
-                return self._copied(pixel(row) - base, at)
+        def rows(row: int, taps: P.Index, at: Expr) -> Expr:
+            if self.stride is None:  # Scratch has room for whole tiles.
+                return self._copied(pixel(0) + row - base, taps, at)
             return self._input(pixel(row), group, at)
 
         offsets = [
             ir.load(self.offsets[0], self.offsets[1] + pixel(row) - base)
             for row in range(self.tile.rows if self.format.w_zero else 0)
         ]
-        turns = min(self.block, E.hint(self.count))
-        totals = self.product.multiply(rows, width, offsets=offsets, turn=(turn, turns))
         sink = self.layer.store(self.context)
-        self.product.finish(
-            totals,
+        self.product.compute(
+            rows,
             width,
-            lambda row, at, y: sink((*self.layer.position(pixel(row)), group, column + at), y),
+            lambda row, at, y: sink((*self._position(pixel(row)), group, column + at), y),
+            tiles.rows_left(self.tile.rows, pixel(0), self.pixels),
+            offsets=offsets,
+            turn=(turn, self.block),
         )

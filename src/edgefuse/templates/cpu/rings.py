@@ -59,7 +59,7 @@ class Ring:
         format: OperandFormat,
         rows: int,
         channels: int,
-        tasks: int,
+        tasks: Dim,
         first: bool,
     ) -> None:
         """For `rows` of the output and `channels` of the input at a time. The `first` ring of a

@@ -15,14 +15,22 @@ def thread_room(context: KernelContext, wanted: int) -> int:
     return min(wanted, context.room // context.options.threads)
 
 
+def growing_room(context: KernelContext, wanted: int) -> Dim:
+    """As `thread_room`, which is for the typical sizes: a larger arena has more to spare."""
+    room, points = thread_room(context, wanted), E.volume(context.group.domain)
+    if room == wanted:
+        return room
+    return E.smaller(room * E.larger(points // max(E.hint(points), 1), 1), wanted)
+
+
 def thread_scratch(
-    context: KernelContext, stem: str, dtype: DType, count: Dim, tasks: int
+    context: KernelContext, stem: str, dtype: DType, count: Dim, tasks: Dim
 ) -> tuple[ir.Buffer, Expr]:
     """Scratch, and where this thread's `count` elements start. A vector may be read past them.
 
     `tasks` is the kernel's whole grid. If there are fewer than threads, each task has a share.
     """
     threads, line = context.options.threads, 64 // dtype.itemsize
-    share = round_up(count, line) + line
-    owner = ir.group_id(0, E.const(tasks)) if tasks < threads else ir.thread_id(threads)
-    return context.scratch(stem, dtype, share * min(tasks, threads)), owner * share
+    share, grid = round_up(count, line) + line, E.as_expr(tasks)
+    owner = E.select(grid < threads, ir.group_id(0, grid), ir.thread_id(threads))
+    return context.scratch(stem, dtype, share * E.smaller(tasks, threads)), owner * share

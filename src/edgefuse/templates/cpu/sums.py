@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,6 +26,8 @@ Rows = Callable[[int, tuple[Expr, ...], Expr], Expr]
 """Loads the input: for a row of the tile and a tap, the elements at positions within the run."""
 Finish = Callable[[Expr, Expr, Expr], None]
 """Takes a row of the tile, a vector of columns, and their sums."""
+Turn = tuple[Expr, Dim]
+"""Which of how many tiles that use a panel one is."""
 
 
 @dataclass
@@ -39,6 +41,17 @@ class Product:
     columns: Dim
     taps: tuple[int, ...]
     run: Dim
+    lower: tuple[int, ...] = ()
+    """The heights of lower tiles, from 1 up, for the last rows of a symbolic extent."""
+    rows: Dim = 0
+    """That extent."""
+
+    def __post_init__(self) -> None:
+        self.lower = () if self._is_short and isinstance(self.columns, int) else self.lower
+
+    @property
+    def _is_short(self) -> bool:
+        return E.hint(E.volume(self.taps) * self.run) // self.format.pack <= _UNROLLED_EPILOGUE
 
     @property
     def panels(self) -> Dim:
@@ -51,15 +64,16 @@ class Product:
         builder, width = self.context.builder, self.tile.width
         static = isinstance(self.columns, int)
         whole = self.columns // width if static else self.panels
+        once = E.as_expr(self.rows) <= 1 if self.lower else E.FALSE
         if E.as_expr(whole) is not E.ZERO:
             with builder.loop("panel", E.minimum(stop, whole), start=start) as panel:
                 column = builder.let("panel", panel, below=whole) * width
-                self.weights.select(group, column, width)
+                self.weights.select(group, column, width, once)
                 body(column, width if static else E.minimum(self.columns - column, width))
         if isinstance(self.columns, int) and self.columns % width:
             with builder.when((start <= whole) & (stop > whole)):
                 column, rest = E.as_expr(whole * width), self.columns % width
-                self.weights.select(group, column, int(round_up(rest, self.tile.lanes)))
+                self.weights.select(group, column, int(round_up(rest, self.tile.lanes)), once)
                 body(column, rest)
 
     def input_sum(self, load: Callable[[tuple[Expr, ...], Expr], Expr]) -> Expr:
@@ -74,6 +88,61 @@ class Product:
             builder.assign(total, self.format.accumulate(total, *pair))
         return ir.fold_lanes("add", total) * -self.format.w_zero
 
+    def compute(
+        self,
+        rows: Rows,
+        width: Dim | Expr,
+        body: Finish,
+        left: Expr,
+        *,
+        adjacent: bool = True,
+        offsets: Sequence[Expr] = (),
+        turn: Turn = (E.ZERO, 1),
+    ) -> None:
+        """Multiplies one tile, and hands on the first `width` columns of its rows.
+
+        If fewer rows are `left` than the tile has, the rest may be handed on too, before those.
+        """
+
+        def sums(height: int) -> list[list[Expr]]:
+            product = replace(self, tile=replace(self.tile, rows=height))
+            own = offsets[:height]
+            return product.multiply(rows, width, adjacent=adjacent, offsets=own, turn=turn)
+
+        builder, lanes, height = self.context.builder, self.tile.lanes, self.tile.rows
+        if isinstance(width, int) and not self.lower and (self._is_short or height == 1):
+            for row, totals in list(enumerate(sums(height)))[:: 1 if left.lo >= height else -1]:
+                for n, total in enumerate(totals):
+                    used = min(lanes, width - n * lanes)
+                    result = builder.let("y", ir.shuffle(total, range(used)))
+                    body(E.const(row), n * lanes + E.lane(used), result)
+            return
+        held = builder.array("sums", self.format.total, height * self.tile.width)
+
+        def hold(heights: Sequence[int]) -> None:
+            if heights[1:]:
+                with builder.when(left <= heights[0]):
+                    hold(heights[:1])
+                with builder.otherwise():
+                    hold(heights[1:])
+                return
+            for row, totals in enumerate(sums(heights[0])):
+                for n, total in enumerate(totals):
+                    builder.store(held, row * self.tile.width + n * lanes + E.lane(lanes), total)
+
+        hold((*self.lower, height))
+        with builder.loop("row", E.minimum(left, height)) as line:
+
+            def visit(columns: Expr) -> None:
+                total = ir.load(held, line * self.tile.width + columns)
+                body(line, columns, builder.let("y", total))
+
+            if isinstance(width, int):
+                for first in range(0, width, lanes):
+                    visit(first + E.lane(min(lanes, width - first)))
+            else:
+                vector_loop(builder, "column", width, lanes, visit)
+
     def multiply(
         self,
         rows: Rows,
@@ -81,12 +150,12 @@ class Product:
         *,
         adjacent: bool = True,
         offsets: Sequence[Expr] = (),
-        turn: tuple[Expr, int] = (E.ZERO, 1),
+        turn: Turn = (E.ZERO, 1),
     ) -> list[list[Expr]]:
         """The sums of one tile of the selected panel, as registers by row and vector.
 
-        `adjacent` says that a run's inputs are next to each other in memory, `offsets` are added
-        to each row, and `turn` says which of how many tiles that use the panel this is.
+        `adjacent` says that a run's inputs are next to each other in memory, and `offsets` are
+        added to each row.
         """
         builder, format, lanes = self.context.builder, self.format, self.tile.lanes
         count = -(-width // lanes) if isinstance(width, int) else self.tile.vectors
@@ -107,7 +176,8 @@ class Product:
             self.weights.prefetch(step, unroll, *turn)
             inputs: dict[int, Expr] = {}
             for n in range(unroll):
-                weights = [builder.let("w", self.weights.load(step + n, v)) for v in vectors]
+                loads = [self.weights.load(step + n, v, once=self.tile.rows == 1) for v in vectors]
+                weights = [builder.let("w", w) for w in loads]
                 for row, sums in enumerate(totals):
                     if row not in inputs:
                         loaded = rows(row, tap, positions)
@@ -120,9 +190,7 @@ class Product:
                         builder.assign(total, format.accumulate(total, x, w))
         return totals
 
-    def _multiply_pairs(
-        self, rows: Rows, firsts: list[list[Expr]], turn: tuple[Expr, int]
-    ) -> list[list[Expr]]:
+    def _multiply_pairs(self, rows: Rows, firsts: list[list[Expr]], turn: Turn) -> list[list[Expr]]:
         """With Arm's matrix instruction, a register holds two rows by two columns."""
         builder, words, halves = (
             self.context.builder,
@@ -155,34 +223,3 @@ class Product:
             for picks in halves
         ]
         return lines[: len(firsts)]
-
-    def finish(
-        self, totals: list[list[Expr]], width: Dim | Expr, body: Finish, *, backwards: bool = False
-    ) -> None:
-        """Hands on the first `width` columns of each row."""
-        builder, lanes = self.context.builder, self.tile.lanes
-        steps = E.hint(E.volume(self.taps) * self.run) // self.format.pack
-        if isinstance(width, int) and (steps <= _UNROLLED_EPILOGUE or len(totals) == 1):
-            for row, sums in list(enumerate(totals))[:: -1 if backwards else 1]:
-                for n, total in enumerate(sums):
-                    used = min(lanes, width - n * lanes)
-                    result = builder.let("y", ir.shuffle(total, range(used)))
-                    body(E.const(row), n * lanes + E.lane(used), result)
-            return
-        held = builder.array("sums", self.format.total, len(totals) * self.tile.width)
-        for row, sums in enumerate(totals):
-            for n, total in enumerate(sums):
-                builder.store(held, row * self.tile.width + n * lanes + E.lane(lanes), total)
-        with builder.loop("row", len(totals)) as n_th:
-            line = len(totals) - 1 - n_th if backwards else n_th
-
-            def visit(columns: Expr) -> None:
-                body(
-                    line, columns, builder.let("y", ir.load(held, line * self.tile.width + columns))
-                )
-
-            if isinstance(width, int):
-                for first in range(0, width, lanes):
-                    visit(first + E.lane(min(lanes, width - first)))
-            else:
-                vector_loop(builder, "column", width, lanes, visit)

@@ -22,7 +22,7 @@ class Suppression:
         self.scores, self.length = context.group.anchors[0].inputs[1], context.group.domain[2]
         images, classes, boxes = self.scores.shape
         self.rows = images * classes
-        self.tasks = count_tasks(context, E.hint(self.scores.size) / 2, self.rows)
+        self.tasks = count_tasks(context, self.scores.size // 2, self.rows)
         self.heap, self.heap_start = thread_scratch(context, "heap", I64, boxes + 1, self.tasks)
         self.stride = E.ceil_div(E.smaller(self.length, boxes), self.lanes) * self.lanes
         self.kept, self.kept_start = thread_scratch(

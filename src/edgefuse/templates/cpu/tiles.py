@@ -13,6 +13,8 @@ from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu.formats import OperandFormat
 
 _MOST_ROWS = 14
+_MANY_ROWS = 512
+"""From this many rows, those that the last tile wastes do not count."""
 MOST_POINTERS = 8
 """The most rows whose addresses each need a register, or that may share a set of the cache."""
 
@@ -41,11 +43,20 @@ def covered(extent: Dim) -> int:
     return extent if isinstance(extent, int) else 960
 
 
-def heights(extent: Dim, stride: Dim | Expr, itemsize: int) -> range:
-    """How high a tile can be whose rows are `stride` elements apart."""
+def heights(extent: Dim, stride: Dim | Expr, itemsize: int, *, overruns: bool = False) -> range:
+    """How high a tile can be whose rows are `stride` elements apart. Those of a symbolic extent
+    each need a pointer, unless the last tile `overruns` the extent."""
     step = E.as_expr(stride)
-    plain = isinstance(extent, int) and step.is_const and step.value * itemsize % 4096
+    even = isinstance(extent, int) or (overruns and E.hint(extent) >= _MANY_ROWS)
+    plain = even and step.is_const and step.value * itemsize % 4096
     return range(1, (_MOST_ROWS if plain else MOST_POINTERS) + 1)
+
+
+def lower_heights(tile: Tile, extent: Dim) -> tuple[int, ...]:
+    """Lower tiles that are worth their code, for the last rows of a symbolic extent."""
+    if isinstance(extent, int) or E.hint(extent) >= _MANY_ROWS or tile.rows == 1:
+        return ()
+    return (1, tile.rows // 2) if tile.rows >= 4 else (1,)
 
 
 @lru_cache(maxsize=1024)
@@ -100,6 +111,11 @@ def first_row(context: KernelContext, tile: Tile, number: Expr, extent: Dim) -> 
         last = extent - tile.rows
         return context.builder.let("first", E.minimum(start, last), below=last + 1)
     return start
+
+
+def rows_left(rows: int, start: Expr, extent: Dim) -> Expr:
+    """How many rows there are from a tile's first on. In a constant extent every tile is full."""
+    return E.const(rows) if isinstance(extent, int) else E.as_expr(extent) - start
 
 
 def tile_span(

@@ -18,6 +18,7 @@ from __future__ import annotations
 from edgefuse import expr as E
 from edgefuse.dtypes import BOOL
 from edgefuse.expr import Expr
+from edgefuse.fusion.expectation import expected
 from edgefuse.fusion.inlining import operations
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
@@ -34,13 +35,13 @@ def emit(context: KernelContext) -> bool:
     y, shape = group.stored[0], group.domain
     if (
         group.stored[1:]
-        or E.hint(y.size) < _FEWEST_ELEMENTS
+        or expected(y.size) < _FEWEST_ELEMENTS
         or y.dtype.is_narrow
         or y.dtype is BOOL
     ):
         return False
     *others, written = [n for n in context.storage.order(y) if shape[n] != 1]
-    choices = [n for n in others if isinstance(shape[n], int) and shape[n] >= _SHORTEST_AXIS]
+    choices = [n for n in others if E.hint(shape[n]) >= _SHORTEST_AXIS]
     if not choices or E.hint(shape[written]) < _SHORTEST_AXIS:
         return False
     scattered = _scattered_loads(context, written)
@@ -72,20 +73,24 @@ class _Tiles:
 
     def emit(self, outer: list[int]) -> None:
         context, shape, side, builder = self.context, self.shape, self.side, self.context.builder
-        whole, rest = divmod(int(shape[self.read]), side)
-        strips = whole + bool(rest)
+        extent = shape[self.read]
+        whole, rest, strips = extent // side, extent % side, E.ceil_div(extent, side)
         units = E.volume(shape[n] for n in outer) * strips
         cost = sum(map(operations, context.group.nodes))
-        tasks = count_tasks(context, E.hint(self.y.size) * (cost + 6) / side, units)
+        tasks = count_tasks(context, self.y.size * (cost + 6) // side, units)
         with task_loop(builder, "strip", tasks, units) as unit:
             index = spread([E.ZERO] * len(shape), outer, unit // strips, shape)
             strip = unit % strips
-            if whole:
+            if not E.same(whole, 0):
                 with builder.when(strip < whole):
                     self._strip(index, builder.let("strip", strip, below=whole) * side, side)
-            if rest:
+            if not E.same(rest, 0):
                 with builder.when(strip >= whole):
-                    self._strip(index, E.const(whole * side), rest)
+                    if isinstance(rest, int):
+                        self._strip(index, E.as_expr(whole * side), rest)
+                    else:
+                        with builder.loop("line", extent, start=whole * side) as line:
+                            self._strip(index, line, 1)
         comment = f"transpose over {shape_text(shape)}, in tiles of {side}x{side}"
         context.launch("transposing_map" if cost else "copy", comment, [tasks])
 

@@ -132,7 +132,7 @@ class Winograd:
         self.context, self.layer, self.scheme = context, layer, scheme
         self.inputs, self.outputs = int(layer.inputs), int(layer.outputs)
         self.squares = E.volume(scheme.squares(layer))
-        format, static = OperandFormat(F32, F32, F32), isinstance(self.squares, int)
+        format = OperandFormat(F32, F32, F32)
         rows, heights = tiles.covered(self.squares), tiles.heights(self.squares, self.inputs, 4)
         self.tile = tile = tiles.choose_tile(
             context.target, format, rows, self.outputs, heights, whole=True
@@ -140,22 +140,19 @@ class Winograd:
         self.panels = -(-self.outputs // tile.width)
         self.count = E.ceil_div(self.squares, tile.rows)
 
-        count, row_bytes = E.hint(self.count), scheme.positions * self.inputs * 4
-        cache, squares = context.target.l2_bytes, E.hint(self.squares)
+        count, row_bytes = E.larger(self.count, 1), scheme.positions * self.inputs * 4
+        cache, squares = context.target.l2_bytes, self.squares
         # Weights that stay in the cache leave less of it; others are worth reading fewer times.
         room = cache // 8 if row_bytes * self.outputs <= cache else cache * 2 // 3
         block = max(min(room, thread_room(context, 2 * room) // 2) // (tile.rows * row_bytes), 1)
-        self.tasks = count_tasks(
-            context, squares * row_bytes * self.outputs / 64, count * self.panels
-        )
-        heavy = self.outputs > 4 * squares
-        blocks, self.parts = split_work(context, self.tasks, -(-count // block), self.panels, heavy)
-        self.blocks: E.Dim = min(blocks, count)
-        self.block = -(-count // min(blocks, count))
-        if static:
-            self.tasks = min(self.tasks, min(blocks, count) * self.parts)
-        else:
-            self.blocks = E.ceil_div(self.count, self.block)
+        tasks = count_tasks(context, squares * row_bytes * self.outputs // 64, count * self.panels)
+        heavy, least = self.outputs - 4 * squares, E.ceil_div(count, block)
+        blocks, self.parts = split_work(context, tasks, least, self.panels, heavy)
+        self.blocks = E.larger(E.smaller(blocks, count), 1)
+        self.tasks = E.smaller(tasks, self.blocks * self.parts)
+        self.turns = E.larger(E.ceil_div(count, self.blocks), 1)
+        """The most tiles in a block."""
+        block = self.turns if isinstance(self.turns, int) else block
 
         weights = PackedPanels(
             context, format, self._transformed_weights(), self.inputs, None, layer.w
@@ -164,7 +161,7 @@ class Winograd:
         bias = layer.biased[1]
         self.bias = None if bias is None else context.constant("bias", bias)
         # One more cache line keeps the positions of a square out of one set of the cache.
-        self.pitches = [self.block * tile.rows * n + 16 for n in (self.inputs, tile.width)]
+        self.pitches = [block * tile.rows * n + 16 for n in (self.inputs, tile.width)]
         self.before, self.after = (
             thread_scratch(context, "squares", F32, scheme.positions * pitch, self.tasks)
             for pitch in self.pitches
@@ -235,7 +232,7 @@ class Winograd:
                 self.before[0], source + (square(n) - base) * self.inputs + at
             ),
             tile.width,
-            turn=(turn, self.block),
+            turn=(turn, self.turns),
         )
         for n, sums in enumerate(totals):
             start = self.after[1] + position * self.pitches[1] + (square(n) - base) * tile.width
