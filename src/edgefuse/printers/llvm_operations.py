@@ -163,15 +163,13 @@ class Operations:
             for arg in args[1:]:
                 result = emit(f"mul {own} {result}, {arg}")
             return result
-        (top, bottom), (a, b) = x.args, args
-        if bottom.lo < 1:  # It may be computed ahead of the empty loop that would have used it.
-            b = emit(
-                self.call(
-                    f"llvm.smax.{suffix(INDEX, x.lanes)}",
-                    own,
-                    [(own, b), (own, literal(1, INDEX, x.lanes))],
-                )
-            )
+        result = self._divide(x, *args)
+        # LLVM's strength reduction would take such a division to be unsafe to hoist, and would
+        # compute every address that depends on it anew in the innermost loop.
+        return result if x.args[1].is_const else emit(f"freeze {own} {result}")
+
+    def _divide(self, x: Expr, a: str, b: str) -> str:
+        (top, bottom), own, emit = x.args, type_of(INDEX, x.lanes), self.emit
         name = "udiv" if x.op == "floordiv" else "urem"
         if top.lo >= 0 and max(top.hi, bottom.hi) < 1 << 32:
             half = type_of(I32, x.lanes)
