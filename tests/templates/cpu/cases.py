@@ -14,6 +14,13 @@ def conv(x, outputs, size, *, groups=1, **options):
     return y + constant(noise(outputs))
 
 
+def line(x, outputs, size, *, groups=1, **options):
+    w = noise(outputs, size, x.shape[-1] // groups)
+    return ops.conv(
+        ops.leaky_relu(x, 0.1), constant(w / w[0].size ** 0.5), groups=groups, **options
+    )
+
+
 def block(x, wide, outputs, size=3, **options):
     x = ops.clip(conv(x, wide, 1), 0, 6)
     x = ops.clip(conv(x, wide, size, groups=wide, padding="same", **options), 0, 6)
@@ -83,6 +90,8 @@ FLOAT = [
         [image(8, 11, 17)],
     ),
     ("conv", lambda x: ops.unary("sigmoid", conv(x, 2, 5, padding="same")), [image(6, 13, 15)]),
+    ("conv", lambda x: line(x, 21, 5, dilation=(3,), padding="same"), [noise(2, 45, 19)]),
+    ("conv", lambda x: line(x, 70, 3, groups=2, stride=(2,)), [noise(1, 40, 512)]),
     ("winograd", lambda x: conv(x, 70, 3, padding="same"), [image(15, 14, 65, batch=4)]),
     ("matmul", lambda x: ops.matmul(x, constant(noise(52, 75))), [noise(23, 52)]),
     ("matmul", dequantized_matmul, [noise(9, 333)]),

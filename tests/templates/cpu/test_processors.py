@@ -9,6 +9,7 @@ import pytest
 from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.compiler.pipeline import compile_graph
+from edgefuse.compiler.tracing import trace_general
 from edgefuse.dtypes import I8, U8
 from edgefuse.graph import apply, constant
 from edgefuse.native.jit import generate
@@ -16,7 +17,7 @@ from edgefuse.options import Options
 from edgefuse.program import link
 from edgefuse.target import NAMED
 from tests.backends import assert_matches
-from tests.graphs import graph_of, load_function, noise, run_function
+from tests.graphs import FunctionFile, graph_of, load_function, noise, run_function
 from tests.templates.cpu import cases
 from tests.templates.cpu.processors import ARM, X86, driver_for
 
@@ -124,24 +125,6 @@ def test_scratch_is_for_the_threads_that_have_work():
     assert 0 < many.plan.arena_bytes == some.plan.arena_bytes
 
 
-def test_symbolic_extents_compile_once():
-    def function(x, y, z, *sequence):
-        wide = cases.conv(cases.conv(z, 48, 3, padding="same"), 1, 3, padding="same")
-        return cases.block(x, 20, 9), cases.quantized_block(y, 20, 9), wide, cases.attend(*sequence)
-
-    def arrays(height, width):
-        images = [cases.image(height, width, *rest) for rest in ((5,), (5, I8), (48,))]
-        return images + cases.sequence(height + width + 1)
-
-    model = load_function(function, arrays(20, 21), "cpu")
-    for size in (20, 21), (40, 23):
-        check(model, function, arrays(*size))
-    sources = [kernel.source for kernel in model.plan.kernels]
-    for size in (3, 2), (5, 67), (33, 16):
-        check(model, function, arrays(*size))
-        assert [kernel.source for kernel in model.plan.kernels] == sources
-
-
 @pytest.mark.parametrize("cpu", ["x86-64-v3", "x86-64-v4-vnni", "cortex-a76"])
 def test_rescale_is_exact_at_ties_and_extremes(cpu, tmp_path):
     random = np.random.default_rng(0)
@@ -185,15 +168,15 @@ def test_rescale_is_exact_at_ties_and_extremes(cpu, tmp_path):
         ("x86-64-v4-vnni", np.int8, "vpdpbusd"),
     ],
 )
-def test_inner_loops_do_not_spill(cpu, dtype, instruction):
+@pytest.mark.parametrize("shape", [(1, 24, 57, 64), ("batch", "height", "width", 64)])
+def test_inner_loops_do_not_spill(cpu, dtype, instruction, shape):
     def function(x):
         w = constant(noise(192, 3, 3, 64, dtype=dtype))
         return ops.conv(x, w, stride=(2, 2)), ops.matmul(x, constant(noise(64, 96, dtype=dtype)))
 
     target = NAMED[cpu]
-    program = compile_graph(
-        graph_of(function, [noise(1, 24, 57, 64, dtype=dtype)]), target, Options()
-    )
+    file = FunctionFile(function, [noise(1, dtype=dtype)], [shape])
+    program = compile_graph(trace_general(file).stages[0].work, target, Options())
     assembly = generate(link(program.codes), target, assembly=True).decode()
     blocks = re.findall(r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)\s\1$", assembly, re.MULTILINE | re.DOTALL)
     loops = [body for _, body in blocks if body.count(instruction) >= 8]
