@@ -35,7 +35,7 @@ _LONGEST_BATCH = 2048
 """Launches. A loop that would make more is counted on the host."""
 _LAUNCHES_AT_ONCE = 64
 """For a loop that the host counts."""
-_PLAYS_KEPT = 8
+_PLAYS_KEPT = 16
 
 _Numbered = int | Loop[int, Number, Address | Slice]
 """A step whose calls are known by their numbers."""

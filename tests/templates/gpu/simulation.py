@@ -113,8 +113,8 @@ def tiling(kind, seed=0, largest=64, packed_for=None):
         ]
         return random.Random(seed).choice(found or tiles.ranked(problem, target)[:1])
 
-    def picked(operands):
-        problem, target = operands.problem(), operands.context.target
+    def picked(operands, problem):
+        target = operands.context.target
         running = Tiling(problem, pick(kind, problem, target, seed))
         if packed_for is None:
             return [running]

@@ -45,7 +45,7 @@ from edgefuse.templates.layer import Layer, Sink
 from edgefuse.templates.links import is_attention, row_point
 from edgefuse.templates.sweep import shape_text
 
-_ITEMS = 128
+_ITEMS, _SMALL_TEAM = 128, 32
 _MOST_KEYS = 256
 _LOCAL_BYTES = 32 << 10
 """Enough for the largest tile, with its partial sums."""
@@ -59,7 +59,7 @@ def accepts_attention(
     if not is_attention(first, second, tensor):
         return False
     scoring = first.chain()[0]
-    return E.as_expr(scoring.domain[-1]).lo <= E.hint(_most_keys(scoring, target, options))
+    return int(E.as_expr(scoring.domain[-1]).lo) <= E.hint(_most_keys(scoring, target, options))
 
 
 def _most_keys(scoring: Group, target: Target, options: Options) -> Dim:
@@ -116,8 +116,7 @@ def _in_one_kernel(context: KernelContext) -> None:
 
     multiply(operands, scores.keep)
     builder.barrier()
-    size = _ITEMS // queries
-    scores.reduce(row_tile * queries + ir.item_id(0, _ITEMS) // size, head, size)
+    scores.reduce(row_tile, head, _ITEMS // queries)
     if mixing:
         builder.barrier()
         multiply(scores.mixing_operands(), context.store)
@@ -131,13 +130,26 @@ def _through_scratch(context: KernelContext, most: Dim) -> None:
     pitch = E.ceil_div(keys, 4) * 4
     scratch = context.scratch("scores", F32, E.choose(keys, "le", most, 0, heads * rows * pitch))
     scores = _Scores(context, scratch, lambda query, head, key: (head * rows + query) * pitch + key)
-    emit_product(Operands(context, Layer(scoring)), scores.keep)
-    (head, query), grid = place_group(context, (heads, rows))
-    scores.reduce(query, head, _ITEMS)
-    comment = f"rows of {shape_text(reductions.domain)}, {_ITEMS} work-items each"
-    context.launch("rows", comment, grid, [_ITEMS])
+    # These kernels never run at few keys, so their tiles are for more than the typical number.
+    usual = max(typical(keys), 2 * E.hint(most))
+    queries = usual if E.same(rows, keys) else typical(rows)
+    operands = Operands(context, Layer(scoring))
+    emit_product(operands, replace(operands.problem(), rows=queries, columns=usual), scores.keep)
+    target = context.target
+    plenty = E.as_expr(rows * heads) * _SMALL_TEAM >= target.compute_units * target.busy_items
+    for size, when in ((_SMALL_TEAM, plenty), (_ITEMS, ~plenty)):
+        if when is not E.FALSE:
+            (head, row_tile), grid = place_group(context, (heads, E.ceil_div(rows, _ITEMS // size)))
+            scores.reduce(row_tile, head, size)
+            comment = f"rows of {shape_text(reductions.domain)}, {size} work-items each"
+            with context.only_when(when):
+                context.launch("rows", comment, grid, [_ITEMS])
     if mixing:
-        emit_product(scores.mixing_operands(), context.store)
+        operands = scores.mixing_operands()
+        chunks = usual // operands.arithmetic.chunk
+        emit_product(
+            operands, replace(operands.problem(), rows=queries, chunks=chunks), context.store
+        )
 
 
 class _Scores:
@@ -158,9 +170,10 @@ class _Scores:
         value = self.context.evaluate(group, group.result, point, {group.anchors[0].output: total})
         self.context.builder.store(self.buffer, self.position(*point), value)
 
-    def reduce(self, number: Expr, head: Expr, size: int) -> None:
-        """Teams of `size` work-items each take the query `number`, which may be past the last."""
+    def reduce(self, row_tile: Expr, head: Expr, size: int) -> None:
+        """The work-group takes one tile of queries, with `size` work-items for each."""
         context, group, count = self.context, self.reductions, self.scoring.domain[0]
+        number = row_tile * (_ITEMS // size) + ir.item_id(0, _ITEMS) // size
         query = context.builder.let("query", E.minimum(number, count - 1), below=count)
         row, exists = row_point(group, (query, head, E.ZERO)), number < count
 

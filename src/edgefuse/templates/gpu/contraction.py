@@ -49,12 +49,13 @@ _MOST_TAPS = 25
 def emit_contraction(context: KernelContext, layer: Layer) -> None:
     group = context.group
     upstream = None if group.upstream is None else _depthwise(context, group.upstream)
-    emit_product(Operands(context, layer, upstream), context.store, "depthwise_" * bool(upstream))
+    operands = Operands(context, layer, upstream)
+    emit_product(operands, operands.problem(), context.store, "depthwise_" * bool(upstream))
 
 
-def emit_product(operands: Operands, store: Sink, prefix: str = "") -> None:
-    """A kernel for each of the product's tiles."""
-    context, options = operands.context, tilings(operands)
+def emit_product(operands: Operands, problem: Problem, store: Sink, prefix: str = "") -> None:
+    """A kernel for each of the product's tiles, given its typical `problem`."""
+    context, options = operands.context, tilings(operands, problem)
     packing = None if operands.data is None else Packing(operands, options[0].tile)
     sizes = f"{shape_text(operands.x.shape)} by {shape_text(operands.w.shape)}"
     for tiling in options:

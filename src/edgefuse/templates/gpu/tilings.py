@@ -1,7 +1,8 @@
 """The tiles of a product whose sizes are symbols, and the sizes at which each one runs.
 
 One tile suits the typical sizes. Another is added for one row, for many rows, or for a few very
-long sums, wherever the cost model finds the typical one much too slow.
+long sums, wherever the cost model finds the typical one too slow. Tiles change at a few row counts
+only, so that a model's layers change together: on CUDA, each set of launches is a graph of its own.
 """
 
 from __future__ import annotations
@@ -14,13 +15,12 @@ from edgefuse.templates.gpu.grid import chosen
 from edgefuse.templates.gpu.operands import Operands
 from edgefuse.templates.gpu.tiles import Problem, Tile, cycles, ranked
 
-_WORTH_A_KERNEL = 1.5
-"""How many times faster another tile must be."""
-_STEP = 4
-"""Between the row counts at which tiles change. It is coarse so that a model's layers change
-together: on CUDA, each set of launches is a graph of its own."""
-_SOME_ROWS, _GROWTH = 64, 64
-_DEEP_CHUNKS = 4096
+_WORTH_A_KERNEL = 1.2
+"""How many times faster another tile must be, with the launch counted."""
+_GROWTH, _MANY_ROWS = 8, 4096
+"""Larger tiles are tried at each such multiple of the typical rows: twice, or up to that many."""
+_LONG_SUM = 256
+"""Chunks."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,9 @@ class Tiling:
     when: Expr = E.TRUE
 
 
-def tilings(operands: Operands) -> list[Tiling]:
-    """The typical one comes first. At any size, exactly one `when` holds."""
-    context, problem = operands.context, operands.problem()
+def tilings(operands: Operands, problem: Problem) -> list[Tiling]:
+    """The one for the typical `problem` comes first. At any size, exactly one `when` holds."""
+    context = operands.context
     typical = Tiling(problem, chosen(context, ranked(problem, context.target)))
     if context.target.busy_items == 1:
         return [typical]
@@ -48,8 +48,10 @@ def tilings(operands: Operands) -> list[Tiling]:
 def _better(operands: Operands, present: Tiling, problem: Problem) -> Tile | None:
     target = operands.context.target
     best = ranked(problem, target)[0]
-    gain = cycles(problem, present.tile, target) / cycles(problem, best, target)
-    return best if gain >= _WORTH_A_KERNEL else None
+    slow, fast = (
+        cycles(problem, tile, target) + target.costs.launch_cycles for tile in (present.tile, best)
+    )
+    return best if slow >= _WORTH_A_KERNEL * fast else None
 
 
 def _wins(operands: Operands, tile: Tile, present: Tiling, rows: int) -> bool:
@@ -65,35 +67,31 @@ def _for_one_row(operands: Operands, typical: Tiling) -> list[Tiling]:
     if (tile := _better(operands, typical, problem)) is None:
         return []
     most = 1
-    while most * _STEP < typical.problem.rows and _wins(operands, tile, typical, most * _STEP):
-        most *= _STEP
+    while 4 * most < typical.problem.rows and _wins(operands, tile, typical, 4 * most):
+        most *= 4
     return [Tiling(problem, tile, rows <= most)]
 
 
 def _for_more_rows(operands: Operands, typical: Tiling) -> list[Tiling]:
     """From the largest down."""
     rows, usual, found = E.as_expr(operands.rows), typical.problem.rows, [typical]
-    counts = [usual * _GROWTH]
-    if usual * _STEP < _SOME_ROWS:
-        counts.append(usual * _GROWTH**2)
-    for count in (n for n in counts if n <= rows.hi):
+    count, most = usual, min(max(usual * _GROWTH**2, _MANY_ROWS), rows.hi)
+    while (count := count * _GROWTH) <= most:
         present, problem = found[-1], replace(typical.problem, rows=count)
         if tile := _better(operands, present, problem):
             least = count
-            while least > present.problem.rows * _STEP and _wins(
-                operands, tile, present, least // _STEP
-            ):
-                least //= _STEP
-            found.append(Tiling(problem, tile, rows > least // 2))
+            while least > 2 * present.problem.rows and _wins(operands, tile, present, least // 2):
+                least //= 2
+            found.append(Tiling(problem, tile, rows > least * 3 // 4))
     return found[:0:-1]
 
 
 def _for_long_sums(operands: Operands, typical: Tiling) -> list[Tiling]:
     """Sums too few to fill the device are split among as many work-items as can be."""
     target, chunks = operands.context.target, E.as_expr(operands.chunks)
-    least = max(_DEEP_CHUNKS // _STEP**2, typical.problem.chunks * _STEP)
+    least = max(_LONG_SUM, 4 * typical.problem.chunks)
     sums = E.as_expr(operands.groups * operands.rows * operands.columns)
-    when = (chunks > least) & (sums < _STEP * target.compute_units * target.busy_items)
-    problem = replace(typical.problem, chunks=least * _STEP**2)
+    when = (chunks > least) & (sums < 4 * target.compute_units * target.busy_items)
+    problem = replace(typical.problem, chunks=16 * least)
     tile = None if when is E.FALSE else _better(operands, typical, problem)
     return [] if tile is None else [Tiling(problem, tile, when)]
