@@ -1,7 +1,11 @@
 """Small layers whose sizes fill no tile, as functions of the operator library with their inputs."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import numpy as np
 
+from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.dtypes import F32, I32
 from edgefuse.graph import constant, emit
@@ -154,16 +158,95 @@ OTHERS = {
     "scores read twice": (transposed_rows, [noise(1, 2, 6, 4), noise(1, 2, 6, 4, seed=2)]),
 }
 CASES = PRODUCTS | OTHERS
+
+
+@dataclass(frozen=True)
+class Resized:
+    """A function whose inputs have named axes, with sizes for those in the order of the names."""
+
+    function: Callable
+    shapes: list
+    small: list
+    """The first is typical."""
+    large: list = ()
+    """Those that reach the kernels for other sizes than the typical ones."""
+    dtype: type = np.float32
+
+    def feeds(self, sizes):
+        names = sorted({n for shape in self.shapes for n in shape if isinstance(n, str)})
+        known = dict(zip(names, np.atleast_1d(sizes).tolist(), strict=True))
+        return [
+            noise(*(known.get(n, n) for n in shape), dtype=self.dtype, seed=seed)
+            for seed, shape in enumerate(self.shapes)
+        ]
+
+
+def with_ties(x):
+    whole = ops.cast(ops.cast(x * 9, I32), F32)
+    return ops.where(x > 2, constant(np.nan, F32), whole)
+
+
+def top(x, count=20):
+    return ops.argsort(with_ties(x), 1, descending=True, count=E.smaller(count, x.shape[1]))
+
+
+IMAGES = [(2, 5, 6), (0, 3, 3), (2, 0, 3), (1, 1, 1), (1, 2, 9)]
+ROWS = [(5, 9), (0, 3), (3, 0), (1, 1), (2, 70)]
+HEADS = [(9, 5), (0, 3), (3, 0), (1, 1), (65, 1), (130, 4)]
 RESIZED = {
-    "residual": (residual, lambda n: [noise(2, n, n + 1, 8)]),
-    "separable": (separable, lambda n: [noise(1, n + 2, n, 8)]),
-    "int8": (PRODUCTS["uint8"][0], lambda n: [integers(n, 3, 2, 5, dtype=np.uint8)]),
-    "batched": (ops.matmul, lambda n: [noise(n, 3, n + 1), noise(n, n + 1, n + 2)]),
-    "softmax": (ops.softmax, lambda n: [noise(n, 3 * n)]),
-    "sort": (
-        lambda x: ops.argsort(x, 1, descending=True),
-        lambda n: [np.where(noise(2, 67 * n) > 2, np.nan, np.rint(noise(2, 67 * n, seed=1) * 9))],
+    "residual": Resized(residual, [("batch", "h", "w", 8)], IMAGES),
+    "separable": Resized(separable, [("batch", "h", "w", 8)], IMAGES),
+    "uint8": Resized(PRODUCTS["uint8"][0], [("batch", "h", "w", 5)], IMAGES, dtype=np.uint8),
+    "padded": Resized(
+        lambda x: ops.conv(x, weights(20, 3, 3, 4), padding=[(2, 2), (2, 2)]),
+        [("batch", "h", "w", 4)],
+        IMAGES,
     ),
-    "attention": (self_attention, lambda n: [noise(1, n, 16), noise(1, 1, 1, n) * (n > 9)]),
+    "pool": Resized(OTHERS["pool"][0], [("batch", "h", "w", 12)], IMAGES),
+    "classifier": Resized(
+        lambda x: ops.matmul(x, weights(200, 42)), [("batch", 200)], [9, 0, 1], [64, 5000]
+    ),
+    "tokens": Resized(
+        lambda x: ops.matmul(x, weights(768, 520)), [("length", 768)], [5, 0, 1], [3, 64, 4200]
+    ),
+    "four bits": Resized(lambda x: four_bit_product(x, 132), [("length", 256)], [9, 0, 1], [4200]),
+    "batched": Resized(
+        ops.matmul,
+        [("batch", "m", "k"), ("batch", "k", "n")],
+        [(2, 21, 18, 20), (2, 0, 3, 5), (1, 1, 1, 1), (1, 5, 0, 2), (1, 5, 2, 0), (3, 70, 2, 3)],
+        [(1, 100_001, 2, 3), (1, 70, 4200, 65)],
+    ),
+    "softmax": Resized(ops.softmax, [("count", "length")], ROWS, [(2, 17_001), (3000, 5)]),
+    "instance norm": Resized(
+        lambda x: ops.normalize(x, [1], 1e-5), [("batch", "length", 8)], ROWS, [(1, 9001)]
+    ),
+    "sum": Resized(lambda x: ops.reduce("add", x, [1]), [("count", "length")], ROWS, [(1, 70_001)]),
+    "sort": Resized(
+        lambda x: ops.argsort(with_ties(x), 1, descending=False),
+        [("count", "length")],
+        [*ROWS, (2, 129), (1, 300)],
+        [(2, 2049), (1, 40_000)],
+    ),
+    "top": Resized(top, [("count", "length")], [*ROWS, (2, 270)], [(2, 2049), (1, 100_000)]),
+    "suppression": Resized(
+        suppressed, [(1, "length", 2), (1, "count", "length")], ROWS, [(2, 3000)]
+    ),
+    "attention": Resized(
+        attention,
+        [(1, 2, "queries", 8), (1, 2, "keys", 8), (1, 2, "keys", 12), (1, 1, 1, "keys")],
+        HEADS,
+        [(256, 70), (257, 70), (5001, 1), (300, 4200)],
+    ),
+    "scores": Resized(
+        OTHERS["scores"][0], [(1, 2, "queries", 8), (1, 2, "keys", 8)], HEADS, [(1000, 33)]
+    ),
 }
-"""Functions, with their inputs at any size."""
+RESIZED_PRODUCTS = (
+    "residual",
+    "uint8",
+    "padded",
+    "classifier",
+    "four bits",
+    "batched",
+    "attention",
+)

@@ -9,7 +9,7 @@ from edgefuse.options import Options
 from edgefuse.runtime.discovery import drivers
 from edgefuse.target import NAMED
 from tests.backends import assert_matches
-from tests.graphs import run_function
+from tests.graphs import load_function
 from tests.isolation import IsolatedModel
 from tests.templates.gpu import cases
 from tests.templates.gpu.simulation import KINDS, simulating, tiling
@@ -33,35 +33,51 @@ SHARES = {
     },
 }
 RESIZED = {
-    "mali-g610": ["int8", "sort"],
-    "opencl-desktop": ["batched", "softmax", "separable", "attention"],
+    "mali-g610": {"best": ["uint8", "top"]},
+    "opencl-desktop": {"best": ["softmax", "separable", "attention"], "staged": ["batched"]},
 }
+SHARED = {
+    "mali-g52": [("grouped", "sliced", "image")],
+    "h100": [("int8", "sliced", "staged"), ("residual", "staged", "sliced")],
+}
+"""A case, the kind of tile that runs it, and the kind that its weights are packed for."""
 
 
-def check(function, inputs, precision):
+def check(function, inputs, precision, declared=None):
     driver = drivers("opencl")[0]
-    model = IsolatedModel(lambda *xs: [function(*xs)], [driver], Options(precision))
+    model = IsolatedModel(lambda *xs: [function(*xs)], [driver], Options(precision), declared)
+    reference = load_function(function, inputs[0], "reference", declared=declared)
     for arrays in inputs:
-        (expected,) = run_function(function, arrays, "reference")
-        assert_matches(model.run(arrays)["y0"], expected, 1e-4 if precision == "fp32" else 5e-3)
+        tolerance = 1e-4 if precision == "fp32" else 5e-3
+        assert_matches(model.run(arrays)["y0"], reference.run(arrays)["y0"], tolerance)
+
+
+def _share(table, name, names, everything):
+    """Pairs of a case and a kind of tile."""
+    chosen = dict.fromkeys(KINDS, names) if everything else table.get(name, {})
+    return [(case, kind) for kind, some in chosen.items() for case in some]
 
 
 def main(name, everything=False):
     target = NAMED[name]
     precision = "fp16" if target.ptx else "fp32"
     print(drivers("opencl")[0].name)
+    fixed = [(*pair, None) for pair in _share(SHARES, name, cases.CASES, everything)]
     with simulating(target):
-        for kind, names in (
-            dict.fromkeys(KINDS, cases.CASES) if everything else SHARES[name]
-        ).items():
-            for case in names:
-                print(case, kind, flush=True)
-                with tiling(kind, largest=8):
-                    check(cases.CASES[case][0], [cases.CASES[case][1]], precision)
-        for case in cases.RESIZED if everything else RESIZED.get(name, ()):
-            print(case, "resized", flush=True)
-            function, arrays_for = cases.RESIZED[case]
-            check(function, map(arrays_for, (2, 5)), precision)
+        for case, kind, packed_for in fixed + SHARED.get(name, []):
+            print(case, kind, flush=True)
+            with tiling(kind, largest=8, packed_for=packed_for):
+                check(cases.CASES[case][0], [cases.CASES[case][1]], precision)
+        for case, kind in _share(RESIZED, name, cases.RESIZED, everything):
+            print(case, kind, "resized", flush=True)
+            resized = cases.RESIZED[case]
+            with tiling(kind, largest=8):
+                check(
+                    resized.function,
+                    [*map(resized.feeds, resized.small)],
+                    precision,
+                    resized.shapes,
+                )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """The GPU templates on the devices at hand, against the reference backend."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -36,13 +38,25 @@ def test_every_kind_of_tile(gpu, name, precision):
 
 
 @pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.parametrize("name", cases.PRODUCTS)
+def test_a_tile_reads_weights_that_are_packed_for_another(gpu, name, precision):
+    for kind, packed_for in (("direct", "sliced"), ("sliced", "staged"), ("staged", "sliced")):
+        with tiling(kind, seed=len(name), packed_for=packed_for):
+            check(*cases.CASES[name], gpu, precision)
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
 @pytest.mark.parametrize("name", cases.RESIZED)
-def test_one_program_takes_many_shapes(gpu, name, precision):
-    function, arrays_for = cases.RESIZED[name]
-    model = load_function(function, arrays_for(4), gpu, precision=precision)
-    for size in (4, 21, 2, 64, 131, 600 * (name == "attention") or 3):
-        (expected,) = run_function(function, arrays_for(size), "reference")
-        assert_matches(*model.run(arrays_for(size)).values(), expected, TOLERANCE[precision])
+def test_one_program_takes_every_size(gpu, name, precision):
+    case = cases.RESIZED[name]
+    inputs = [case.feeds(sizes) for sizes in (*case.small, *case.large)]
+    load = partial(load_function, case.function, inputs[0], declared=case.shapes)
+    answers = [*map(load("reference").run, inputs)]
+    for kind in ["best", *["direct", "sliced", "staged"] * (name in cases.RESIZED_PRODUCTS)]:
+        with tiling(kind, seed=len(name)):
+            model = load(gpu, precision=precision)
+        for arrays, expected in zip(inputs, answers, strict=True):
+            assert_matches(model.run(arrays)["y0"], expected["y0"], TOLERANCE[precision])
 
 
 @pytest.mark.parametrize("length", [3, 10, 21, 64, 81])
