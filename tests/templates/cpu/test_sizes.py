@@ -123,6 +123,18 @@ def test_a_long_mean_is_accurate_whatever_ran_before(name, declared, large):
     np.testing.assert_allclose(model.run([image])["y0"], expected, rtol=1e-5)
 
 
+@pytest.mark.parametrize("mode", ["edge", "wrap"])
+def test_a_gather_from_an_empty_table_reads_nothing(mode):
+    def function(x):
+        return ops.pad_from_border(x, [(2, 1), (0, 0)], mode)
+
+    guarded = [GuardedDriver(drivers("cpu")[0].target, at_end=end) for end in (True, False)]
+    model = IsolatedModel(function, guarded, Options(), [("n", 20)])
+    x = noise(4, 20)
+    np.testing.assert_array_equal(model.run([x])["y0"], np.pad(x, [(2, 1), (0, 0)], mode))
+    np.testing.assert_array_equal(model.run([x[:0]])["y0"], np.zeros((3, 20)))
+
+
 def test_a_long_sum_keeps_infinities():
     x = np.ones((3, 50_000), F32)
     x[0, 5], x[1, 5], x[1, -9] = np.inf, np.inf, -np.inf

@@ -8,22 +8,20 @@ from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.options import Options
 from edgefuse.target import Target
-from edgefuse.templates.constants import is_expanded, is_widened
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import attention, bands, dots, transposes
 from edgefuse.templates.cpu.bands import Bands
 from edgefuse.templates.cpu.lines import Lines
-from edgefuse.templates.cpu.operands import integers_of
+from edgefuse.templates.cpu.operands import integers_of, is_packed
 from edgefuse.templates.cpu.products import Products
 from edgefuse.templates.cpu.rings import least_ring_bytes
 from edgefuse.templates.cpu.suppression import Suppression
+from edgefuse.templates.cpu.tied import supply_tied_tables
 from edgefuse.templates.cpu.winograd import Winograd, choose_scheme, has_room
 from edgefuse.templates.layer import Layer
 from edgefuse.templates.links import ends_attention
 
 _NARROW_IMAGE = 7
-_SMALL_WEIGHTS = 1 << 19
-"""Bytes up to which quantized weights of a float layer are simply stored as floats."""
 
 
 def accepts(first: Group, second: Group, tensor: Value, target: Target, options: Options) -> bool:
@@ -40,6 +38,7 @@ def chain_scratch(group: Group, target: Target, options: Options) -> int:
 
 
 def emit(context: KernelContext) -> bool:
+    supply_tied_tables(context)
     if context.group.op is None:
         return transposes.emit(context)
     if ends_attention(context.group):
@@ -59,7 +58,7 @@ def emit(context: KernelContext) -> bool:
         Bands(context, layers).emit()
     elif layer.is_depthwise:
         return False
-    elif layer.w.is_constant and not _stays_quantized(layer):
+    elif is_packed(layer):
         (Lines if Lines.suits(layer) else Products)(context, layer, packed=True).emit()
     else:
         return _emit_unpacked(context, layer)
@@ -85,9 +84,3 @@ def _emit_unpacked(context: KernelContext, layer: Layer) -> bool:
 def _prefers_bands(layer: Layer) -> bool:
     wide = E.hint(layer.y.shape[2]) >= _NARROW_IMAGE
     return layer.is_depthwise or (wide and set(layer.window.size) != {1})
-
-
-def _stays_quantized(layer: Layer) -> bool:
-    large = E.hint(layer.w.nbytes) > _SMALL_WEIGHTS
-    is_candidate = layer.dtype.is_float and not layer.rank and large
-    return is_candidate and is_expanded(layer.w) and not is_widened(layer.w)

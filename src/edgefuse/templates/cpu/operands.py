@@ -13,7 +13,7 @@ from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.reference import fold
-from edgefuse.templates.constants import empty_aligned, is_expanded, pad_axis
+from edgefuse.templates.constants import empty_aligned, is_expanded, is_widened, pad_axis
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu.formats import OperandFormat
 from edgefuse.templates.cpu.scratch import thread_scratch
@@ -23,6 +23,17 @@ from edgefuse.templates.sweep import vector_loop
 
 _FEW_ROWS = 16
 """Up to this many rows, reading a weight costs more than widening it each time that it is used."""
+_SMALL_WEIGHTS = 1 << 19
+"""Bytes up to which quantized weights of a float layer are simply stored as floats."""
+
+
+def is_packed(layer: Layer) -> bool:
+    """Whether the weights are held ready to multiply: constants, unless they stay quantized."""
+    large = E.hint(layer.w.nbytes) > _SMALL_WEIGHTS
+    may_stay = layer.dtype.is_float and not layer.rank and large
+    return layer.w.is_constant and not (
+        may_stay and is_expanded(layer.w) and not is_widened(layer.w)
+    )
 
 
 class Panels(ABC):
@@ -94,7 +105,7 @@ class PackedPanels(Panels):
                 self._context.builder.prefetch(self._buffer, position)
 
 
-def _in_panels(data: Array, width: int) -> Array:
+def in_panels(data: Array, width: int) -> Array:
     """`(G, M, steps)` as `[group][panel][step][column]`. The last panel may be narrow."""
     groups, columns, steps = data.shape
     packed, split = empty_aligned((groups, columns * steps), data.dtype), columns // width * width
@@ -130,7 +141,7 @@ def pack(
     if format.dot:
         data = np.ascontiguousarray(data).view(f"i{format.pack * data.itemsize}")
     words = data.reshape(groups, columns, -1)
-    packed, steps = _in_panels(words, tile.width), words.shape[2]
+    packed, steps = in_panels(words, tile.width), words.shape[2]
     start = None if start is None else pad_axis(start, 1, tile.lanes)
     return PackedPanels(context, format, packed, steps, start, layer.w, offset)
 
@@ -175,7 +186,7 @@ class CopiedPanels(Panels):
         self._columns, self._depth = layer.w.shape[1], layer.w.shape[-1]
         self._integers: tuple[Value, ir.Buffer] | None = None
         if (found := integers_of(layer.w)) is not None:
-            panels = _in_panels(pad_axis(found[1], 1, tile.width), tile.width)
+            panels = in_panels(pad_axis(found[1], 1, tile.width), tile.width)
             self._integers = found[0], context.constant("weights", panels, layer.w)
         count = E.ceil_div(self._columns, tile.width) + 1
         group, panel, step = P.axes_of((layer.w.shape[0], count, layer.depth))

@@ -71,12 +71,15 @@ class Products:
             fitting = max(context.room, E.hint(layer.x.nbytes)) // size
             heights = heights[: max(fitting // int(self.pitch), _FAIR_HEIGHT)]
         rows, columns = tiles.covered(self.pixels), tiles.covered(self.columns)
-        self.tile = tile = tiles.choose_tile(context.target, format, rows, columns, heights)
-        self.count = E.ceil_div(self.pixels, tile.rows)
-        self._divide()
+        large = layer.w.is_constant and E.hint(layer.w.nbytes) > context.target.l2_bytes // 2
+        self.tile = tiles.choose_tile(context.target, format, rows, columns, heights, large=large)
+        self.count = E.ceil_div(self.pixels, self.tile.rows)
+        self.packed = packed
 
+    def _allocate(self) -> None:
+        context, layer, format, tile = self.context, self.layer, self.format, self.tile
         weights: Panels
-        if packed:
+        if self.packed:
             weights = pack(context, layer, format, tile, int(self.run))
         else:
             weights = CopiedPanels(context, layer, format, tile, self.tasks)
@@ -85,7 +88,7 @@ class Products:
             tiles.lower_heights(tile, self.pixels), self.pixels,
         )  # fmt: skip
         rows_held = self.block * tile.rows
-        if copied:
+        if self.stride is None:
             count = rows_held * self.pitch + self.overhang
             self.rows = thread_scratch(context, "rows", format.x_type, count, self.tasks)
         if format.w_zero:
@@ -147,6 +150,8 @@ class Products:
         self.tasks = E.larger(E.smaller(tasks, matrices * self.blocks * self.parts), 1)
 
     def emit(self) -> None:
+        self._divide()
+        self._allocate()
         context, builder, tile = self.context, self.context.builder, self.tile
         extents = (self.images, self.groups, self.parts, self.blocks)
         with task_loop(builder, "unit", self.tasks, E.volume(extents)) as unit:

@@ -13,6 +13,9 @@ from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu.formats import OperandFormat
 
 _MOST_ROWS = 14
+_ANY_EXTENT = 960
+_BYTES_A_CYCLE = 16
+"""The most that a core reads from beyond its own caches."""
 _MANY_ROWS = 512
 """From this many rows, those that the last tile wastes do not count."""
 MOST_POINTERS = 8
@@ -40,7 +43,7 @@ def by_lane(target: Target) -> bool:
 
 def covered(extent: Dim) -> int:
     """The extent to choose a tile for. A symbol gets one that is good for any value."""
-    return extent if isinstance(extent, int) else 960
+    return extent if isinstance(extent, int) else _ANY_EXTENT
 
 
 def heights(extent: Dim, stride: Dim | Expr, itemsize: int, *, overruns: bool = False) -> range:
@@ -68,10 +71,13 @@ def choose_tile(
     heights: range,
     *,
     whole: bool = False,
+    large: bool = False,
 ) -> Tile:
     """The tile that covers `rows` by `columns` in the fewest cycles, without spilling.
 
-    With `whole`, the last panel is as wide as the others, whatever it needs.
+    With `whole`, the last panel is as wide as the others, whatever it needs. `large` weights
+    get the same panels for any number of rows, if that costs next to nothing. Two programs for one
+    model then share them.
     """
     lanes = max(target.vector_bytes // max(format.total.itemsize, 4), 1)
     vectors = -(-columns // lanes)
@@ -101,7 +107,13 @@ def choose_tile(
         for count in range(1, min(vectors, 8) + 1)
         if height <= rows and registers(height, count) <= target.vector_registers
     ]
-    return min(candidates, key=cycles)
+    best = min(candidates, key=cycles)
+    if not large:
+        return best
+    usual = choose_tile(target, format, _ANY_EXTENT, columns, range(1, MOST_POINTERS + 1))
+    alike = min([tile for tile in candidates if tile.vectors == usual.vectors], key=cycles)
+    reading = vectors * target.vector_bytes / _BYTES_A_CYCLE
+    return alike if cycles(alike) <= 1.03 * max(cycles(best), reading) else best
 
 
 def first_row(context: KernelContext, tile: Tile, number: Expr, extent: Dim) -> Expr:

@@ -1,0 +1,64 @@
+"""Weights are held once: for tied layers, and for the programs of different sizes."""
+
+import numpy as np
+import pytest
+
+from edgefuse import operators as ops
+from edgefuse.compiler.pipeline import compile_graph
+from edgefuse.compiler.tracing import trace_general
+from edgefuse.dtypes import F32
+from edgefuse.graph import constant
+from edgefuse.options import Options
+from edgefuse.target import NAMED
+from tests.backends import assert_matches
+from tests.graphs import FunctionFile, load_function, noise
+
+WORDS, DEPTH = 2003, 160
+TARGETS = ["x86-64-v3", "x86-64-v4", "cortex-a76"]
+
+
+def held(function, x, shape, target):
+    """The bytes of each different constant."""
+    graph = trace_general(FunctionFile(function, [x], [shape])).stages[0].work
+    program = compile_graph(graph, NAMED[target], Options())
+    return {program.digests[n]: data.nbytes for n, data in program.constants.items()}
+
+
+def tied(dtype, *, copied):
+    """A model, its table as it is stored, and as floats."""
+    data, scale = noise(WORDS, DEPTH, dtype=dtype), np.float32(0.25 if dtype is np.int8 else 1)
+
+    def widened(array):
+        return constant(array) if dtype is np.float32 else ops.cast(constant(array), F32) * scale
+
+    def function(tokens):
+        table = widened(data)
+        head = widened(data.T.copy()) if copied else ops.transpose(table)
+        return ops.matmul(ops.softmax(ops.take(table, tokens, 0, negative="clamp")), head)
+
+    return function, data, data.astype(np.float64) * scale
+
+
+@pytest.mark.parametrize("rows", ["tokens", 1, 20])
+@pytest.mark.parametrize("copied", [False, True])
+@pytest.mark.parametrize("dtype", [np.float32, np.int8])
+def test_a_tied_table_is_held_once(dtype, copied, rows):
+    function, data, table = tied(dtype, copied=copied)
+    tokens = np.linspace(WORDS - 1, 0, 1 if rows == 1 else 20).astype(np.int32)
+    for target in TARGETS:
+        assert sum(held(function, tokens, (rows,), target).values()) < 1.1 * data.nbytes
+    model = load_function(function, [tokens], "cpu", declared=[(rows,)])
+    powers = np.exp(table[tokens])
+    expected = powers / powers.sum(1, keepdims=True) @ table.T
+    assert_matches(model.run([tokens])["y0"], expected.astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("rows", "target"), [(1, "x86-64-v4"), (16, "x86-64-v4"), *((126, name) for name in TARGETS)]
+)
+def test_a_fixed_program_packs_large_weights_as_the_general_one_does(rows, target):
+    def function(x):
+        return ops.matmul(x, constant(noise(384, 1536)))
+
+    general, fixed = (held(function, noise(1), (n, 384), target) for n in ("tokens", rows))
+    assert fixed == general
