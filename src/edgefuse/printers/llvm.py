@@ -24,6 +24,12 @@ from edgefuse.target import Target
 
 _NOWHERE = "@nowhere = private unnamed_addr constant [512 x i8] zeroinitializer, align 64"
 """What a load reads in place of memory that it must not touch."""
+_LONG_LOOP = 100
+"""Lines from which a loop that stores hides its counter behind `llvm.expect`, which costs nothing.
+
+LLVM's strength reduction then leaves the loop alone. It would take up to a third of the time of
+code generation, to save a few scalar instructions that only short loops and sums can feel.
+"""
 
 
 def print_kernel(kernel: ir.Kernel, target: Target) -> Code:
@@ -160,13 +166,20 @@ class _Printer:
         with self._scope(entered=runs == "true") as lines:
             self._keep(loop.name, f"%{name}", len(self.scopes) - 1)
             self.block(loop.body)
+        counter = f"%{name}"
+        if len(lines) > _LONG_LOOP and any(
+            isinstance(statement, ir.Store) for statement in ir.statements(loop.body)
+        ):
+            counter = f"%{name}.counter"
+            same = self.operations.call("llvm.expect.i64", "i64", [("i64", counter), ("i64", "0")])
+            lines.insert(0, f"  %{name} = {same}")
         self.scopes[-1].lines += [
             f"  br i1 {runs}, label %{name}.enter, label %{name}.end",
             f"{name}.enter:\n  br label %{name}.body\n{name}.body:",
-            f"  %{name} = phi i64 [{start}, %{name}.enter], [%{name}.next, %{name}.again]",
+            f"  {counter} = phi i64 [{start}, %{name}.enter], [%{name}.next, %{name}.again]",
             *lines,
             f"  br label %{name}.again\n{name}.again:",
-            f"  %{name}.next = add nsw i64 %{name}, {loop.step}",
+            f"  %{name}.next = add nsw i64 {counter}, {loop.step}",
             f"  %{name}.more = icmp slt i64 %{name}.next, {stop}",
             f"  br i1 %{name}.more, label %{name}.body, label %{name}.end\n{name}.end:",
         ]
