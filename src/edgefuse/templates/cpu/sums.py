@@ -21,6 +21,8 @@ from edgefuse.templates.sweep import vector_loop
 
 _UNROLLED_EPILOGUE = 48
 """Steps in a sum up to which passing the results through memory would be felt."""
+_UNROLLED_REQUANTIZING = 8
+"""The same for integers on x86, whose long epilogue hides that, and is slow to compile unrolled."""
 
 Rows = Callable[[int, tuple[Expr, ...], Expr], Expr]
 """Loads the input: for a row of the tile and a tap, the elements at positions within the run."""
@@ -51,7 +53,9 @@ class Product:
 
     @property
     def _is_short(self) -> bool:
-        return E.hint(E.volume(self.taps) * self.run) // self.format.pack <= _UNROLLED_EPILOGUE
+        is_long = self.format.total.is_integer and self.context.target.has_feature("sse2")
+        most = _UNROLLED_REQUANTIZING if is_long else _UNROLLED_EPILOGUE
+        return E.hint(E.volume(self.taps) * self.run) // self.format.pack <= most
 
     @property
     def panels(self) -> Dim:
