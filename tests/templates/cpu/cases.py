@@ -58,6 +58,12 @@ def dequantized_columns(x):
     return ops.matmul(x, ops.dequantize(integers, constant(noise(432)), 119))
 
 
+def dequantized_blocks(x):
+    blocks = (403, x.shape[-1] // 32)
+    w = ops.cast(constant(noise(*blocks, 32, dtype=np.int8)), F32) * constant(noise(*blocks, 1))
+    return ops.matmul(x, ops.transpose(ops.reshape(w, (403, -1))))
+
+
 def looked_up(x):
     return ops.table(x, noise(256, dtype=np.int8))
 

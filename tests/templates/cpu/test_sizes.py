@@ -16,6 +16,7 @@ from tests.backends import BACKENDS, assert_matches, require
 from tests.graphs import FunctionFile, load_function, noise, run_function
 from tests.isolation import GuardedDriver, IsolatedModel
 from tests.templates.cpu import cases
+from tests.templates.cpu.processors import driver_for
 
 F32, I8, U8 = np.float32, np.int8, np.uint8
 
@@ -35,6 +36,7 @@ CASES = {
     "integer product": (lambda x: cases.quantized(x, 35, 1, w_zero=220), U8, [("m", 1, 1, 333)]),
     "quantized rows": (cases.dequantized_matmul, F32, [("n", 333)]),
     "quantized columns": (cases.dequantized_columns, F32, [("n", 333)]),
+    "quantized blocks": (cases.dequantized_blocks, F32, [("n", 352)]),
     "any depth": (ops.matmul, F32, [(2, "m", "n"), (2, "n", 50)]),
     "scores": (scores, F32, [(3, "m", 40), (3, "n", 40)]),
     "attention": (attend, F32, [(3, "m", 64), (3, "n", 64)]),
@@ -76,6 +78,19 @@ def test_a_template_is_right_at_every_size_and_touches_no_guard_page(name):
     assert len(model.compiled) == 1
 
 
+@pytest.mark.parametrize("cpu", ["x86-64-v3", "neoverse-v1"])
+def test_lower_tiles_are_right_on_other_processors(cpu, tmp_path):
+    names = "product", "integer product", "attention", "line"
+    function, arrays = cases.together([(n, CASES[n][0], arrays_at(n, 1, 1)) for n in names])
+    declared = [shape for name in names for shape in CASES[name][2]]
+    model = load_function(function, arrays, driver_for(cpu, tmp_path), declared=declared, threads=1)
+    for size in (1, 1), (2, 1), (11, 5):
+        arrays = [x for name in names for x in arrays_at(name, *size)]
+        expected = run_function(function, arrays, "reference")
+        for actual, wanted in zip(model.run(arrays).values(), expected, strict=True):
+            assert_matches(actual, wanted)
+
+
 def compiled(name, threads):
     """The program, and a function from an expression and sizes to its value."""
     function, _, declared = CASES[name]
@@ -98,7 +113,8 @@ def test_threads_and_scratch_follow_the_sizes_of_the_run(name):
     def nbytes(role, m, n):
         return sum(value(x.nbytes, m, n) for x in program.tensors if x.role == role)
 
-    assert tasks(1, 1) == 1
+    # With one row, the quantized weights alone are work enough for a few threads.
+    assert tasks(1, 1) <= (7 if name.startswith("quantized") else 1)
     assert 8 <= tasks(5000, 5000) <= 32
     for size in (100_000, 100_000), (1, 1_000_000), (1_000_000, 1):
         assert nbytes("auxiliary", *size) < 8 * 4 * nbytes("user", *size) + (8 << 20)

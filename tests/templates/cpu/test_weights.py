@@ -12,6 +12,7 @@ from edgefuse.options import Options
 from edgefuse.target import NAMED
 from tests.backends import assert_matches
 from tests.graphs import FunctionFile, load_function, noise
+from tests.templates.cpu import cases
 
 WORDS, DEPTH = 2003, 160
 TARGETS = ["x86-64-v3", "x86-64-v4", "cortex-a76"]
@@ -62,3 +63,11 @@ def test_a_fixed_program_packs_large_weights_as_the_general_one_does(rows, targe
 
     general, fixed = (held(function, noise(1), (n, 384), target) for n in ("tokens", rows))
     assert fixed == general
+
+
+@pytest.mark.parametrize(
+    "function", [cases.dequantized_matmul, cases.dequantized_columns, cases.dequantized_blocks]
+)
+def test_one_row_and_many_read_the_same_quantized_weights(function):
+    nbytes = sum(held(function, noise(1), ("tokens", 352), "x86-64-v4").values())
+    assert 403 * 352 <= nbytes < 1.3 * 403 * 352

@@ -12,7 +12,7 @@ from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import attention, bands, dots, transposes
 from edgefuse.templates.cpu.bands import Bands
 from edgefuse.templates.cpu.lines import Lines
-from edgefuse.templates.cpu.operands import integers_of, is_packed
+from edgefuse.templates.cpu.operands import integers_for_panels, is_packed
 from edgefuse.templates.cpu.products import Products
 from edgefuse.templates.cpu.rings import least_ring_bytes
 from edgefuse.templates.cpu.suppression import Suppression
@@ -68,7 +68,7 @@ def emit(context: KernelContext) -> bool:
 def _emit_unpacked(context: KernelContext, layer: Layer) -> bool:
     """A product of two activations, or one whose weights stay quantized."""
     few = dots.is_preferred(context, layer)
-    if not few.is_const and integers_of(layer.w):
+    if not few.is_const and integers_for_panels(context, layer):
         few = E.FALSE  # Panels serve one row too, and the weights are then held in one form.
     if few is E.FALSE and layer.is_tiny:
         return False

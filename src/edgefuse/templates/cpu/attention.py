@@ -103,11 +103,11 @@ class Attention:
                 score = scoring.result(context, point, total)
                 builder.store(self.scores, self._position(point[0], point[2]), score)
 
-            single = dots.is_preferred(context, scoring)
-            if single is not E.FALSE:
-                with builder.when(single):
-                    self._score_one_query()
-            with builder.when(~single):
+            few = dots.is_preferred(context, scoring)
+            if few is not E.FALSE:
+                with builder.when(few):
+                    self._score_few_queries()
+            with builder.when(~few):
                 self._product(scoring, self.tile, lambda *at: context.load(scoring.x, at), keep)
             last = E.minimum(self._tiles[1] * self.tile.rows, self.queries)
             with builder.loop("query", last, start=self._base) as query:
@@ -122,15 +122,19 @@ class Attention:
         name = "attention" if self.layers[1:] else "matmul_rows"
         context.launch(name, f"scores of {shape_text(self.reductions.domain)}", [self.tasks])
 
-    def _score_one_query(self) -> None:
+    def _score_few_queries(self) -> None:
         """Reads each key where it is: copying them into panels would cost more than the sums."""
         context, layer = self.context, self.layers[0]
         assert layer.group.result is not None
-        with self.builder.loop("key", self.keys) as key:
-            point = E.ZERO, self._head, key
+        last = E.minimum(self._tiles[1] * self.tile.rows, self.queries)
+        with (
+            self.builder.loop("query", last, start=self._base) as query,
+            self.builder.loop("key", self.keys) as key,
+        ):
+            point = self.builder.let("query", query, below=self.queries), self._head, key
             (total,) = dots.sums(context, layer, [point])
             score = context.evaluate(layer.group, layer.group.result, point, {layer.y: total})
-            self.builder.store(self.scores, self._position(E.ZERO, key), score)
+            self.builder.store(self.scores, self._position(query, key), score)
 
     def _product(
         self, layer: Layer, tile: tiles.Tile, load: Callable[..., Expr], sink: Sink

@@ -30,6 +30,8 @@ from edgefuse.templates.layer import Layer
 from edgefuse.templates.sweep import sweep, vector_loop
 
 _MOST_ROWS = 4
+_MOST_SINGLE_ROWS = 3
+"""The rows of a symbolic extent are taken one at a time, and so share no load."""
 _COLUMNS = 4
 
 
@@ -41,7 +43,7 @@ def is_preferred(context: KernelContext, layer: Layer) -> Expr:
     if not ir.is_dense(context.load(layer.w, (group, column, 2 * step + E.lane(2)))):
         return E.FALSE
     rows = E.as_expr(layer.y.shape[0])
-    return rows <= (_MOST_ROWS if rows.is_const else 1)
+    return rows <= (_MOST_ROWS if rows.is_const else _MOST_SINGLE_ROWS)
 
 
 def emit(context: KernelContext, layer: Layer) -> None:
@@ -54,9 +56,10 @@ def emit(context: KernelContext, layer: Layer) -> None:
         start = context.builder.let(
             "first", E.minimum(block * width, columns - width), below=columns - width + 1
         )
-        cells = [(E.const(row), group, start + n) for row in range(height) for n in range(width)]
-        for cell, total in zip(cells, sums(context, layer, cells), strict=True):
-            context.store(cell, total)
+        with context.builder.loop("row", rows, step=height) as top:
+            cells = [(top + row, group, start + n) for row in range(height) for n in range(width)]
+            for cell, total in zip(cells, sums(context, layer, cells), strict=True):
+                context.store(cell, total)
 
     cost = layer.depth * width * (height + 3) // context.target.lanes + 1
     sweep(context, "dots", (groups, E.ceil_div(columns, width)), body, cost=cost)

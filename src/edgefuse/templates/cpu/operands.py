@@ -175,6 +175,22 @@ def integers_of(w: Value) -> tuple[Value, Array] | None:
     return source, data.reshape(*E.hints(w.shape[:2]), -1)
 
 
+def integers_for_panels(context: KernelContext, layer: Layer) -> tuple[Value, Array] | None:
+    """As `integers_of` the weights, if the scales of a panel's columns lie together too.
+
+    Those of blocks do not. Such weights stay as they are, and are read along their depth.
+    """
+    found = integers_of(layer.w)
+    if found is None:
+        return None
+    groups, columns, *depth = layer.w.shape
+    group, pair, *steps = P.axes_of((groups, columns // 2 + 1, *depth))
+    context.supplied[found[0]] = lambda source, *_: E.var("integer", source.dtype)
+    sample = context.load(layer.w, (group, 2 * pair + E.lane(2), *steps))
+    del context.supplied[found[0]]
+    return found if ir.is_dense(sample) else None
+
+
 class CopiedPanels(Panels):
     """For activations, and weights that stay quantized: copies each panel to the thread's scratch,
     unless it can be read where it is."""
@@ -185,7 +201,7 @@ class CopiedPanels(Panels):
         self._context, self._layer, self._format, self._tile = context, layer, format, tile
         self._columns, self._depth = layer.w.shape[1], layer.w.shape[-1]
         self._integers: tuple[Value, ir.Buffer] | None = None
-        if (found := integers_of(layer.w)) is not None:
+        if (found := integers_for_panels(context, layer)) is not None:
             panels = in_panels(pad_axis(found[1], 1, tile.width), tile.width)
             self._integers = found[0], context.constant("weights", panels, layer.w)
         count = E.ceil_div(self._columns, tile.width) + 1

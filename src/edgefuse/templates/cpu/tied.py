@@ -25,7 +25,7 @@ from edgefuse.reference import fold
 from edgefuse.templates.constants import SMALL_CONSTANT, is_expanded, pad_axis
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import dots
-from edgefuse.templates.cpu.operands import in_panels, integers_of, is_packed
+from edgefuse.templates.cpu.operands import in_panels, integers_for_panels, integers_of, is_packed
 from edgefuse.templates.cpu.products import Products
 from edgefuse.templates.layer import Layer
 
@@ -53,7 +53,9 @@ def _supply(context: KernelContext, table: Value, group: Group) -> bool:
     packed = is_packed(layer)
     if packed:
         weights = fold(layer.w)
-    elif (integers := integers_of(layer.w)) and dots.is_preferred(theirs, layer) is not E.TRUE:
+    elif dots.is_preferred(theirs, layer) is not E.TRUE and (
+        integers := integers_for_panels(theirs, layer)
+    ):
         weights = integers[1]
     else:
         return False
