@@ -199,7 +199,7 @@ def pad_from_border(
         if mode == "edge" or E.same(extent, 1) or E.same(E.larger(reach, 0), 0):
             return n
         if mode == "wrap":
-            return n % extent
+            return n % E.larger(extent, 1)
         repeat = int(mode == "symmetric")
         period = 2 * (extent - 1 + repeat)
         is_near = E.same(E.larger(reach + 1, extent), extent)

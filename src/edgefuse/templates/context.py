@@ -14,7 +14,7 @@ from edgefuse import expr as E
 from edgefuse.dtypes import Array, DType, dtype_of
 from edgefuse.expr import Dim, Expr
 from edgefuse.fusion import Group, Storage
-from edgefuse.graph import Node, Value
+from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.graph.elements import Load, element
 from edgefuse.kernel import ir
@@ -250,17 +250,7 @@ class _Reader:
             if value.inputs[0] in self._members and self._group.anchors:
                 return self.load(value.inputs[0], (), E.TRUE)
             index = self.index_of(value)
-        return self._computed(value.node, index, E.TRUE)
-
-    def _computed(self, node: Node, index: P.Index, valid: Expr) -> Expr:
-        """A gather clamps its places into the table, and an empty table has none: that gives 0."""
-        filled = E.TRUE
-        if isinstance(node.op, P.Gather):
-            outputs = E.as_expr(node.output.size)
-            for extent in E.exprs(node.inputs[0].shape):
-                if extent.lo <= 0 and E.substitute(outputs, {extent: E.ZERO}) is not E.ZERO:
-                    filled &= extent > 0
-        return E.select(filled, element(node, index, valid & filled, self.load), 0)
+        return element(value.node, index, E.TRUE, self.load)
 
     def _other(self, value: Value, index: P.Index, valid: Expr) -> Expr:
         context = self._context
@@ -273,6 +263,6 @@ class _Reader:
                 return E.const(fold(value).item(), value.dtype)
         elif value not in context.storage.fused.in_memory:
             assert value.node is not None
-            return self._computed(value.node, index, valid)
+            return element(value.node, index, valid, self.load)
         buffer, position = context.address(value, index)
         return ir.load(buffer, position, valid).cast(value.dtype)
