@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
 import os
+import sys
 import threading
 from collections.abc import Callable
-from functools import wraps
+from functools import cached_property, wraps
 from typing import ParamSpec, TypeVar
 from weakref import WeakValueDictionary
 
@@ -45,6 +47,30 @@ def _after_fork() -> None:
     for lockable in list(_all.values()):
         if lockable.lock.locked():
             lockable.abandon()
+    _abandon_imports()
+    if sys.version_info < (3, 12):
+        _renew_property_locks()
+
+
+def _abandon_imports() -> None:
+    """Makes other threads' unfinished imports start afresh. Python would wait for them for ever."""
+    locks = importlib._bootstrap._module_locks  # type: ignore[attr-defined]
+    for name, reference in list(locks.items()):
+        if (lock := reference()) is None or lock.owner == threading.get_ident():
+            continue
+        del locks[name]
+        if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
+            for part in [x for x in sys.modules if x == name or x.startswith(f"{name}.")]:
+                del sys.modules[part]
+
+
+def _renew_property_locks() -> None:
+    """Before Python 3.12, a `cached_property` has one lock for all the instances of its class."""
+    modules = [x for name, x in sys.modules.items() if name.startswith(f"{__package__}.")]
+    for kind in {x for module in modules for x in vars(module).values() if isinstance(x, type)}:
+        for member in vars(kind).values():
+            if isinstance(member, cached_property):
+                vars(member)["lock"] = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_after_fork)
