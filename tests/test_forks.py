@@ -10,6 +10,7 @@ from onnx import TensorProto, helper, numpy_helper, save
 # A thread loads the model, and stands still in each named function while the main thread forks.
 SCRIPT = """
 import gc, os, queue, signal, sys, threading, traceback
+from importlib import import_module
 import numpy as np
 import edgefuse as ef
 
@@ -20,6 +21,7 @@ reached, resume = queue.Queue(), threading.Semaphore(0)
 
 def load_and_run():
     x = np.arange(32, dtype=np.float32).reshape(4, 8)
+    assert "ADD" in import_module("edgefuse.importers.tflite.registry").known_operators()
     y = ef.load(path, backend="cpu", cache=False).run({"x": x})["y"]
     np.testing.assert_array_equal(y, np.maximum(x @ np.eye(8) - 9, 0))
 
@@ -52,6 +54,7 @@ for place in iter(reached.get, None):
     resume.release()
 """
 PLACES = [
+    "edgefuse.importers.tflite.operators.convolution:<module>",  # Its operators are registered.
     "edgefuse.importers.onnx.registry:<module>",  # Half-way through importing a package.
     "edgefuse.graph.graph:nodes",  # In a cached property.
     "edgefuse.expr.node:_sweep",  # With the lock on interning.

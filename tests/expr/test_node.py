@@ -1,9 +1,12 @@
 """Interning, on which every `is` between expressions rests."""
 
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 from edgefuse import expr as E
+from edgefuse.dtypes import F32
+from edgefuse.expr import node
 
 
 def test_threads_get_the_same_node_for_the_same_expression():
@@ -18,3 +21,15 @@ def test_threads_get_the_same_node_for_the_same_expression():
     finally:
         sys.setswitchinterval(interval)
     assert all(nodes == first for nodes in others)
+
+
+def test_unused_expressions_are_freed_and_used_ones_stay_the_same():
+    kept, chain = E.var("kept", F32) + 1, E.var("root", F32)
+    root = weakref.ref(chain)
+    for _ in range(100):
+        chain = -chain
+    del chain
+    for n in range(node._interned._limit + 1):
+        E.var(f"passing{n}")
+    assert root() is None
+    assert E.var("kept", F32) + 1 is kept

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import pkgutil
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -73,6 +74,7 @@ class Operator:
 
 
 _operators: dict[str, Operator] = {}
+_places: dict[str, tuple[str, int]] = {}
 
 
 def operator(
@@ -92,7 +94,10 @@ def operator(
     """
 
     def register(function: _Function) -> _Function:
-        assert name not in _operators, f"{name} is defined twice"
+        # An import that was cut short, by Ctrl-C or by a fork, runs the same line again.
+        caller = sys._getframe(1)
+        place = caller.f_code.co_filename, caller.f_lineno
+        assert _places.setdefault(name, place) == place, f"{name} is defined twice"
         _operators[name] = Operator(
             name, function, options, tuple(types.split()), typed, tuple(subgraphs.split()), note
         )

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import numpy as np
-
 from edgefuse import operators as ops
 from edgefuse.dtypes import F32, I8, I16, I32, I64
 from edgefuse.errors import ModelError
@@ -100,7 +98,7 @@ def _convolve(node: Node, x: Value, w: Value, bias: Value | None, *, asymmetric:
 )
 def conv_2d(node: Node, x: Value, w: Value, bias: Value | None = None) -> Value:
     _check_rank(4, x, w)
-    return _convolve(node, x, w, bias, asymmetric=np.unique(node.input(1).scales).size > 1)
+    return _convolve(node, x, w, bias, asymmetric=len(set(node.input(1).scales.flat)) > 1)
 
 
 @operator(
