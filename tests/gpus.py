@@ -39,10 +39,14 @@ def load_kernel(driver, kernel):
 
 def run_kernel(driver, kernel, arrays):
     """Runs one work-group. The arrays of writable parameters are filled."""
-    pairs = enumerate(zip(kernel.parameters, arrays, strict=True))
+    run_code(driver, print_kernel(kernel, driver.target), kernel.parameters, arrays)
+
+
+def run_code(driver, code, parameters, arrays):
+    pairs = enumerate(zip(parameters, arrays, strict=True))
     ports = [Port(n, array.nbytes, buffer.writable) for n, (buffer, array) in pairs]
     call = Call(0, tuple(ports), (), (1,))
-    replay = driver.record(load_kernel(driver, kernel), [call], ports, 1)
+    replay = driver.record(driver.load([driver.compile((code,))], (code,)), [call], ports, 1)
     replay.run([np.ascontiguousarray(array) for array in arrays])
 
 

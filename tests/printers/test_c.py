@@ -1,5 +1,7 @@
 """The C printer against `expr.evaluate`, on hand-built kernels."""
 
+import re
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -11,7 +13,7 @@ from edgefuse.kernel import ir
 from edgefuse.kernel.builder import Builder
 from edgefuse.printers.c import print_kernel
 from edgefuse.target import NAMED
-from tests.gpus import GPU_BACKENDS, compile_with_nvrtc, driver_of, kernel_of, run_kernel
+from tests.gpus import GPU_BACKENDS, compile_with_nvrtc, driver_of, kernel_of, run_code, run_kernel
 
 COUNT = 64
 
@@ -55,6 +57,7 @@ def cases(a, b):
     bitwise = [~a, a & b | 5, a ^ b, a << count, a >> count, E.unary("clz", a)]
     extremes = [E.minimum(a + b, 9), E.maximum(a, b), a + dtype.lowest, a + 1 < a]
     casts = [(a * b).cast(other) for other in (I8, U16, I64, F32)]
+    casts += [E.select(a < b, a.cast(other), -3) for other in (I16, I32, F32)]
     return [*shared, *bitwise, *extremes, *casts, a / divisor, E.binary("rem", a, divisor)]
 
 
@@ -88,6 +91,8 @@ def operations_kernel(dtype, lanes):
     ],
 )
 def test_operations(driver, dtype, lanes):
+    if dtype is F64 and not driver.target.has_float64:
+        pytest.skip(f"{driver.name} has no float64")
     kernel, names = operations_kernel(dtype, lanes)
     data, expressions = operands(dtype), cases(*names)
     results = np.zeros((len(expressions), COUNT * 8), np.uint8)
@@ -124,6 +129,29 @@ def test_statements(driver):
     out = np.zeros(16, np.int32)
     run_kernel(driver, statements_kernel(), [np.array([256, -2, 3, 4], np.int32), out])
     assert out.tolist() == [-2, 256, 4, 3, -2, 0, 0, 0, 264, 265, 517, 259, 25, -28, 1, -767]
+
+
+@pytest.mark.parametrize("has_fma", [True, False])
+def test_a_rough_division_is_refined_to_the_exact_quotient(has_fma):
+    """The driver's own division is made 2 ulps wrong, as OpenCL allows it to be."""
+    driver = driver_of("opencl")
+    target = replace(driver.target, rounds_division=False, has_fma=has_fma)
+    rng = np.random.default_rng(0)
+    quotient, b = (rng.integers(1, 4096, COUNT).astype(np.float32) / 2 for _ in range(2))
+    builder, index = Builder(), ir.item_id(0, COUNT)
+    buffers = (
+        ir.Buffer("top", F32),
+        ir.Buffer("bottom", F32),
+        ir.Buffer("out", F32, writable=True),
+    )
+    builder.store(buffers[2], index, ir.load(buffers[0], index) / ir.load(buffers[1], index))
+    code = print_kernel(kernel_of(builder, buffers, COUNT), target)
+    assert bool(re.search(r"\bfma\(", "".join(code.preamble))) == has_fma
+    rough = [x.replace("x = a / b", "x = as_float(as_int(a / b) + 2)") for x in code.preamble]
+    assert rough != list(code.preamble)
+    out = np.zeros(COUNT, np.float32)
+    run_code(driver, replace(code, preamble=tuple(rough)), buffers, [quotient * b, b, out])
+    np.testing.assert_array_equal(out, quotient)
 
 
 def test_cuda_source_compiles():

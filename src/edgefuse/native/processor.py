@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -11,14 +12,18 @@ import llvmlite.binding as llvm
 
 from edgefuse.target import Target, processor_target
 
+_CORES = Path("/sys/devices/system/cpu")
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 _ARM_CAPABILITIES = (("lse", _AT_HWCAP, 8), ("dotprod", _AT_HWCAP, 20), ("i8mm", _AT_HWCAP2, 13))
 
 
 def _of_each_core(name: str) -> list[int]:
     """A number that Linux gives for each core, where it does. Sizes are in KiB."""
-    paths = Path("/sys/devices/system/cpu").glob(f"cpu[0-9]*/{name}")
-    return [int(path.read_text(encoding="ascii").strip().rstrip("K")) for path in paths]
+    numbers = []
+    for path in _CORES.glob(f"cpu[0-9]*/{name}"):
+        with suppress(OSError, ValueError):  # An offline core's file gives EBUSY, or "<unknown>".
+            numbers.append(int(path.read_text(encoding="ascii").strip().rstrip("K")))
+    return numbers
 
 
 def _arm_features() -> str:

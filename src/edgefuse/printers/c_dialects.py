@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from edgefuse.dtypes import BOOL, F32, F64, INDEX, DType, unsigned
+from edgefuse.dtypes import BOOL, F32, F64, INDEX, U32, DType, unsigned
 from edgefuse.kernel import ir
 from edgefuse.target import Target
 
@@ -76,9 +76,21 @@ class Dialect(ABC):
         """A float32 `div` or `sqrt` that is exact wherever the true result is a float, as it is at
         the ties of quantization."""
         parameters, estimate, step = _REFINED[op]
+        step = step.format(fma="fma" if self.target.has_fma else self._remainder())
         body = (f"const float x = {estimate};", f"const float step = {step};")
         result = "return isfinite(step) && step != 0.0f ? x + step : x;"
         return self.define("float", f"refined_{op}", parameters, *body, result)
+
+    def _remainder(self) -> str:
+        """`fma(a, b, c)` where the product nearly cancels `c`, with no such instruction. Each
+        factor is cut into halves of 12 bits, whose products are exact."""
+        as_bits, as_float = self.reinterpret(F32, U32), self.reinterpret(U32, F32)
+        halves = (
+            f"const float {x}1 = {as_float}({as_bits}({x}) & 0xfffff000u), {x}2 = {x} - {x}1;"
+            for x in "ab"
+        )
+        result = "return c + a1 * b1 + a1 * b2 + a2 * b1 + a2 * b2;"
+        return self.define("float", "cancelling_fma", "float a, float b, float c", *halves, result)
 
     def dot(self, kind: str) -> str:
         """The function `(total, a, b)` for `ir.dot`."""
@@ -96,6 +108,14 @@ class Dialect(ABC):
                 self.need(f"#ifdef {macro}\n#pragma OPENCL EXTENSION {macro} : enable\n#endif")
             body = [f"#ifdef {macro}", f"return (uint)total + {dot};", "#else", *body, "#endif"]
         return self.define("int", f"dot_{kind}", "int total, int a, int b", *body)
+
+    def chooser(self, dtype: DType) -> str | None:
+        """The function `(condition, a, b)` for a constant and a byte, if `?:` is unsafe."""
+        return None
+
+    def guarded_loader(self, buffer: ir.Buffer, dtype: DType) -> str | None:
+        """The function `(condition, pointer)` that gives the element or 0, if `?:` is unsafe."""
+        return None
 
     @abstractmethod
     def pointer(self, buffer: ir.Buffer, element: str) -> str:
@@ -144,13 +164,16 @@ _DOT_EXTENSIONS = {
     ),
 }
 _REFINED = {
-    "div": ("float a, float b", "a / b", "fma(-x, b, a) / b"),
-    "sqrt": ("float a", "sqrt(a)", "fma(-x, x, a) / (x + x)"),
+    "div": ("float a, float b", "a / b", "{fma}(-x, b, a) / b"),
+    "sqrt": ("float a", "sqrt(a)", "{fma}(-x, x, a) / (x + x)"),
 }
 """Parameters, an estimate `x`, and the Newton step that corrects it."""
 
 
 class OpenCL(Dialect):
+    """Mesa 25.0 miscompiles a branch that ends in either a constant or a widened byte, which is
+    what C makes of `c ? byte : 0`. `chooser` and `guarded_loader` avoid that form."""
+
     long_suffix = "L"
     function_prefix = "static inline"
     barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
@@ -163,6 +186,21 @@ class OpenCL(Dialect):
         if dtype is F64:
             self.need("#pragma OPENCL EXTENSION cl_khr_fp64 : enable")
         return super().type(dtype)
+
+    def chooser(self, dtype: DType) -> str | None:
+        name = self.type(dtype)
+        if name not in ("char", "uchar", "short", "ushort", "int", "uint", "float"):
+            return None
+        body = f"return select(b, a, ({'int' if dtype is F32 else name})c);"
+        return self.define(name, f"choose_{name}", f"bool c, {name} a, {name} b", body)
+
+    def guarded_loader(self, buffer: ir.Buffer, dtype: DType) -> str | None:
+        if dtype.itemsize > 1:
+            return None
+        name = self.stored_type(dtype)
+        body = (f"{name} x = 0;", "if (c) x = *p;", "return x;")
+        parameters = f"bool c, __{buffer.space} const {name} *p"
+        return self.define(name, f"load_{buffer.space}_{name}", parameters, *body)
 
     def pointer(self, buffer: ir.Buffer, element: str) -> str:
         return f"__{buffer.space} {'' if buffer.writable else 'const '}{element} *"
@@ -189,13 +227,14 @@ class OpenCL(Dialect):
     def opening(self, kernel: ir.Kernel) -> tuple[str, list[str], list[str]]:
         block = ", ".join(str(n) for n in (*kernel.block, 1, 1)[:3])
         parameters, statements, images = [], [], images_of(kernel)
+        offset = "ulong" if self.target.has_int64 else "uint"
         for buffer in kernel.parameters:
             if buffer in images:
                 parameters.append(f"__read_only image1d_buffer_t {buffer.name}")
                 continue
             name, pointer = buffer.name, self.pointer(buffer, self.stored_type(buffer.dtype))
             base = self.pointer(buffer, "uchar")
-            parameters.append(f"{base}restrict {name}_base, const ulong {name}_offset")
+            parameters.append(f"{base}restrict {name}_base, const {offset} {name}_offset")
             statements.append(f"{pointer}{name} = ({pointer})({name}_base + {name}_offset);")
         prefix = f"__kernel __attribute__((reqd_work_group_size({block})))"
         return prefix, parameters, statements

@@ -22,6 +22,8 @@ _COMPARISONS = {"lt": "<", "le": "<=", "eq": "=="}
 _BITWISE = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _LOGICAL = {"and": "&&", "or": "||"}
 _FLOAT_FUNCTIONS = {"abs": "fabs", "rem": "fmod"}
+_COPIES = ("cast", "bitcast", "var", "register", "select", "min", "max", "abs")
+"""Operations whose result may be a byte that was only widened."""
 
 
 @dataclass(frozen=True)
@@ -76,14 +78,15 @@ class Operations:
         if op == "word":
             return Text(f"{args[0].code}.{'xyzw'[node.attr]}")
         if op == "select":
-            return _choice(*args)
+            return self._choose(node, *args)
         if op in _COMPARISONS:
             return _infix(args[0], _COMPARISONS[op], args[1], COMPARISON)
         if op in ("cast", "bitcast"):
             convert = self._cast if op == "cast" else self._bitcast
             return convert(args[0], node.args[0].dtype, node.dtype)
         if op in ("min", "max"):
-            return _choice(_infix(args[0], "<" if op == "min" else ">", args[1], COMPARISON), *args)
+            first = _infix(args[0], "<" if op == "min" else ">", args[1], COMPARISON)
+            return self._choose(node, first, *args)
         if node.dtype is BOOL:
             if op == "not":
                 return Text(f"!{args[0].within(PREFIX)}", PREFIX)
@@ -125,12 +128,20 @@ class Operations:
     def type_of(self, node: Expr) -> str:
         return self.dialect.type(node.dtype) + (str(node.lanes) if node.lanes > 1 else "")
 
+    def _choose(self, node: Expr, *args: Text) -> Text:
+        varying = [arm for arm in node.args[-2:] if not arm.is_const]
+        may_be_byte = len(varying) == 1 and (node.dtype.itemsize == 1 or varying[0].op in _COPIES)
+        function = self.dialect.chooser(node.dtype) if may_be_byte else None
+        return _call(function, args) if function else _choice(*args)
+
     def _load(self, node: Expr, args: Sequence[Text]) -> Text:
         unit = node.args[2].value if len(args) > 2 else node.dtype.itemsize
         name = "uchar" if node.dtype is BOOL else self.type_of(node)
         value = self.element(node.attr, args[0], unit, name)
         if node.args[1].is_const and node.args[1].value:
             return value
+        if function := self.dialect.guarded_loader(node.attr, node.dtype):
+            return _call(function, [args[1], Text(f"&{value.code}")])
         zero = self.constant(0, node.dtype)
         if node.lanes > 1:
             zero = Text(self.dialect.vector(name, [zero.code] * node.lanes), PREFIX)

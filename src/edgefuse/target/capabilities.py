@@ -48,6 +48,8 @@ class Target:
     has_float16: bool = False
     """Whether there are conversions between float16 and float32. Arithmetic is in float32."""
     has_float64: bool = True
+    has_int64: bool = True
+    """OpenCL's embedded profile may lack it."""
     has_math_library: bool = False
     """Whether the language has float32 `exp`, `tanh` and the like, fast enough to use."""
     has_fma: bool = True

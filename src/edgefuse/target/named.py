@@ -115,6 +115,7 @@ def _gpu_runs(device: Target, named: Target) -> bool:
         named.costs.family == device.costs.family
         and all(getattr(named, name) <= getattr(device, name) for name in _RELIED_ON)
         and all(a <= b for a, b in zip(named.max_group_shape, device.max_group_shape, strict=True))
+        and named.has_int64 == device.has_int64
         and named.dot4 in ("", device.dot4)
         and set(named.matrix_shapes) <= set(device.matrix_shapes)
         and (named.subgroup_size == device.subgroup_size or not in_step)

@@ -5,17 +5,18 @@ from __future__ import annotations
 from cuda.bindings import nvrtc
 
 from edgefuse.errors import DeviceError
+from edgefuse.runtime.cuda.versions import driver_version, install_command
 
 
-def nvrtc_version() -> str:
+def nvrtc_version() -> tuple[int, int]:
     try:
         _, major, minor = nvrtc.nvrtcVersion()
     except RuntimeError as error:
         raise DeviceError(
             f"the cuda backend needs NVRTC ({str(error).strip()}). Install it with "
-            "pip install 'edgefuse[cuda]', or with the CUDA toolkit or JetPack."
+            f"{install_command(driver_version())}, or with the CUDA toolkit or JetPack."
         ) from None
-    return f"{major}.{minor}"
+    return major, minor
 
 
 def compile_source(source: str, capability: int) -> bytes:
@@ -23,8 +24,8 @@ def compile_source(source: str, capability: int) -> bytes:
     known = nvrtc.nvrtcGetSupportedArchs()[1]
     if capability < min(known):
         raise DeviceError(
-            f"NVRTC {nvrtc_version()} no longer compiles for compute capability "
-            f"{capability / 10}. Install an older cuda-bindings, or use the opencl backend."
+            f"NVRTC {nvrtc_version()[0]} no longer compiles for compute capability "
+            f"{capability / 10}. NVRTC 12 goes back to 5.0: pip install 'edgefuse[cuda12]'."
         )
     nearest = max(version for version in known if version <= capability)
     is_native = nearest == capability

@@ -16,6 +16,7 @@ from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError
 from edgefuse.host import address_of
 from edgefuse.program import Code, link
+from edgefuse.runtime.cuda import versions
 from edgefuse.runtime.cuda.compiler import compile_source, nvrtc_version
 from edgefuse.runtime.cuda.launches import CudaLaunches, Kernel
 from edgefuse.runtime.cuda.memory import CudaMemory, pointer_of
@@ -31,12 +32,14 @@ def find_drivers() -> list[Driver]:
     try:
         call(api.cuInit, 0)
     except RuntimeError:
+        versions.require_recent(versions.driver_version())
         raise DeviceError(
             "there is no CUDA device: NVIDIA's driver (libcuda) is not installed, or not passed "
             "into this container."
         ) from None
     except DeviceError as error:
         raise DeviceError(f"there is no CUDA device: {error}") from None
+    versions.require_match(call(api.cuDriverGetVersion), nvrtc_version())
     found = [CudaDriver(ordinal) for ordinal in range(call(api.cuDeviceGetCount))]
     if not found:
         raise DeviceError("there is no CUDA device. Check CUDA_VISIBLE_DEVICES.")

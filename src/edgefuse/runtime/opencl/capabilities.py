@@ -16,6 +16,11 @@ _DOT4 = {
 _ROUNDED = cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
 _LARGEST_GROUP = 256
 """Devices state more, but few allow it to a kernel that uses many registers."""
+_AMD, _INTEL, _NVIDIA = 0x1002, 0x8086, 0x10DE
+_UNKNOWN_UNITS, _USUAL_UNITS = 9999, 2
+"""What rusticl reports for an Adreno, and what such a chip has."""
+_INTEL_UNITS_PER_CORE = 16
+"""Intel's driver counts execution units of 8 lanes, where others count cores of 64 or 128."""
 
 
 def target_of(device: cl.Device) -> Target:
@@ -25,10 +30,11 @@ def target_of(device: cl.Device) -> Target:
         _family(device, extensions),
         name=device.name.strip(),
         version=f"{device.platform.version}; {device.version}; {device.driver_version}",
-        compute_units=device.max_compute_units,
+        compute_units=_compute_units(device),
         shares_host_memory=bool(device.host_unified_memory),
         max_allocation=device.max_mem_alloc_size,
         has_float64="cl_khr_fp64" in extensions,
+        has_int64=device.profile == "FULL_PROFILE" or "cles_khr_int64" in extensions,
         has_fma=bool(device.single_fp_config & cl.device_fp_config.FMA),
         rounds_division=bool(device.single_fp_config & _ROUNDED),
         dot4=next((name for extension, name in _DOT4.items() if extension in extensions), ""),
@@ -49,7 +55,19 @@ def _family(device: cl.Device, extensions: list[str]) -> Target:
     # Phone GPUs report dedicated local memory too, but do better with their caches.
     is_phone = any(name.startswith(("cl_qcom_", "cl_arm_", "cl_img_")) for name in extensions)
     is_dedicated = device.local_mem_type == cl.device_local_mem_type.LOCAL
-    return gpus.DESKTOP if is_dedicated and not is_phone else gpus.MOBILE
+    # Rusticl calls every GPU's local memory global.
+    is_desktop = device.vendor_id in (_AMD, _INTEL, _NVIDIA) or (is_dedicated and not is_phone)
+    return gpus.DESKTOP if is_desktop else gpus.MOBILE
+
+
+def _compute_units(device: cl.Device) -> int:
+    units = device.max_compute_units
+    if units >= _UNKNOWN_UNITS:
+        return _USUAL_UNITS
+    is_intel_gpu = device.vendor_id == _INTEL and not device.type & cl.device_type.CPU
+    if is_intel_gpu and device.platform.name != "rusticl":
+        return -(-units // _INTEL_UNITS_PER_CORE)
+    return units
 
 
 def build_options(device: cl.Device) -> list[str]:

@@ -116,4 +116,4 @@ class OpenCLDriver(QueuedDriver):
         return program
 
     def launches(self, kernels: Sequence[Kernel]) -> Launches:
-        return OpenCLLaunches(self, self.queue, kernels)
+        return OpenCLLaunches(self, self.queue, kernels, self.target.has_int64)

@@ -33,8 +33,11 @@ class Kernel:
 
 
 class OpenCLLaunches(Launches):
-    def __init__(self, driver: Queue, queue: cl.CommandQueue, kernels: Sequence[Kernel]) -> None:
+    def __init__(
+        self, driver: Queue, queue: cl.CommandQueue, kernels: Sequence[Kernel], has_int64: bool
+    ) -> None:
         self._queue, self._kernels = queue, kernels
+        self._offset = ctypes.c_uint64 if has_int64 else ctypes.c_uint32
         self._images: dict[Address, cl.Image] = {}
         self._items = [_Extents() for _ in kernels]
         """The global size of each call."""
@@ -53,7 +56,7 @@ class OpenCLLaunches(Launches):
             if n in images:
                 values.append(ctypes.c_void_p(self._image(address, images[n]).int_ptr))
             else:
-                values += [ctypes.c_void_p(handle_of(address)), ctypes.c_uint64(address.offset)]
+                values += [ctypes.c_void_p(handle_of(address)), self._offset(address.offset)]
         values += map(ctypes.c_int64 if code.wide else ctypes.c_int32, symbols)
         for position, value in enumerate(values):
             argument = (position, ctypes.sizeof(value), ctypes.byref(value))
