@@ -1,4 +1,5 @@
 import ctypes
+import fcntl
 import gc
 import mmap
 import os
@@ -181,17 +182,84 @@ def test_descriptors_that_will_not_do(frames):
         device.wrap_fd(closed, (4,), "float32")
 
 
-def test_a_dma_buf_is_synchronized_around_the_host_s_use(frames, monkeypatch):
+READ, WRITE, END = 1, 3, 4
+
+
+@pytest.fixture
+def syncs(monkeypatch):
+    """Every descriptor passes for a dma-buf, and this list gains the flags of each of its syncs."""
     from edgefuse.session import wrapping
+
+    def ioctl(_, call, flags):
+        assert call == 0x40086200
+        calls.append(flags[0])
 
     calls = []
     monkeypatch.setattr(wrapping, "is_dma_buf", lambda fd: True)
-    monkeypatch.setattr(wrapping.fcntl, "ioctl", lambda _, call, flags: calls.append((call, flags)))
+    monkeypatch.setattr(fcntl, "ioctl", ioctl)
+    return calls
+
+
+def test_a_dma_buf_is_synchronized_around_the_host_s_use(frames, syncs):
+    cpu, b = ef.device("cpu"), ef.Builder()
+    b.output("y", b.input("x", (8,)) + 1)
+    model, other = ef.load(b.graph(), cpu), cpu.empty((8,))
     with frames.open("r+b") as file:
-        tensor = ef.device("cpu").wrap_fd(file.fileno(), (16,), "float32", offset=4096 + 12)
-    with tensor.map() as array:
-        assert_array_equal(array, np.arange(16))
-    assert [(call, flags[0]) for call, flags in calls] == [(0x40086200, 3), (0x40086200, 7)]
+        dense = cpu.wrap_fd(file.fileno(), (8,), "float32", offset=4096 + 12)
+        strided = cpu.wrap_fd(file.fileno(), (8,), "float32", offset=4096 + 12, strides=(8,))
+    for tensor in (dense, strided):
+        uses = [
+            (READ, lambda x: model.run([x])),
+            (READ, other.copy_from),
+            (READ, ef.Tensor.numpy),
+            (READ, lambda x: x.map("r").unmap()),
+            (WRITE, lambda x: x.map().unmap()),
+            (WRITE, lambda x: x.copy_from(other)),
+            (WRITE, lambda x: model.run([other], out={"y": x})),
+        ]
+        for flags, use in uses:
+            syncs.clear()
+            use(tensor)
+            assert syncs == [flags, flags | END]
+
+
+def test_a_run_reads_a_dma_buf_only_once_it_is_synchronized(frames, syncs, monkeypatch):
+    """The frame arrives with the sync, as it does where the processor's cache was stale."""
+    b = ef.Builder()
+    b.output("y", b.input("x", (4,)) + 1)
+    with frames.open("r+b") as file:
+        tensor = ef.device("cpu").wrap_fd(file.fileno(), (4,), "float32")
+        frame = counting(4).tobytes()
+        monkeypatch.setattr(fcntl, "ioctl", lambda fd, *_: os.pwrite(fd, frame, 0))
+        assert_array_equal(ef.load(b.graph(), "cpu").run([tensor])["y"], [1, 2, 3, 4])
+
+
+def test_memory_that_the_driver_would_copy_is_never_taken(tmp_path, monkeypatch):
+    """Rusticl works in the heap, and keeps a copy of what it cannot import."""
+    cl = pytest.importorskip("pyopencl")
+    device = ef.device(require("opencl"))
+    require_import(device, "host")
+    device, b = altered(device), ef.Builder()
+    assert "host" in device.imports
+    b.output("y", b.input("x", (1 << 15,)) + 1)
+    model = ef.load(b.graph(), device)
+    x, y = (np.memmap(tmp_path / name, np.float32, "w+", shape=1 << 15) for name in "xy")
+    x, y = x.view(np.ndarray), y.view(np.ndarray)
+
+    def copy_of(data):
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+        return cl.Buffer(device._driver.queue.context, flags, hostbuf=data)
+
+    assert device.can_wrap(x)
+    monkeypatch.setattr(device._sharing, "_over", copy_of)
+    for memory in (x, np.memmap(tmp_path / "x", np.float32, "r")):
+        with pytest.raises(ef.InputError, match="would work in a copy"):
+            device.wrap(memory)
+    assert not x.any()
+    for value in (1, 2):
+        x[:] = value
+        model.run([x], out={"y": y})
+        assert (y == value + 1).all()
 
 
 def test_arm_drivers_import_through_their_extension(frames, monkeypatch):
@@ -207,6 +275,7 @@ def test_arm_drivers_import_through_their_extension(frames, monkeypatch):
     def import_memory(context, flags, properties, what, nbytes, status):
         name, kind, end = (ctypes.c_ssize_t * 3).from_address(properties)
         kinds.append((name, kind, end))
+        assert nbytes % 64 == 0
         if kind == 0x40B4:
             maps.append(mmap.mmap(ctypes.c_int.from_address(what).value, nbytes))
             what = np.frombuffer(maps[-1], np.uint8).ctypes.data
@@ -233,3 +302,13 @@ def test_arm_drivers_import_through_their_extension(frames, monkeypatch):
     assert_array_equal(y[:15], np.arange(18, 33))
     with pytest.raises(ef.InputError, match="multiple of 64"):
         device.wrap(y[4:])
+    # A frame that ends inside a cache line is read in place, and written by the host.
+    b = ef.Builder()
+    b.output("y", b.input("x", (300, 300, 3), "uint8") + 1)
+    x, y = (page_aligned(counting(300, 300, 3, dtype=np.uint8)) for _ in range(2))
+    model, target = ef.load(b.graph(), device), device.wrap(y)
+    assert not target._open()[1].address.memory.is_writable
+    for feed, place in ((device.wrap(x), target), (x, y)):
+        y[...] = 0
+        model.run([feed], out={"y": place})
+        assert_array_equal(y, x + 1)

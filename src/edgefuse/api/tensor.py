@@ -91,8 +91,8 @@ class Tensor:
     def numpy(self) -> Array:
         """A copy of the elements."""
         backing, region = self._open()
-        with backing.on_host():
-            return region.read()
+        backing.sharing.settle()
+        return region.read()
 
     def copy_from(self, array: Any) -> None:
         """Sets the elements from an array, DLPack object or Tensor of this shape and type."""
@@ -105,12 +105,12 @@ class Tensor:
                 f"of shape {data.shape}"
             )
         backing, region = self._open()[0], self._for_run(writing=True)
-        with backing.on_host():
-            if isinstance(data, Region):
-                array._open()[0].sharing.settle()
-                (data.copied() if overlap(data, region) else data).copy_to(region)
-            else:
-                region.write(data)
+        backing.sharing.settle()
+        if isinstance(data, Region):
+            array._open()[0].sharing.settle()
+            (data.copied() if overlap(data, region) else data).copy_to(region)
+        else:
+            region.write(data)
 
     def sub(self, origin: Any, shape: Any) -> Tensor:
         """A box of this tensor's elements. It shares their memory, and keeps it alive."""
@@ -186,7 +186,8 @@ class Mapping:
             array = array.view()
         array.flags.writeable = self._writes
         self._held: tuple[Backing, Region, Array] | None = (backing, region, array)
-        backing.bracket(True)
+        if region.dma_buf:
+            region.dma_buf.begin(self._writes)
         backing.mappings.append(self)
 
     def _covers(self, region: Region) -> bool:
@@ -219,7 +220,8 @@ class Mapping:
         finally:
             self._held = self._wait = None
             backing.mappings.remove(self)
-            backing.bracket(False)
+            if region.dma_buf:
+                region.dma_buf.end(self._writes)
 
     def __enter__(self) -> Array:
         return self.wait()

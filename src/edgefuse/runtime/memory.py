@@ -12,6 +12,8 @@ class Memory(ABC):
     """One allocation on a device. It is freed when the last reference to it goes."""
 
     nbytes: int
+    is_writable = True
+    """Whether kernels may write it. If they may not, the host does that for them."""
 
     @abstractmethod
     def read(self, offset: int, into: Array) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol, TypeAlias
@@ -12,6 +13,7 @@ import numpy as np
 
 from edgefuse.dtypes import Array
 from edgefuse.host import address_of
+from edgefuse.runtime.dma_buf import DmaBuf
 from edgefuse.runtime.memory import Address, Memory
 
 
@@ -65,6 +67,8 @@ class Region:
     """In bytes, and never negative."""
     host: Array | None = None
     """All the bytes of `address.memory`, where the host and the device see the same ones."""
+    dma_buf: DmaBuf | None = None
+    """What `host` is a mapping of. Whoever touches `array` must tell it."""
 
     @cached_property
     def nbytes(self) -> int:
@@ -100,19 +104,25 @@ class Region:
     def viewed_as(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Region:
         """A dense tensor that starts where this one does."""
         strides = dense_strides(shape, dtype.itemsize)
-        return Region(self.space, self.address, tuple(shape), dtype, strides, self.host)
+        return Region(
+            self.space, self.address, tuple(shape), dtype, strides, self.host, self.dma_buf
+        )
 
     def part(self, origin: Sequence[int], shape: Sequence[int]) -> Region:
         start = sum(n * stride for n, stride in zip(origin, self.strides, strict=True))
         address = Address(self.address.memory, self.address.offset + start)
         return replace(self, address=address, shape=tuple(shape))
 
+    def on_host(self, writing: bool) -> AbstractContextManager[None]:
+        return self.dma_buf.used(writing) if self.dma_buf else nullcontext()
+
     def read(self, into: Array | None = None) -> Array:
         """A copy of the elements, in `into` if that is given."""
         if into is None:
             into = np.empty(self.shape, self.dtype)
         if self.array is not None:
-            into[...] = self.array
+            with self.on_host(writing=False):
+                into[...] = self.array
         elif not into.flags.c_contiguous:
             into[...] = self.read()
         elif self.nbytes:
@@ -122,7 +132,8 @@ class Region:
 
     def write(self, data: Array) -> None:
         if self.array is not None:
-            self.array[...] = data
+            with self.on_host(writing=True):
+                self.array[...] = data
         elif not self.is_dense:
             dense = self.space.empty(self.shape, self.dtype)
             dense.write(data)
@@ -142,9 +153,13 @@ class Region:
     def copy_to(self, other: Region) -> None:
         """Copies the elements to a region of the same shape that does not overlap this one."""
         if other.array is not None:
-            self.read(other.array)
-        elif self.array is not None or other.space is not self.space:
-            other.write(self.read() if self.array is None else self.array)
+            with other.on_host(writing=True):
+                self.read(other.array)
+        elif self.array is not None:
+            with self.on_host(writing=False):
+                other.write(self.array)
+        elif other.space is not self.space:
+            other.write(self.read())
         elif self.nbytes:
             self.space.copy(_rows(self, other), self.address.memory, other.address.memory)
 

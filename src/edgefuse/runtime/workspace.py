@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
@@ -99,18 +98,27 @@ class Workspace:
             known = self._boundaries[number] = self.sharing.empty((nbytes,), _BYTE)
         return known.viewed_as(shape, dtype)
 
-    def imported(self, number: int, array: Array) -> Argument:
+    def imported(self, number: int, array: Array, writing: bool = False) -> Argument:
         """A dense array as a GPU driver's argument: its own memory if that pays, else itself."""
         if array.nbytes < _WORTH_IMPORTING or not self.sharing.is_unified:
             return array
         place, last = (address_of(array), array.nbytes), self._imports.get(number)
-        if last and last[0]() is array and last[1] == place:
-            return last[2]
-        with suppress(InputError):
-            address = Address(self.sharing.import_host(as_bytes(array)))
-            self._imports[number] = (weakref.ref(array), place, address)
-            return address
-        return array
+        if not (last and last[0]() is array and last[1] == place):
+            if self.sharing.may_copy and not _is_on_heap(array):
+                return array
+            try:
+                address = Address(self.sharing.import_host(as_bytes(array)))
+            except InputError:
+                return array
+            last = self._imports[number] = (weakref.ref(array), place, address)
+        return last[2] if last[2].memory.is_writable or not writing else array
+
+
+def _is_on_heap(array: Array) -> bool:
+    """Whether NumPy itself allocated the memory."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return bool(array.flags.owndata)
 
 
 class Workspaces(Lockable):

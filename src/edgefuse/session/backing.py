@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from edgefuse.runtime.region import Region
@@ -19,14 +17,3 @@ class Backing:
         """None while the arena that it belongs to is released."""
         self.mappings: list[Any] = []
         """The `ef.Mapping`s that are open."""
-        self.bracket: Callable[[bool], None] = lambda _: None
-        """Told when the host starts (True) and stops (False) to use the memory."""
-
-    @contextmanager
-    def on_host(self) -> Iterator[None]:
-        self.sharing.settle()
-        self.bracket(True)
-        try:
-            yield
-        finally:
-            self.bracket(False)

@@ -7,6 +7,7 @@ since a small model's run is only a few microseconds of Python.
 from __future__ import annotations
 
 import time
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ import numpy as np
 from edgefuse.compiler.schedule import HostCall, Read
 from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError, InputError
-from edgefuse.runtime.driver import Argument
+from edgefuse.runtime.dma_buf import DmaBuf
+from edgefuse.runtime.driver import Argument, Replay
 from edgefuse.runtime.region import Data, Region
 from edgefuse.runtime.workspace import Workspace, Workspaces
 from edgefuse.session.loaded import LoadedModule
@@ -36,7 +38,7 @@ class GuardError(Exception):
 def on_host(data: Data) -> Array:
     if not isinstance(data, Region):
         return data
-    return data.read() if data.array is None else data.array
+    return data.read() if data.array is None or data.dma_buf else data.array
 
 
 def _copy(source: Data, target: Data) -> None:
@@ -51,7 +53,7 @@ def _copy(source: Data, target: Data) -> None:
 
 
 class Run:
-    __slots__ = ("_copies", "_loaded", "_places", "_slots")
+    __slots__ = ("_copies", "_dma_bufs", "_loaded", "_places", "_slots")
 
     def __init__(self, loaded: LoadedModule, slots: list[Any], places: list[Any]) -> None:
         """`slots` holds the inputs, constants and variables. `places` has, for each result, the
@@ -60,6 +62,8 @@ class Run:
         self._copies: dict[tuple[Workspace | None, int], Any] = {}
         """Of slots, on the host (None) or in a workspace: each crosses once. A copy lives as long
         as the run, because a driver may know only its address."""
+        self._dma_bufs: tuple[tuple[DmaBuf, bool], ...] = ()
+        """Those that the processor is about to read, or with True to write, in place."""
 
     def execute(
         self, sized: Sized, workspaces: Workspaces, timings: Timings | None
@@ -78,12 +82,10 @@ class Run:
                         arguments.append(self._input(n, workspace))
                     for k, n, dtype, result in stage.outputs:
                         arguments.append(self._output(n, shapes[k], dtype, result, workspace))
-                    if timings is None:
+                    if timings is None and not self._dma_bufs:
                         replay.run(arguments)
-                        continue
-                    spent = zip(stage.executable.groups, replay.profile(arguments), strict=True)
-                    for group, seconds in spent:
-                        timings[position, group] = timings.get((position, group), 0) + seconds
+                    else:
+                        self._launch(position, replay, arguments, timings)
                 if sized.end is None:
                     break
                 sized = self._host_step(sized, timings)
@@ -99,10 +101,26 @@ class Run:
             raise DeviceError(f"the host has too little memory: {error}") from error
         return results, sized
 
+    def _launch(
+        self, position: int, replay: Replay, arguments: list[Argument], timings: Timings | None
+    ) -> None:
+        dma_bufs, self._dma_bufs = self._dma_bufs, ()
+        with ExitStack() as stack:
+            for dma_buf, writing in dma_bufs:
+                stack.enter_context(dma_buf.used(writing))
+            if timings is None:
+                replay.run(arguments)
+                return
+            groups = self._loaded.stages[position].executable.groups
+            for group, seconds in zip(groups, replay.profile(arguments), strict=True):
+                timings[position, group] = timings.get((position, group), 0) + seconds
+
     def _input(self, n: int, workspace: Workspace) -> Argument:
         data, driver = self._slots[n], workspace.driver
         is_here = type(data) is Region and data.space is workspace.sharing
         if is_here and data.suits_kernels:
+            if data.dma_buf and driver.kind == "cpu":
+                self._dma_bufs += ((data.dma_buf, False),)
             return data.address  # type: ignore[no-any-return]
         if driver.is_host:
             array = data if type(data) is np.ndarray else self._host(n)
@@ -122,17 +140,19 @@ class Run:
         if place is not None and place.shape != shape:
             place = None  # Delivering it fails, once the run has shown that nothing else is wrong.
         is_here = type(place) is Region and place.space is workspace.sharing
-        if is_here and place.suits_kernels:
+        if is_here and place.suits_kernels and place.address.memory.is_writable:
+            if place.dma_buf and workspace.driver.kind == "cpu":
+                self._dma_bufs += ((place.dma_buf, True),)
             self._slots[n] = place
             return place.address  # type: ignore[no-any-return]
         if not is_host and (is_here or self._stays(n, workspace)):
             boundary = self._slots[n] = workspace.boundary(n, shape, dtype)
             return boundary.address
-        if place is not None:
+        if place is not None and not (type(place) is Region and place.dma_buf):
             array = place.array if type(place) is Region else place
             if array is not None and array.flags.carray:
                 self._slots[n] = place
-                return array if is_host else workspace.imported(n, array)
+                return array if is_host else workspace.imported(n, array, writing=True)
         fresh = self._slots[n] = np.empty(shape, dtype)
         return fresh
 

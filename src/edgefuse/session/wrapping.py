@@ -7,10 +7,7 @@ import math
 import mmap
 import os
 import stat
-import struct
-import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any
@@ -20,16 +17,15 @@ import numpy as np
 from edgefuse.dtypes import Array
 from edgefuse.errors import InputError
 from edgefuse.host import as_bytes
+from edgefuse.runtime.dma_buf import DmaBuf, is_dma_buf
 from edgefuse.runtime.memory import Address, Memory
 from edgefuse.runtime.region import Region, span
 from edgefuse.runtime.sharing import Sharing
-from edgefuse.runtime.sharing.base import is_dma_buf, require_aligned
+from edgefuse.runtime.sharing.base import require_aligned
 from edgefuse.session.backing import Backing
 from edgefuse.session.foreign import host_array
 
 Shape = tuple[int, ...]
-_DMA_BUF_SYNC, _READ_WRITE, _END = 0x40086200, 3, 4
-"""From linux/dma-buf.h."""
 
 
 def wrap(sharing: Sharing, x: Any, shape: Shape | None, dtype: np.dtype[Any] | None) -> Backing:
@@ -51,7 +47,7 @@ def wrap(sharing: Sharing, x: Any, shape: Shape | None, dtype: np.dtype[Any] | N
         raise InputError(f"its strides {array.strides} are negative")
     strides = tuple(map(abs, array.strides))
     data = _bytes_under(array, span(array.shape, strides, array.itemsize))
-    return _imported(sharing, sharing.import_host, data, 0, array.shape, array.dtype, strides)
+    return _imported(sharing, sharing.import_foreign, data, 0, array.shape, array.dtype, strides)
 
 
 def _strided(strides: Shape) -> InputError:
@@ -111,13 +107,14 @@ def _imported(
     shape: Shape,
     dtype: np.dtype[Any],
     strides: Shape,
+    dma_buf: DmaBuf | None = None,
 ) -> Backing:
     if not math.prod(shape):
         return Backing(sharing, sharing.empty(shape, dtype))
     require_aligned(data.ctypes.data + offset, dtype.itemsize, str(dtype))
     if any(stride % dtype.itemsize for stride in strides):
         raise InputError(f"it is misaligned: its strides {strides} split elements of {dtype}")
-    region = Region(sharing, Address(bring(data), offset), shape, dtype, strides, data)
+    region = Region(sharing, Address(bring(data), offset), shape, dtype, strides, data, dma_buf)
     return Backing(sharing, region, writable=data.flags.writeable)
 
 
@@ -138,21 +135,11 @@ def wrap_fd(
     except (OSError, ValueError, OverflowError) as error:
         raise InputError(f"it cannot be mapped: {error}") from error
     bring = partial(sharing.import_fd, fd)
-    backing = _imported(sharing, bring, data, offset - start, shape, dtype, strides)
-    if dma_buf:
-        own = os.dup(fd)
-        weakref.finalize(backing, os.close, own)
-        backing.bracket = partial(_synchronize, own)
-    return backing
+    shared = DmaBuf(fd) if dma_buf else None
+    return _imported(sharing, bring, data, offset - start, shape, dtype, strides, shared)
 
 
 def _length_of(fd: int, wanted: int) -> int:
     """A device node has no length, and refuses by itself a mapping that is too long."""
     status = os.fstat(fd)
     return wanted if stat.S_ISCHR(status.st_mode) else status.st_size
-
-
-def _synchronize(fd: int, starting: bool) -> None:
-    """Makes the processor's caches agree with what a camera or a GPU has written."""
-    with suppress(OSError):  # Old kernels lack the call.
-        fcntl.ioctl(fd, _DMA_BUF_SYNC, struct.pack("Q", _READ_WRITE | _END * (not starting)))

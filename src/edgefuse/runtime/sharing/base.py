@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,14 +25,11 @@ def require_aligned(pointer: int, alignment: int, who: str) -> None:
         )
 
 
-def is_dma_buf(fd: int) -> bool:
-    try:
-        return "\nexp_name:" in Path(f"/proc/self/fdinfo/{fd}").read_text(encoding="latin-1")
-    except OSError:
-        return False
-
-
 class Sharing(ABC):
+    may_copy = False
+    """Whether the driver, given host memory that it cannot work in, silently keeps a copy. Only
+    the heap is known to be safe then."""
+
     def __init__(self, driver: Driver) -> None:
         self.driver, self.alignment = driver, driver.alignment
 
@@ -56,14 +52,18 @@ class Sharing(ABC):
 
     @abstractmethod
     def import_host(self, data: Array) -> Memory:
-        """The same bytes as device memory, or an InputError that says why they cannot be.
+        """These bytes of the heap as device memory, or an InputError that says why they cannot be.
 
         The caller keeps `data` alive for as long as it uses the result.
         """
 
+    def import_foreign(self, data: Array) -> Memory:
+        """Like `import_host`, for memory of any kind: a file's, a device's or another process's."""
+        return self.import_host(data)
+
     def import_fd(self, fd: int, mapped: Array) -> Memory:
-        """Like `import_host`, for a descriptor whose start the host has mapped."""
-        return self.import_host(mapped)
+        """Like `import_foreign`, for a descriptor whose start the host has mapped."""
+        return self.import_foreign(mapped)
 
     def import_native(self, x: object) -> tuple[Region, bool] | None:
         """The region of an object that lives on this kind of device, and whether it is writable.

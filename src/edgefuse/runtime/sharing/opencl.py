@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
+import tempfile
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -14,12 +16,13 @@ from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError, InputError
 from edgefuse.host import CACHE_LINE, PAGE, as_bytes, host_bytes
 from edgefuse.runtime import dlpack
+from edgefuse.runtime.dma_buf import is_dma_buf
 from edgefuse.runtime.memory import Address, Memory
 from edgefuse.runtime.opencl.driver import OpenCLDriver
 from edgefuse.runtime.opencl.memory import OpenCLMemory, handle_of
 from edgefuse.runtime.opencl.native import check, library
 from edgefuse.runtime.region import Region, Rows, span
-from edgefuse.runtime.sharing.base import Sharing, is_dma_buf, require_aligned
+from edgefuse.runtime.sharing.base import Sharing, require_aligned
 
 _IMPORT_TYPE, _HOST, _DMA_BUF = 0x40B2, 0x40B3, 0x40B4
 """From cl_arm_import_memory."""
@@ -38,10 +41,14 @@ class OpenCLSharing(Sharing):
         super().__init__(driver)
         self.extensions = driver.device.extensions.split()
 
+    @property
+    def may_copy(self) -> bool:  # type: ignore[override]
+        return "cl_arm_import_memory_host" not in self.extensions
+
     @cached_property
     def _alignment(self) -> int | None:
         """What the address of host memory must be a multiple of, if it can be imported at all."""
-        if "cl_arm_import_memory_host" in self.extensions:
+        if not self.may_copy:
             return CACHE_LINE
         if not self.driver.shares_host_memory:
             return None
@@ -98,20 +105,55 @@ class OpenCLSharing(Sharing):
             )
         if data.nbytes > self.driver.target.max_allocation:
             raise InputError(f"its length of {data.nbytes:,} bytes is more than {name} takes")
-        if "cl_arm_import_memory_host" in self.extensions:
+        if not self.may_copy:
             return self._import_arm(_HOST, data.ctypes.data, data)
         with self.driver.calling():
             return OpenCLMemory(self.driver, self._over(data), data.nbytes)
 
+    def import_foreign(self, data: Array) -> Memory:
+        memory = self.import_host(data)
+        if self.may_copy and not (
+            self._follows(memory, data) if data.flags.writeable else self._follows_read_only
+        ):
+            raise InputError(f"{self.driver.name} would work in a copy of this kind of memory")
+        return memory
+
+    def _follows(self, memory: Memory, data: Array) -> bool:
+        """Whether the device sees it when the host flips the first bit, for a moment."""
+        probe, seen = self.driver.allocate(1), np.empty(1, np.uint8)
+        first = Rows(1, 1, (1, 1), [(0, 0)])
+        self.copy(first, memory, probe)  # A driver may make its copy at the first use.
+        data[0] = flipped = data[0] ^ 1
+        try:
+            self.copy(first, memory, probe)
+        finally:
+            is_ours = data[0] == flipped  # If it is not, the memory's producer has written since.
+            if is_ours:
+                data[0] ^= 1
+        probe.read(0, seen)
+        return bool(seen[0] == flipped) if is_ours else self._follows(memory, data)
+
+    @cached_property
+    def _follows_read_only(self) -> bool:
+        """Such memory cannot be tried, so the kind that the fewest drivers take stands in for it:
+        a read-only mapping of a file."""
+        with tempfile.TemporaryFile() as file:
+            file.truncate(PAGE)
+            modes = (mmap.ACCESS_READ, mmap.ACCESS_WRITE)
+            read, written = (
+                np.frombuffer(mmap.mmap(file.fileno(), PAGE, access=x), np.uint8) for x in modes
+            )
+        return self._follows(self.import_host(read), written)
+
     def import_fd(self, fd: int, mapped: Array) -> Memory:
         if not is_dma_buf(fd):
-            return self.import_host(mapped)
+            return self.import_foreign(mapped)
         if "dma_buf" in self.imports:
             handle = ctypes.c_int(fd)
             return self._import_arm(_DMA_BUF, ctypes.addressof(handle), mapped)
         if self.driver.kind == "gpu":  # What a GPU makes of the host's mapping is undefined.
             raise InputError(f"{self.driver.name} lacks cl_arm_import_memory_dma_buf")
-        return self.import_host(mapped)
+        return self.import_foreign(mapped)
 
     @cached_property
     def import_memory(self) -> Callable[..., int]:
@@ -126,17 +168,23 @@ class OpenCLSharing(Sharing):
 
     def _import_arm(self, kind: int, what: int, data: Array) -> Memory:
         properties, status = (ctypes.c_ssize_t * 3)(_IMPORT_TYPE, kind, 0), ctypes.c_int()
+        # The driver takes whole cache lines. Where the last one has others' bytes too, the
+        # processor could write it back over what a kernel wrote, so kernels only read.
+        spare = -data.nbytes % CACHE_LINE
+        access = cl.mem_flags.READ_ONLY if spare else _access(data)
         with self.driver.calling():
             context = self.driver.queue.context.int_ptr
             handle = self.import_memory(
-                context, _access(data), properties, what, data.nbytes, ctypes.byref(status)
+                context, access, properties, what, data.nbytes + spare, ctypes.byref(status)
             )
             try:
                 check(status.value, "clImportMemoryARM")
             except DeviceError as error:
                 raise InputError(str(error)) from None
             buffer: Any = cl.Buffer.from_int_ptr(handle, retain=False)
-        return OpenCLMemory(self.driver, buffer, data.nbytes)
+        memory = OpenCLMemory(self.driver, buffer, data.nbytes)
+        memory.is_writable = not spare
+        return memory
 
     def import_native(self, x: Any) -> tuple[Region, bool] | None:
         if isinstance(x, cl.Buffer):
