@@ -213,21 +213,26 @@ class Kernel:
 
 _EXPRESSIONS = ("value", "index", "start", "stop", "condition")
 _BLOCKS = ("body", "otherwise")
+_NESTING = (For, While, If)
 
 
 def statements(block: Block) -> Iterator[Statement]:
     """Every statement, nested ones included."""
-    for statement in block:
-        yield statement
-        for name in _BLOCKS:
-            yield from statements(getattr(statement, name, ()))
+    pending = list(reversed(block))
+    while pending:
+        yield (statement := pending.pop())
+        if isinstance(statement, If):
+            pending += reversed(statement.otherwise)
+        if isinstance(statement, _NESTING):
+            pending += reversed(statement.body)
 
 
 def expressions(statement: Statement) -> list[Expr]:
     """What the statement itself evaluates."""
     if isinstance(statement, Instruction):
         return list(statement.args)
-    return [getattr(statement, name) for name in _EXPRESSIONS if hasattr(statement, name)]
+    fields = vars(statement)
+    return [fields[name] for name in _EXPRESSIONS if name in fields]
 
 
 def map_expressions(block: Block, function: Callable[[Expr], Expr]) -> Block:

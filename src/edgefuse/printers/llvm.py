@@ -24,11 +24,11 @@ from edgefuse.target import Target
 
 _NOWHERE = "@nowhere = private unnamed_addr constant [512 x i8] zeroinitializer, align 64"
 """What a load reads in place of memory that it must not touch."""
-_LONG_LOOP = 100
-"""Lines from which a loop that stores hides its counter behind `llvm.expect`, which costs nothing.
+_LONG_LOOP = 30
+"""Lines from which a loop that stores, or holds another, hides its counter behind `llvm.expect`.
 
-LLVM's strength reduction then leaves the loop alone. It would take up to a third of the time of
-code generation, to save a few scalar instructions that only short loops and sums can feel.
+That costs no instruction, and LLVM's strength reduction then leaves the loop alone. It would take
+up to a third of the time of code generation, for a gain that only short loops and sums can feel.
 """
 
 
@@ -168,7 +168,7 @@ class _Printer:
             self.block(loop.body)
         counter = f"%{name}"
         if len(lines) > _LONG_LOOP and any(
-            isinstance(statement, ir.Store) for statement in ir.statements(loop.body)
+            isinstance(statement, ir.Store | ir.For) for statement in ir.statements(loop.body)
         ):
             counter = f"%{name}.counter"
             same = self.operations.call("llvm.expect.i64", "i64", [("i64", counter), ("i64", "0")])
