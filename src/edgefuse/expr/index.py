@@ -7,7 +7,7 @@ modulo round down, and their divisors are positive.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from edgefuse.dtypes import BOOL, INDEX
@@ -57,13 +57,18 @@ def from_terms(terms: Terms, constant: int = 0) -> Expr:
 @remembered
 def add(a: Expr, b: Expr, scale: int = 1) -> Expr:
     """`a + scale * b`."""
-    if b is ZERO:
-        return a
-    terms, constant = terms_of(a)
-    more, offset = terms_of(b)
-    for atom, k in more.items():
-        terms[atom] = terms.get(atom, 0) + k * scale
-    return from_terms(terms, constant + offset * scale)
+    return a if b is ZERO else combination(((a, 1), (b, scale)))
+
+
+def combination(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
+    """`constant` plus each part times its scale, without making the sums on the way."""
+    terms: Terms = {}
+    for part, scale in parts:
+        more, offset = terms_of(part)
+        constant += offset * scale
+        for atom, k in more.items():
+            terms[atom] = terms.get(atom, 0) + k * scale
+    return from_terms(terms, constant)
 
 
 def product_bounds(a: tuple[Any, Any], b: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -280,10 +285,8 @@ def recombine(x: Expr) -> Expr:
 
 def linear(index: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
     """The offset of `index` under `strides`."""
-    total = ZERO
-    for position, stride in zip(index, strides, strict=True):
-        total = add(total, multiply(position, stride))
-    return recombine(total)
+    pairs = zip(index, strides, strict=True)
+    return recombine(combination((multiply(position, stride), 1) for position, stride in pairs))
 
 
 def flatten(index: Sequence[Expr], shape: Sequence[Expr]) -> Expr:

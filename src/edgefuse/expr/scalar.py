@@ -287,10 +287,7 @@ def rebuild(node: Expr, args: tuple[Expr, ...]) -> Expr:
     """`node` with other arguments, simplified again."""
     op = node.op
     if op == "sum":
-        total = const(node.attr[1])
-        for arg, k in zip(args, node.attr[0], strict=True):
-            total = index.add(total, arg, k)
-        return total
+        return index.combination(zip(args, node.attr[0], strict=True), node.attr[1])
     if op == "product":
         return math.prod(args, start=ONE)
     if op in ("floordiv", "mod"):

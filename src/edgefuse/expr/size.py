@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from numbers import Integral
+from operator import mul
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from edgefuse.expr import scalar
@@ -47,7 +48,7 @@ class Size:
         return self != 0
 
     def _arithmetic(self, op: str, a: Any, b: Any) -> Any:
-        if not all(isinstance(x, Size | Integral) for x in (a, b)):
+        if not (isinstance(a, _EXTENTS) and isinstance(b, _EXTENTS)):
             return NotImplemented
         if op in ("floordiv", "mod"):
             # A symbolic divisor is 0 only where tensors are empty, so the quotient is not used.
@@ -114,6 +115,9 @@ class Size:
         return self.symbols.decide(self.expr >= other)
 
 
+_EXTENTS: Any = (Size, int, Integral)
+"""`int` is named because the check for an `Integral` is slow."""
+
 Dim: TypeAlias = "int | Size"
 Shape: TypeAlias = "tuple[Dim, ...]"
 
@@ -132,10 +136,14 @@ def exprs(shape: Iterable[Dim]) -> tuple[Expr, ...]:
 
 
 def volume(shape: Iterable[Dim]) -> Dim:
-    total: Dim = 1
+    constant, symbolic = 1, []
     for size in shape:
-        total = total * size
-    return total
+        if isinstance(size, Size):
+            symbolic.append(size)
+        else:
+            constant *= size
+    factors: list[Dim] = [*symbolic] if symbolic and constant == 1 else [constant, *symbolic]
+    return reduce(mul, factors)
 
 
 def ceil_div(a: Dim, b: Dim) -> Dim:

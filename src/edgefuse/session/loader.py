@@ -83,8 +83,8 @@ class Loader:
     def load(self, need: Need, drivers: Sequence[Driver]) -> LoadedModule:
         with progress.shown(), needing_memory("compile the model"), paused_collector():
             loaded = self._load(need, drivers)
-        if self.origin.let_go() and self.origin.nbytes > _WORTH_COLLECTING:
-            return_freed_memory()
+            if self.origin.let_go() and self.origin.nbytes > _WORTH_COLLECTING:
+                return_freed_memory()
         return loaded
 
     def compile_ahead(self, need: Need, target: Target) -> Module:
