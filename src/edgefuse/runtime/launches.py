@@ -101,9 +101,11 @@ class Bindings:
         is_new = len(kept) < _BINDINGS
         binding = Binding(self._make(), [None] * len(self._calls)) if is_new else kept.pop(0)
         for n, span in enumerate(self._spans):
+            if n in sizing.skipped:
+                continue
             numbers = sizing.numbers[span]
             arguments = numbers, sizing.arena, [places[port] for port in self._ports[n]]
-            if arguments != binding.arguments[n] and n not in sizing.skipped:
+            if arguments != binding.arguments[n]:
                 self._bind(binding.launches, n, numbers, ports)
                 binding.arguments[n] = arguments
         binding.sizing, binding.ports = sizing, places
