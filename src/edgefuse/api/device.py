@@ -48,7 +48,7 @@ class Device:
         return hash(self._driver)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        found = _devices_of(self.backend)
+        found = devices_of(self.backend)
         if self not in found:
             raise InputError("a device that works in the caller's own queue cannot be pickled")
         return device, (f"{self.backend}:{found.index(self)}",)
@@ -147,7 +147,7 @@ def _checked_strides(
     return strides
 
 
-def _devices_of(backend: str) -> list[Device]:
+def devices_of(backend: str) -> list[Device]:
     return [Device(driver) for driver in discovery.drivers(backend)]
 
 
@@ -156,7 +156,7 @@ def devices() -> list[Device]:
     found = []
     for backend in discovery.BACKENDS:
         with suppress(DeviceError):
-            found += _devices_of(backend)
+            found += devices_of(backend)
     return found
 
 
@@ -172,7 +172,7 @@ def parse_name(name: object) -> tuple[str, int]:
 def device(name: str) -> Device:
     """The best device of a backend, or with `"opencl:1"` the next."""
     backend, number = parse_name(name)
-    found = _devices_of(backend)
+    found = devices_of(backend)
     if number >= len(found):
         listed = ", ".join(f"{backend}:{n} ({each.name})" for n, each in enumerate(found))
         raise DeviceError(f"there is no device {name}; there is {listed}")

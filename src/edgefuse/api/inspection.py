@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from edgefuse import expr as E
 from edgefuse.api.device import Device
 from edgefuse.api.model import Feeds, Model
+from edgefuse.cache import open_store
 from edgefuse.compiler.plan import PlannedKernel, stage_kernels
 from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError
 from edgefuse.importers import ModelFile
 from edgefuse.runtime import discovery
+from edgefuse.session.health import Outcome, check
 from edgefuse.session.run import Timings
 
 
@@ -55,6 +57,11 @@ def model_file(model: Model) -> ModelFile:
 def devices_of(model: Model) -> list[Device]:
     """Where the model runs, the main device first."""
     return [Device(driver) for driver in model._session.devices.working]
+
+
+def check_driver(device: Device) -> list[Outcome]:
+    """Runs every known-answer test on a GPU, and lets later loads know the result."""
+    return check(device._driver, open_store(True))
 
 
 def missing_backends() -> dict[str, str]:

@@ -17,7 +17,7 @@ from edgefuse.errors import InputError
 from edgefuse.quotas import needing_memory, usable_cpus
 from edgefuse.runtime.workspace import Pool
 from edgefuse.session.arena import checked_arena
-from edgefuse.session.devices import DeviceList, fastest
+from edgefuse.session.devices import DeviceList, fastest, with_faults
 from edgefuse.session.loader import Loader
 from edgefuse.session.session import Session
 from edgefuse.sketch.request import CustomOps, request_for
@@ -107,12 +107,14 @@ class Recipe:
         return Model(Session(loader, devices, shapes, self._pool(devices)), reload)
 
     def _devices(self, loader: Loader, shapes: Shapes) -> DeviceList:
+        store = loader.cache.store
         if self.backend != "auto":
-            return named_devices(self.backend)
+            return with_faults(named_devices(self.backend), store)
         if self.arena is None:
-            return fastest(loader.options.threads, lambda: loader.workload(shapes))
+            return fastest(loader.options.threads, lambda: loader.workload(shapes), store)
         driver = checked_arena(self.arena)._driver
-        return DeviceList((driver,), (f"auto chose {driver.target.label}: the arena is there.",))
+        note = f"auto chose {driver.target.label}: the arena is there."
+        return with_faults(DeviceList((driver,), (note,)), store)
 
     def _pool(self, devices: DeviceList) -> Pool | None:
         if self.arena is None:

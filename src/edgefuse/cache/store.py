@@ -20,7 +20,7 @@ from edgefuse.dtypes import Array
 from edgefuse.errors import InputError
 from edgefuse.host import host_bytes
 
-Kind = Literal["programs", "code", "weights", "tuning"]
+Kind = Literal["programs", "code", "weights", "tuning", "checks"]
 
 DEFAULT_LIMIT = 4 << 30
 _HEADER = struct.Struct("<8sQ4s44x")

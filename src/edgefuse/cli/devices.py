@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from dataclasses import asdict
@@ -9,18 +10,23 @@ from pathlib import Path
 from typing import Any
 
 import edgefuse as ef
-from edgefuse.api.inspection import missing_backends
+from edgefuse.api.inspection import check_driver, missing_backends
 from edgefuse.cli import terminal
 
 SUMMARY = "list the devices found, and the likely cause and cure for those that were not"
 EXAMPLES = """
   edgefuse devices
+  edgefuse devices --check
   RUSTICL_ENABLE=panfrost edgefuse devices --json
 """
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """It has none of its own."""
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="run kernels with known answers on each GPU driver, and print a report",
+    )
 
 
 def execute(args: Namespace) -> dict[str, Any]:
@@ -42,7 +48,15 @@ def execute(args: Namespace) -> dict[str, Any]:
                 "target": asdict(device.target),
             }
         )
-    return {"devices": entries, "missing": missing}
+        if args.check and device.target.has_work_groups:
+            with terminal.progress(f"Checking {device.name}"):
+                entries[-1]["checks"] = [outcome._asdict() for outcome in check_driver(device)]
+    report = {"devices": entries, "missing": missing}
+    if not args.check:
+        return report
+    verdicts = {check["verdict"] for entry in entries for check in entry.get("checks", [])}
+    system = f"edgefuse {ef.__version__}, Python {platform.python_version()}, {platform.platform()}"
+    return {**report, "system": system, "status": int(bool(verdicts - {"ok"}))}
 
 
 def _why_no_gpu() -> str:
@@ -51,7 +65,7 @@ def _why_no_gpu() -> str:
 
     from edgefuse.runtime.opencl.search import diagnose
 
-    return diagnose([platform.name for platform in pyopencl.get_platforms()], Path("/dev"))
+    return diagnose([each.name for each in pyopencl.get_platforms()], Path("/dev"))
 
 
 def _abilities(target: dict[str, Any]) -> str:
@@ -76,3 +90,26 @@ def show(report: dict[str, Any], args: Namespace) -> None:
         terminal.heading("Not found")
     for backend, cause in report["missing"].items():
         terminal.line(f"{backend}: {cause}")
+    if args.check:
+        terminal.heading("System")
+        terminal.line(report["system"])
+        checked = [device for device in report["devices"] if "checks" in device]
+        if not checked:
+            terminal.line("There is no OpenCL or CUDA driver to check.")
+        for device in checked:
+            _show_checks(device)
+
+
+def _show_checks(device: dict[str, Any]) -> None:
+    terminal.heading(f"{device['id']}: {device['name']}")
+    terminal.line(device["target"]["version"])
+    checks = device["checks"]
+    terminal.table(
+        (
+            x["verdict"],
+            x["name"],
+            x["detail"] or (x["seconds"] and f"{x['seconds'] * 1e3:.3g} ms") or "",
+        )
+        for x in checks
+    )
+    terminal.line(f"{sum(x['verdict'] == 'ok' for x in checks)} of {len(checks)} passed.")

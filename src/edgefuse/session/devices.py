@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from edgefuse.cache import Store
 from edgefuse.errors import DeviceError
 from edgefuse.program import Workload
 from edgefuse.runtime import discovery
 from edgefuse.runtime.driver import Driver
+from edgefuse.session.health import fault_of
 from edgefuse.target import Target
 
 _LEAST_GAIN = 1.25
@@ -30,7 +33,7 @@ class DeviceList:
         return self.drivers[: next(able, 0) + 1]
 
 
-def fastest(threads: int, measure: Callable[[], Workload]) -> DeviceList:
+def fastest(threads: int, measure: Callable[[], Workload], store: Store | None) -> DeviceList:
     cpu = discovery.drivers("cpu")[0]
 
     def on_cpu(why: str) -> DeviceList:
@@ -62,7 +65,20 @@ def fastest(threads: int, measure: Callable[[], Workload]) -> DeviceList:
     gaining = [gpu for gpu in gpus if _LEAST_GAIN * seconds[gpu] < baseline]
     if not gaining:
         return on_cpu(f"the model is too small to gain from this GPU; {estimates}")
-    return DeviceList((*gaining, cpu), (f"auto chose {gaining[0].target.label}: {estimates}",))
+    faults = {gpu: fault for gpu in gaining if (fault := fault_of(gpu, store))}
+    sound = [gpu for gpu in gaining if gpu not in faults]
+    if not sound:
+        return on_cpu(" ".join(faults.values()))
+    chosen = f"auto chose {sound[0].target.label}: {estimates}"
+    return DeviceList((*sound, cpu), (chosen, *faults.values()))
+
+
+def with_faults(devices: DeviceList, store: Store | None) -> DeviceList:
+    """The same devices, with a warning for each that gets work and has a faulty driver."""
+    faults = [fault for driver in devices.working if (fault := fault_of(driver, store))]
+    for fault in faults:
+        warnings.warn(f"Results may be wrong, because {fault}", RuntimeWarning, stacklevel=2)
+    return DeviceList(devices.drivers, (*devices.notes, *faults))
 
 
 def _ms(seconds: float) -> str:
