@@ -79,6 +79,14 @@ def test_one_long_row_fills_the_device(name, target):
     assert items >= min(8192, device.compute_units * device.busy_items // 2)
 
 
+def test_all_the_candidates_for_tuning_write_the_same_tensors():
+    file = FunctionFile(ops.softmax, [noise(1, 1)], [("length", 12_288)])
+    modules = [compile_model(file, [NAMED["h100"]], Options(), choices={0: (n,)}) for n in range(4)]
+    programs = [module.schedule.stages[0].work for module in modules]
+    assert len({program.codes for program in programs}) > 1
+    assert len({program.groups[0].writes for program in programs}) == 1
+
+
 @pytest.mark.parametrize(("length", "merges"), [(1, 0), (128, 0), (129, 1), (100_000, 3)])
 def test_a_sort_merges_as_often_as_its_length_needs(length, merges):
     assert General("top").names((1, length)) == ["rank_sort", *["merge_runs"] * merges]

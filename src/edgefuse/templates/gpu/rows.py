@@ -196,8 +196,9 @@ def emit_rows(context: KernelContext) -> None:
         plain.emit_rows(context)
         return
     kernels = _Kernels(context)
-    team = kernels.typical_team()
-    outgrown = kernels.outgrow(team)
+    teams = kernels.typical_teams()
+    # The tuner compares what its candidates write, so they all have the same scratch.
+    team, outgrown = chosen(context, teams), kernels.outgrow(teams[0])
     with context.only_when(~outgrown):
         if team.size == 1:
             plain.emit_rows(context)
@@ -233,7 +234,8 @@ class _Kernels:
         self.side = 1 if self.along else min(8, _power_below(typical(self.rows)), self.most_items)
         """Rows that neighbouring work-items take, where those lie next to each other."""
 
-    def typical_team(self) -> Team:
+    def typical_teams(self) -> list[Team]:
+        """From the one that should be fastest."""
         target, rows, units = self.context.target, typical(self.rows), typical(self.units)
         filled = 1 << ((units * self.lanes - 1) // _FEWEST_EACH).bit_length()
         neighbours = min(target.subgroup_size, filled) * (self.along and target.fast_local_memory)
@@ -242,11 +244,9 @@ class _Kernels:
         # Rows too few to fill the device, and long, are shared among work-groups as well.
         parts = E.hint(self._parts(size))
         if parts >= _FEWEST_PARTS and units >= size * _FEWEST_TURNS * _FEWEST_PARTS * 2:
-            return self._team(size, parts)
-        others = [
-            n for n in (size // 2, size * 2, size // 4, size * 4, size // 8) if 2 <= n <= limit
-        ]
-        return self._team(chosen(self.context, [size, *others]) if size > 1 else 1, 1)
+            return [self._team(size, parts)]
+        others = (size // 2, size * 2, size // 4, size * 4, size // 8) if size > 1 else ()
+        return [self._team(n, 1) for n in (size, *(n for n in others if 2 <= n <= limit))]
 
     def outgrow(self, team: Team) -> Expr:
         """Whether the rows are far longer or fewer than those that `team` was chosen for."""
