@@ -80,7 +80,7 @@ def test_one_long_row_fills_the_device(name, target):
 
 
 def test_all_the_candidates_for_tuning_write_the_same_tensors():
-    file = FunctionFile(ops.softmax, [noise(1, 1)], [("length", 12_288)])
+    file = FunctionFile(ops.softmax, [noise(1, 1)], [("length", 16_384)])
     modules = [compile_model(file, [NAMED["h100"]], Options(), choices={0: (n,)}) for n in range(4)]
     programs = [module.schedule.stages[0].work for module in modules]
     assert len({program.codes for program in programs}) > 1
