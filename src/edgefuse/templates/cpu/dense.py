@@ -27,7 +27,7 @@ from edgefuse.kernel import ir
 from edgefuse.reference import fold
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import tiles
-from edgefuse.templates.cpu.operands import pack
+from edgefuse.templates.cpu.operands import Turn, pack
 from edgefuse.templates.cpu.producers import RowProducer, WorkSplit
 from edgefuse.templates.cpu.scratch import thread_scratch
 from edgefuse.templates.cpu.sums import Product
@@ -112,7 +112,7 @@ class Dense(RowProducer):
                         tiles.rows_left(self.tile.rows, read(0), self.width),
                         adjacent=not self.planar,
                         offsets=offsets,
-                        turn=(line * count + number, max(self.rows * E.hint(count), 1)),
+                        turn=Turn(line * count + number, max(self.rows * E.hint(count), 1)),
                     )
 
         product.each_panel(E.ZERO, *share(self.part, self.parts, product.panels), panel)

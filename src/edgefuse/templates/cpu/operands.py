@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -36,6 +37,24 @@ def is_packed(layer: Layer) -> bool:
     )
 
 
+@dataclass(frozen=True)
+class Turn:
+    """Which of the tiles that use a panel one is. Each fetches a share of the next panel."""
+
+    number: Expr = E.ZERO
+    tiles: Dim = 1
+    rows: tuple[Expr, Expr, Expr] | None = None
+    """If the tiles differ in height: the rows before this one, its own, and those of all."""
+
+    def share(self, width: int) -> tuple[Expr, Expr]:
+        """Where its part of `range(width)` starts, and how long that is."""
+        if self.rows is None:
+            each = E.as_expr(E.ceil_div(width, self.tiles))
+            return self.number * each, each
+        before, own, total = self.rows
+        return before * width // total, (own * width + total - 1) // total
+
+
 class Panels(ABC):
     """The right operand, in panels as wide as a tile. `select` makes one current."""
 
@@ -54,8 +73,8 @@ class Panels(ABC):
     def start(self, columns: Expr) -> Expr | None:
         """What the sums of these columns start from."""
 
-    def prefetch(self, step: Expr, steps: int, tile: Expr, tiles: Dim) -> None:
-        """Fetches the share of the next panel that falls to these steps of one of `tiles`."""
+    def prefetch(self, step: Expr, steps: int, turn: Turn) -> None:
+        """Fetches the share of the next panel that falls to these steps of a tile."""
         return
 
 
@@ -94,14 +113,15 @@ class PackedPanels(Panels):
     def start(self, columns: Expr) -> Expr | None:
         return None if self._start is None else ir.load(self._start, self._first + columns)
 
-    def prefetch(self, step: Expr, steps: int, tile: Expr, tiles: Dim) -> None:
+    def prefetch(self, step: Expr, steps: int, turn: Turn) -> None:
         if self._cold:
-            share, line = E.ceil_div(self._width, tiles), 64 // self._buffer.dtype.itemsize
+            (start, share), tiles = turn.share(self._width), turn.tiles
+            line = 64 // self._buffer.dtype.itemsize
             # Far fewer tiles than is typical must still fetch the whole panel between them.
             fewest = tiles if isinstance(tiles, int) else max(E.hint(tiles) // 8, 1)
             following = (self._first + self._width) * self._steps
             for offset in range(0, -(-self._width // fewest) * steps, line):
-                position = following + (tile * self._steps + step) * share + offset
+                position = following + start * self._steps + step * share + offset
                 self._context.builder.prefetch(self._buffer, position)
 
 

@@ -27,7 +27,7 @@ from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import tiles
 from edgefuse.templates.cpu.extents import round_up
 from edgefuse.templates.cpu.formats import choose_format
-from edgefuse.templates.cpu.operands import CopiedPanels, Panels, pack
+from edgefuse.templates.cpu.operands import CopiedPanels, Panels, Turn, pack
 from edgefuse.templates.cpu.scratch import growing_room, thread_scratch
 from edgefuse.templates.cpu.sums import Product
 from edgefuse.templates.layer import Layer
@@ -164,12 +164,25 @@ class Products:
             def panel(column: Expr, width: Dim | Expr) -> None:
                 with builder.loop("tile", stop, start=start) as n:
                     number = builder.let("tile", n, below=self.count)
-                    self._tile(group, column, width, number, base, n - start)
+                    self._tile(group, column, width, number, base, self._turn(n, start, stop))
 
             self.product.each_panel(group, *share(part, self.parts, self.product.panels), panel)
         sizes = shape_text((self.groups, self.layer.rows, self.columns, self.layer.depth))
         name = "conv" if self.layer.rank else "matmul"
         context.launch(name, f"{name} of {sizes} in tiles of {tile}", [self.tasks])
+
+    def _turn(self, number: Expr, start: Expr, stop: Expr) -> Turn:
+        if not self.product.lower:
+            return Turn(number - start, self.block)
+        height = self.tile.rows
+        end = E.minimum(stop * height, self.pixels)
+        rows = (
+            (number - start) * height,
+            E.minimum(end - number * height, height),
+            end - start * height,
+        )
+        before, own, total = (self.context.builder.let("rows", E.maximum(n, 0)) for n in rows)
+        return Turn(number - start, self.block, (before, own, total))
 
     def _copied(self, row: Expr, taps: P.Index, at: Expr) -> Expr:
         return ir.load(self.rows[0], self.rows[1] + row * self.pitch + at)
@@ -198,7 +211,7 @@ class Products:
             builder.store(self.offsets[0], self.offsets[1] + row, offset)
 
     def _tile(
-        self, group: Expr, column: Expr, width: Dim | Expr, number: Expr, base: Expr, turn: Expr
+        self, group: Expr, column: Expr, width: Dim | Expr, number: Expr, base: Expr, turn: Turn
     ) -> None:
         pixel = tiles.tile_rows(self.context, self.tile, number, self.pixels)
 
@@ -218,5 +231,5 @@ class Products:
             lambda row, at, y: sink((*self._position(pixel(row)), group, column + at), y),
             tiles.rows_left(self.tile.rows, pixel(0), self.pixels),
             offsets=offsets,
-            turn=(turn, self.block),
+            turn=turn,
         )

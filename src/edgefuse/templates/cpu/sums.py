@@ -15,7 +15,7 @@ from edgefuse.templates.constants import pad_axis
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu.extents import round_up
 from edgefuse.templates.cpu.formats import OperandFormat
-from edgefuse.templates.cpu.operands import Panels
+from edgefuse.templates.cpu.operands import Panels, Turn
 from edgefuse.templates.cpu.tiles import Tile, by_lane
 from edgefuse.templates.sweep import vector_loop
 
@@ -28,8 +28,7 @@ Rows = Callable[[int, tuple[Expr, ...], Expr], Expr]
 """Loads the input: for a row of the tile and a tap, the elements at positions within the run."""
 Finish = Callable[[Expr, Expr, Expr], None]
 """Takes a row of the tile, a vector of columns, and their sums."""
-Turn = tuple[Expr, Dim]
-"""Which of how many tiles that use a panel one is."""
+_ONLY_TURN = Turn()
 
 
 @dataclass
@@ -101,7 +100,7 @@ class Product:
         *,
         adjacent: bool = True,
         offsets: Sequence[Expr] = (),
-        turn: Turn = (E.ZERO, 1),
+        turn: Turn = _ONLY_TURN,
     ) -> None:
         """Multiplies one tile, and hands on the first `width` columns of its rows.
 
@@ -154,7 +153,7 @@ class Product:
         *,
         adjacent: bool = True,
         offsets: Sequence[Expr] = (),
-        turn: Turn = (E.ZERO, 1),
+        turn: Turn = _ONLY_TURN,
     ) -> list[list[Expr]]:
         """The sums of one tile of the selected panel, as registers by row and vector.
 
@@ -177,7 +176,7 @@ class Product:
         with builder.loops("tap", self.taps) as tap, builder.loop("k", steps // unroll) as k:
             positions = k * unroll * format.pack + E.lane(unroll * format.pack)
             step = E.flatten(tap, E.exprs(self.taps)) * steps + k * unroll
-            self.weights.prefetch(step, unroll, *turn)
+            self.weights.prefetch(step, unroll, turn)
             inputs: dict[int, Expr] = {}
             for n in range(unroll):
                 loads = [self.weights.load(step + n, v, once=self.tile.rows == 1) for v in vectors]
@@ -215,7 +214,7 @@ class Product:
             step = E.flatten(tap, E.exprs(self.taps)) * steps + k
             columns = [2 * n + E.lane(2) for n in range(len(totals[0]))]
             weights = [builder.let("w", self.weights.load(step, at)) for at in columns]
-            self.weights.prefetch(step, 1, *turn)
+            self.weights.prefetch(step, 1, turn)
             for pair, sums in zip(pairs, totals, strict=True):
                 a, b = (words(rows(n, tap, k * 8 + E.lane(8))) for n in pair)
                 x = builder.let("x", ir.shuffle(a, range(4), b))

@@ -33,7 +33,7 @@ from edgefuse.templates.constants import empty_aligned, pad_axis
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import tiles
 from edgefuse.templates.cpu.formats import OperandFormat
-from edgefuse.templates.cpu.operands import PackedPanels
+from edgefuse.templates.cpu.operands import PackedPanels, Turn
 from edgefuse.templates.cpu.products import split_work
 from edgefuse.templates.cpu.scratch import thread_room, thread_scratch
 from edgefuse.templates.cpu.sums import Product
@@ -232,7 +232,7 @@ class Winograd:
                 self.before[0], source + (square(n) - base) * self.inputs + at
             ),
             tile.width,
-            turn=(turn, self.turns),
+            turn=Turn(turn, self.turns),
         )
         for n, sums in enumerate(totals):
             start = self.after[1] + position * self.pitches[1] + (square(n) - base) * tile.width
