@@ -81,7 +81,7 @@ def load_without_compiling(monkeypatch, backend, folder, **options):
         raise AssertionError("it compiled")
 
     monkeypatch.setattr(jit, "prepare", refuse)
-    with progress.watching(refuse):
+    with progress.watching(lambda text, *_: text.startswith("checking") or refuse()):
         return ef.load(DYNAMIC, backend, cache=folder, **options)
 
 

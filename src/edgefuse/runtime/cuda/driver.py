@@ -56,10 +56,11 @@ class CudaDriver(QueuedDriver):
         self.name = call(api.cuDeviceGetName, 256, self.device).partition(b"\0")[0].decode()
         read = self._attribute
         capability = 10 * read("COMPUTE_CAPABILITY_MAJOR") + read("COMPUTE_CAPABILITY_MINOR")
+        major, minor = nvrtc_version()
         self.target = replace(
             cuda_target(capability),
             name=self.name,
-            version=f"driver {call(api.cuDriverGetVersion)}; NVRTC {nvrtc_version()}",
+            version=f"driver {call(api.cuDriverGetVersion)}; NVRTC {major}.{minor}",
             max_allocation=call(api.cuDeviceTotalMem, self.device),
             compute_units=read("MULTIPROCESSOR_COUNT"),
             max_group_size=min(read("MAX_THREADS_PER_BLOCK"), 512),
