@@ -177,7 +177,8 @@ def _worth_loosening(traced: _Traced, axes: list[Axis]) -> set[Expr]:
     pairs = [pair for pair in symbols.meetings if named.issuperset(pair)]
     if not pairs:
         return set()
-    products = [node for node in traced.nodes if isinstance(node.op, P.Contract | P.Loop)]
+    kinds = P.Contract | P.BlockProduct | P.Loop
+    products = [node for node in traced.nodes if isinstance(node.op, kinds)]
     extents = {size for node in products for x in node.inputs for size in E.exprs(x.shape)}
     busy = {name for size in extents for name in probing.symbols_in(symbols.reduced(size))}
     return {x for pair in pairs for x in pair if symbols.reduced(x) not in busy}

@@ -14,6 +14,7 @@ from edgefuse.fusion import Group, Storage
 from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
+from edgefuse.templates.blocks import Blocks
 from edgefuse.templates.context import Packed
 
 _PICKING = P.Gather | P.Slice
@@ -33,6 +34,8 @@ def _operations(node: Node, group: Group) -> E.Dim:
     """Multiplications and additions. Elementwise work around the anchors is not counted."""
     if isinstance(node.op, P.Contract):
         return 2 * node.output.size * E.volume(node.inputs[1].shape[2:])
+    if isinstance(node.op, P.BlockProduct):
+        return 2 * node.output.size * node.inputs[0].shape[1]
     if isinstance(node.op, P.Pool):
         return node.output.size * E.volume(node.op.window.size)
     if isinstance(node.op, P.Reduce | P.Scan):
@@ -51,6 +54,8 @@ def _arithmetic(group: Group, kernels: Sequence[ir.Kernel]) -> str:
     for statement in (each for kernel in kernels for each in ir.statements(kernel.body)):
         if isinstance(statement, ir.Instruction) and statement.name.startswith("mma."):
             return statement.name
+    if isinstance(group.op, P.BlockProduct):
+        return "integer" if Blocks(group).is_integer else "float"
     sums = [node.output for part in group.chain() for node in part.anchors] or group.stored
     return "float" if sums[0].dtype.is_float else "integer"
 

@@ -46,6 +46,8 @@ def _count(graph: Graph) -> Workload:
             operations = E.hint(max((x.size for x in (*node.inputs, node.output)), key=E.hint))
             if isinstance(op, P.Contract):
                 operations = 2 * E.hint(node.output.size * E.volume(node.inputs[1].shape[2:]))
+            elif isinstance(op, P.BlockProduct):
+                operations = 2 * E.hint(node.output.size * node.inputs[0].shape[1])
             floats = operations * node.output.dtype.is_float
             launches = int(not isinstance(op, P.Map | P.Gather | P.Concat))
             parts.append((1, Workload(floats, operations - floats, launches)))

@@ -97,8 +97,25 @@ class _EpilogueFuser:
         else:
             domain = () if isinstance(node.op, P.Loop) else node.output.shape
             index = P.axes_of(domain)
+            if groups and self._is_twin(groups[-1], node):
+                groups[-1].anchors.append(node)
+                self._join(node, len(groups) - 1, index)
+                return
         groups.append(Group([node], domain))
         self._join(node, len(groups) - 1, index)
+
+    def _is_twin(self, group: Group, node: Node) -> bool:
+        """Whether the group has one block product, and this is another like it of the same input.
+        The two halves of a gated layer then share a kernel, and only their product is stored."""
+        first, *others = group.anchors
+        return (
+            isinstance(node.op, P.BlockProduct)
+            and not others
+            and first.op == node.op
+            and first.inputs[0] is node.inputs[0]
+            and first.inputs[1].shape == node.inputs[1].shape
+            and self._has_room(group, node)
+        )
 
     def _shares_rows(self, group: Group, node: Node, independent: bool) -> bool:
         assert isinstance(node.op, P.Reduce)
@@ -115,7 +132,7 @@ class _EpilogueFuser:
     def _has_room(self, group: Group, node: Node) -> bool:
         origin = group.anchors[0].origin
         return (
-            isinstance(group.op, P.Contract | P.Pool | P.Reduce)
+            isinstance(group.op, P.Contract | P.BlockProduct | P.Pool | P.Reduce)
             and (self.fuse or (bool(origin) and origin == node.origin))
             and len(group.members) < _MOST_MEMBERS
             and self._buffers[group] < MOST_BUFFERS

@@ -33,7 +33,7 @@ class Group:
     """
 
     anchors: list[Node]
-    """None, one, or several reductions over the same rows."""
+    """None, one, several reductions over the same rows, or two block products of one input."""
     domain: Shape
     members: dict[Value, P.Index] = field(default_factory=dict)
     """Each member's index, in terms of `axes_of(domain)`."""

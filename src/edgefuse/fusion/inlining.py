@@ -197,7 +197,7 @@ class _Inliner:
             return (() if E.exprs(x.shape) == E.exprs(y.shape) else step), _ratio(y, x)
         if isinstance(op, P.Slice | P.Broadcast | P.Gather):
             return step, _ratio(y, x)
-        if isinstance(op, P.Contract | P.Pool):
+        if isinstance(op, P.Contract | P.BlockProduct | P.Pool):
             # CPU templates copy each operand to scratch once; a GPU loads it for every tile.
             return step, 4 if self.target.has_work_groups else 1
         if isinstance(op, P.Suppress):

@@ -49,7 +49,7 @@ def beyond_half(nodes: Iterable[Node]) -> set[Value]:
     for node in nodes:
         if node.output.is_constant:
             continue
-        if isinstance(node.op, P.Contract):
+        if isinstance(node.op, P.Contract | P.BlockProduct):
             found = _Range()
         elif isinstance(node.op, P.Map):
             operands = {P.operand(n, x.dtype): of(x) for n, x in enumerate(node.inputs)}

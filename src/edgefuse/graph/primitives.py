@@ -252,6 +252,29 @@ class Contract(Primitive):
     """The file has float16 operands, so a kernel may round these to float16."""
 
 
+BLOCK_STEP = 16
+"""A `BlockProduct`'s block is a multiple of this, so its codes fill whole 32-bit words."""
+LEAST_REACH = 1e-36
+"""A block no larger than this rounds to zeros, as `127 / reach` could overflow."""
+
+
+@dataclass(frozen=True)
+class BlockProduct(Primitive):
+    """A matrix product with constant weights of `bits` bits, scaled in blocks along the depth.
+
+    Takes `x (M, K)`, float32 or int8, and the constants `codes (N, K * bits / 8)`, `scales` and
+    `zeros (N, K / block)` to the float32 `(M, N)`: the sum over `K` of `x * (code - zero) * scale`.
+    Codes are unsigned and packed in uint8, lowest bits first. Scales are float32, and zero points
+    are uint8 or float32.
+    """
+
+    bits: int
+    block: int
+    rounds_input: bool = False
+    """Each block of `x`, whose largest magnitude is `reach`, is first rounded to the int8 values
+    `rint(x * (127 / reach))`, which stand for steps of `reach / 127`."""
+
+
 @dataclass(frozen=True)
 class Pool(Primitive):
     """Reduces each window of `(N, *spatial, C)`. Padding takes no part."""

@@ -62,6 +62,8 @@ def keep_exact_sums(graph: Graph) -> Graph:
         if node.output.is_constant:
             continue
         need = needs[node.output]
+        if isinstance(node.op, P.BlockProduct) and need <= _Need.COUNTS:
+            continue
         if isinstance(node.op, P.Contract) and node.output.dtype.is_float:
             has_zeros = need > _Need.COUNTS
             if need and ((has_zeros and node.op.window.size) or _has_simple_weights(node)):

@@ -22,7 +22,7 @@ def multiply_by_reciprocals(graph: Graph) -> Graph:
     relaxed: dict[Node, E.Expr] = {}
     for node in reversed(graph.nodes):
         op = node.op
-        if isinstance(op, P.Contract):
+        if isinstance(op, P.Contract | P.BlockProduct):
             continue
         if node.output in strict or not _is_smooth(node):
             strict.update(node.inputs)

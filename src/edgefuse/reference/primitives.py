@@ -64,6 +64,8 @@ def _compute(node: Node, inputs: Sequence[Array], shape: tuple[int, ...], sizes:
             return _scatter(op, inputs, _scope(node, inputs, node.inputs[1].shape, sizes))
         case P.Contract():
             return _contract(op, inputs[0], inputs[1], shape, sizes)
+        case P.BlockProduct():
+            return _block_product(op, *inputs)
         case P.Pool():
             start = E.identity(op.kind, node.output.dtype).value
             result = np.full(shape, start, inputs[0].dtype)
@@ -149,6 +151,20 @@ def _contract(op: P.Contract, x: Array, w: Array, shape: tuple[int, ...], sizes:
             sums = rows @ np.ascontiguousarray(weights).transpose(0, 2, 1)
             total[outputs] += sums.transpose(1, 0, 2).reshape(*met.shape[:-1], -1)
     return total.astype(np.int64) if integer else total
+
+
+def _block_product(
+    op: P.BlockProduct, x: Array, codes: Array, scales: Array, zeros: Array
+) -> Array:
+    blocks = x.astype(np.float32).reshape(len(x), -1, op.block)
+    if op.rounds_input:
+        reach = abs(blocks).max(axis=2, keepdims=True)
+        blocks = np.rint(blocks * np.where(reach > P.LEAST_REACH, 127 / reach, 0)) * (reach / 127)
+    places = np.arange(0, 8, op.bits, dtype=np.uint8)
+    unpacked = ((codes[..., None] >> places) & ((1 << op.bits) - 1)).reshape(*scales.shape, -1)
+    weights = (unpacked - zeros[..., None].astype(np.float32)) * scales[..., None]
+    product: Array = blocks.reshape(x.shape) @ weights.reshape(len(codes), -1).T
+    return product
 
 
 def _sort(x: Array, descending: bool) -> Array:

@@ -23,6 +23,7 @@ from edgefuse.graph import primitives as P
 from edgefuse.graph.elements import bindings
 from edgefuse.kernel import ir
 from edgefuse.operators import with_axis
+from edgefuse.templates.blocks import emit_blocks
 from edgefuse.templates.compaction import emit_compaction
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.layer import Layer
@@ -39,6 +40,8 @@ def emit(context: KernelContext) -> None:
             emit_rows(context)
         case P.Contract() | P.Pool():
             _windows(context, Layer(context.group))
+        case P.BlockProduct():
+            emit_blocks(context)
         case P.Scan():
             _scan(context, context.group.anchors[0])
         case P.Scatter():

@@ -149,7 +149,7 @@ def test_dynamic_lstm(quick_backend):
     g.check(quick_backend, *results)
 
 
-def packed_product(g, x, depth, width, bits, zeros):
+def packed_product(g, x, depth, width, bits, zeros, level=0):
     blocks = -(-depth // 32)
     points = {
         None: None,
@@ -158,7 +158,8 @@ def packed_product(g, x, depth, width, bits, zeros):
     }
     weights = integers(np.uint8, width, blocks, 4 * bits)
     inputs = x, weights, normal(width, blocks), points[zeros], None, normal(width)
-    return g.microsoft("MatMulNBits", *inputs, K=depth, N=width, bits=bits, block_size=32)
+    sizes = {"K": depth, "N": width, "bits": bits, "block_size": 32}
+    return g.microsoft("MatMulNBits", *inputs, **sizes, accuracy_level=level)
 
 
 @pytest.mark.parametrize(
@@ -169,6 +170,23 @@ def test_matmul_n_bits(quick_backend, depth, bits, zeros):
     g = Graph()
     inputs = g.input(normal(1, 1, depth)), g.input(normal(2, 5, depth))
     g.check(quick_backend, *(packed_product(g, x, depth, 19, bits, zeros) for x in inputs))
+
+
+@pytest.mark.parametrize(
+    ("depth", "bits", "zeros"), [(64, 4, None), (80, 4, "packed"), (96, 8, "packed")]
+)
+def test_accuracy_level_4_rounds_the_input(quick_backend, depth, bits, zeros):
+    g = Graph()
+    inputs = g.input(normal(1, 1, depth)), g.input(normal(2, 5, depth))
+    g.check(quick_backend, *(packed_product(g, x, depth, 19, bits, zeros, 4) for x in inputs))
+
+
+def test_a_gated_layer_of_packed_weights_stores_only_its_result(backend):
+    g = Graph()
+    x = g.input(normal(3, 64) / 16)
+    gate, up = (packed_product(g, x, 64, 24, 4, zeros, 4) for zeros in (None, "packed"))
+    model = g.check(backend, g.Mul(g.Mul(gate, g.Sigmoid(gate)), up))
+    assert backend == "reference" or len(model.plan.kernels) == 1
 
 
 @pytest.mark.parametrize("rows", [1, 16])

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from edgefuse import expr as E
+from edgefuse import operators as ops
 from edgefuse.dtypes import I32
 from edgefuse.exporters.tosa import movement, products, reductions
 from edgefuse.exporters.tosa import steps as S
@@ -13,7 +14,7 @@ from edgefuse.exporters.tosa.elements import operation
 from edgefuse.exporters.tosa.scope import Scope, shape_of
 from edgefuse.exporters.tosa.steps import Ref, Region
 from edgefuse.exporters.tosa.storage import stored_type, type_of
-from edgefuse.graph import Node, Trace, Value, tracing
+from edgefuse.graph import Node, Trace, Value, ancestors, tracing
 from edgefuse.graph import primitives as P
 
 
@@ -39,6 +40,8 @@ def _translate(scope: Scope, node: Node) -> None:
             movement.scatter(scope, node, op)
         case P.Contract():
             products.contract(scope, node, op)
+        case P.BlockProduct():
+            _block_product(scope, node, op)
         case P.Pool():
             reductions.pool(scope, node, op)
         case P.Reduce():
@@ -53,6 +56,15 @@ def _translate(scope: Scope, node: Node) -> None:
             _refuse(scope, node, f"the host function {op.name}")
         case _:
             _refuse(scope, node, f"a {type(op).__name__.lower()}")
+
+
+def _block_product(scope: Scope, node: Node, op: P.BlockProduct) -> None:
+    """TOSA has no such product, so the weights are written as floats."""
+    x, codes, scales, zeros = node.inputs
+    weights = ops.BlockWeights(codes, scales, zeros, op.bits, op.block)
+    y = ops.expanded_block_matmul(x, weights, rounds_input=op.rounds_input)
+    translate(scope, ancestors([y], stop=set(node.inputs)))
+    scope[node.output] = scope[y]
 
 
 def _refuse(scope: Scope, node: Node, reason: str) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.dtypes import F32, U8
 from edgefuse.errors import ModelError
@@ -21,14 +20,7 @@ def spread(parameter: Value, x: Value, axis: int, block_size: int) -> Value:
     """A scale or zero point for the tensor, an axis or each block, shaped to broadcast to `x`."""
     if parameter.size == 1 or (parameter.ndim == 1 and not block_size):
         return integers.along(parameter, x, axis)
-    axis = ops.axis_of(axis, x.ndim)
-    if block_size <= 0 or not E.shapes_agree(
-        parameter.shape, ops.with_axis(x.shape, axis, E.ceil_div(x.shape[axis], block_size))
-    ):
-        raise ModelError(f"{parameter} does not fit blocks of {block_size} of shape {x.shape}")
-    return ops.gather(
-        parameter, x.shape, [], lambda at, _: (*at[:axis], at[axis] // block_size, *at[axis + 1 :])
-    )
+    return ops.repeat_blocks(parameter, x.shape, ops.axis_of(axis, x.ndim), block_size)
 
 
 @operator("QuantizeLinear", domain=MICROSOFT)
