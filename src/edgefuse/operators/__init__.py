@@ -3,6 +3,7 @@
 Import as `from edgefuse import operators as ops`. Each checks its shapes and raises ModelError.
 """
 
+from edgefuse.operators.attention import Sight, attention, for_both_of_a_pair, rotate
 from edgefuse.operators.blocks import (
     BlockWeights,
     block_gather,
@@ -100,17 +101,18 @@ from edgefuse.operators.sizes import (
 from edgefuse.operators.windows import channels_first, channels_last, sliding_window
 
 __all__ = [
-    "BlockWeights", "Growth", "arg_extreme", "argsort", "average_pool", "axes_in", "axis_of",
-    "binary", "bitcast", "block_gather", "block_matmul", "bounds_of", "broadcast_to", "cast",
-    "channels_first", "channels_last", "check", "checked_index", "clip", "concat", "cond", "conv",
-    "conv_transpose", "data_of", "dequantize", "device_loop", "elu", "equal", "example",
-    "expand_dims", "expanded_block_matmul", "flip", "from_sizes", "full", "gather", "gather_nd",
-    "gelu", "generate", "hard_sigmoid", "hard_swish", "host", "iota", "is_known", "leaky_relu",
-    "log_of_sum", "log_softmax", "log_sum_exp", "loop", "matmul", "maximum", "mean", "minimum",
-    "move_axis", "narrow", "normalize", "pad", "pad_from_border", "pool", "quantize", "read_extent",
-    "reduce", "relu", "repeat_blocks", "resample", "rescale", "reshape", "saturate", "scan",
-    "scatter", "scatter_along", "scatter_nd", "sign", "sizes_of", "slice_axis", "sliding_slice",
-    "sliding_window", "softmax", "softplus", "split", "squeeze", "stack", "strided_slice", "table",
-    "take", "take_along", "take_packed", "tile", "transpose", "unary", "unpack_codes",
-    "unrolled_loop", "unstack", "variable", "where", "widened", "window_counts", "with_axis",
+    "BlockWeights", "Growth", "Sight", "arg_extreme", "argsort", "attention", "average_pool",
+    "axes_in", "axis_of", "binary", "bitcast", "block_gather", "block_matmul", "bounds_of",
+    "broadcast_to", "cast", "channels_first", "channels_last", "check", "checked_index", "clip",
+    "concat", "cond", "conv", "conv_transpose", "data_of", "dequantize", "device_loop", "elu",
+    "equal", "example", "expand_dims", "expanded_block_matmul", "flip", "for_both_of_a_pair",
+    "from_sizes", "full", "gather", "gather_nd", "gelu", "generate", "hard_sigmoid", "hard_swish",
+    "host", "iota", "is_known", "leaky_relu", "log_of_sum", "log_softmax", "log_sum_exp", "loop",
+    "matmul", "maximum", "mean", "minimum", "move_axis", "narrow", "normalize", "pad",
+    "pad_from_border", "pool", "quantize", "read_extent", "reduce", "relu", "repeat_blocks",
+    "resample", "rescale", "reshape", "rotate", "saturate", "scan", "scatter", "scatter_along",
+    "scatter_nd", "sign", "sizes_of", "slice_axis", "sliding_slice", "sliding_window", "softmax",
+    "softplus", "split", "squeeze", "stack", "strided_slice", "table", "take", "take_along",
+    "take_packed", "tile", "transpose", "unary", "unpack_codes", "unrolled_loop", "unstack",
+    "variable", "where", "widened", "window_counts", "with_axis",
 ]  # fmt: skip

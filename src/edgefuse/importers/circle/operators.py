@@ -60,9 +60,8 @@ def _rotate(x: Value, sin: Value, cos: Value, mode: int) -> Value:
     """Turns pairs of channels: one from each half of the last axis, or neighbors for GPT-J."""
     if mode not in (_GPT_NEOX, _GPT_J):
         raise ModelError(f"its mode {mode} is unknown")
-    pairs, axis = ((2, -1), -2) if mode == _GPT_NEOX else ((-1, 2), -1)
-    first, second = ops.unstack(ops.reshape(x, (*x.shape[:-1], *pairs)), axis)
-    return x * cos + ops.reshape(ops.stack([-second, first], axis), x.shape) * sin
+    sin, cos = (ops.broadcast_to(y, (*y.shape[:-1], x.shape[-1])) for y in (sin, cos))
+    return ops.rotate(x, cos, sin, interleaved=mode == _GPT_J)
 
 
 @operator("ROPE", Options("RoPEOptions", 249, "mode:i32"), types=FLOAT)
@@ -108,7 +107,7 @@ _KEYS, _VALUES = 8, 9
 )
 def attention(node: Node, *inputs: Value) -> Value:
     x, _, _, _, _, cos, sin, mask, _, _, position = exactly(11, inputs, "inputs")
-    batch, capacity, groups, depth = shape_as(inputs[_KEYS], "batch capacity groups depth")
+    batch, capacity, _, depth = shape_as(inputs[_KEYS], "batch capacity groups depth")
     shape_as(inputs[_VALUES], "batch capacity groups depth")
     _, tokens, _ = shape_as(x, "batch tokens width")
 
@@ -133,10 +132,6 @@ def attention(node: Node, *inputs: Value) -> Value:
     ops.check((start < 0) | (start > capacity - tokens), "the position is outside the cache")
     q, k, v = (ops.reshape(projected(x, n), (batch, tokens, -1, depth)) for n in (1, 2, 3))
     keys, values = cached(_KEYS, turned(k)), cached(_VALUES, v)
-    # Several heads of queries may share one group of keys and values.
-    q = ops.reshape(ops.transpose(turned(q), (0, 2, 1, 3)), (batch, groups, -1, depth))
-    logits = ops.matmul(q, ops.move_axis(keys, -1, -2)) * float(depth) ** -0.5
-    logits = ops.reshape(logits, (batch, -1, tokens, capacity)) + mask
-    mixed = ops.matmul(ops.reshape(ops.softmax(logits), (batch, groups, -1, capacity)), values)
-    heads = ops.transpose(ops.reshape(mixed, (batch, -1, tokens, depth)), (0, 2, 1, 3))
+    y = ops.attention(ops.transpose(turned(q), (0, 2, 1, 3)), keys, values, masks=[mask]).y
+    heads = ops.transpose(y, (0, 2, 1, 3))
     return projected(ops.reshape(heads, (batch, tokens, -1)), 4)

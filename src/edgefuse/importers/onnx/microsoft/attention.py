@@ -14,20 +14,20 @@ from edgefuse.importers.expectations import exactly, positive, shape_as, size_in
 from edgefuse.importers.onnx.microsoft.quantized import real_product
 from edgefuse.importers.onnx.registry import MICROSOFT, Ints, one_of, operator
 from edgefuse.importers.onnx.standard.attention import (
-    attend,
     check_heads,
-    distances,
     extended,
-    key_numbers,
     merge_heads,
-    penalty,
-    per_entry,
     rotary_embedding,
     rotated,
     split_heads,
 )
 from edgefuse.importers.onnx.standard.convolution import with_bias
 from edgefuse.importers.onnx.standard.integers import quantized
+
+
+def per_entry(x: Value) -> Value:
+    """A number for each batch entry, shaped to broadcast against scores."""
+    return ops.reshape(ops.cast(x, I32), (x.size, 1, 1, 1))
 
 
 def _allowed(mask: Value, batch: Dim, keys: Dim) -> Value:
@@ -37,8 +37,9 @@ def _allowed(mask: Value, batch: Dim, keys: Dim) -> Value:
     if not any(E.shapes_agree(mask.shape, [n * batch]) for n in (1, 2)):
         raise ModelError(f"a mask of shape {mask.shape} is not supported")
     ends, *starts = ops.unstack(ops.reshape(mask, (1 if E.same(mask.size, batch) else 2, batch)), 0)
-    allowed = key_numbers(keys) < per_entry(ends)
-    return allowed & (key_numbers(keys) >= per_entry(starts[0])) if starts else allowed
+    key = ops.iota((1, 1, 1, keys), 3, I32)
+    allowed = key < per_entry(ends)
+    return allowed & (key >= per_entry(starts[0])) if starts else allowed
 
 
 def _masked(
@@ -56,11 +57,11 @@ def _masked(
     (batch, _, queries, _), keys, wide = q.shape, k.shape[2], q.dtype.wide
     biases = [] if bias is None else [ops.cast(bias, wide)]
     if mask is not None:
-        biases.append(penalty(_allowed(mask, batch, keys), wide, mask_filter_value))
-    if unidirectional:
-        biases.append(penalty(distances(queries, keys, keys - queries) >= 0, wide))
-    y, scores = attend(q, k, v, biases, scale)
-    return ops.cast(merge_heads(y), q.dtype), ops.cast(scores[2], q.dtype)
+        allowed = _allowed(mask, batch, keys)
+        biases.append(ops.where(allowed, ops.full((), 0, wide), mask_filter_value))
+    sight = ops.Sight(keys - queries, ahead=0) if unidirectional else None
+    result = ops.attention(q, k, v, masks=biases, sight=sight, scale=scale)
+    return ops.cast(merge_heads(result.y), q.dtype), ops.cast(result.masked, q.dtype)
 
 
 def _self_attention(
@@ -239,18 +240,19 @@ def group_query_attention(
         angles = [ops.take(table, positions, 0, negative="error") for table in (cos, sin)]
         q, k = (rotated(x, angles[0], angles[1], rotary_interleaved) for x in (q, k))
     k, v = _written(past_key, k, start, keys), _written(past_value, v, start, keys)
-    behind = distances(queries, keys, start)
-    allowed = behind >= 0 if causal else key_numbers(keys) < ends
-    if local_window_size >= 0:
-        allowed &= behind < min(local_window_size, I32.highest)
-    biases = [penalty(allowed, wide)]
+    behind = local_window_size - 1 if local_window_size >= 0 else None
+    sight = ops.Sight(start, behind, ahead=0) if causal else ops.Sight(start, behind, length=ends)
+    biases = []
     if attention_bias is not None:
-        unused = (0, keys - attention_bias.shape[3])
+        unused = (0, k.shape[2] - attention_bias.shape[3])
         biases.append(ops.pad(ops.widened(attention_bias), [(0, 0), (0, 0), (0, 0), unused]))
-    y, scores = attend(q, k, v, biases, scale, softcap)
-    if sinks is not None or smooth_softmax == 1:  # One more term in the softmax's denominator.
-        sink = 0 if sinks is None else ops.reshape(ops.widened(sinks), (num_heads, 1, 1))
-        y *= ops.unary("sigmoid", ops.log_sum_exp(scores[2], [3]) - sink)
+    if sinks is not None:
+        sinks = ops.reshape(sinks, [num_heads])
+    elif smooth_softmax == 1:
+        sinks = ops.full([1], 0, wide)
+    y = ops.attention(
+        q, k, v, masks=biases, sight=sight, scale=scale, softcap=softcap, sinks=sinks
+    ).y
     return ops.cast(merge_heads(y), q.dtype), k, v
 
 
