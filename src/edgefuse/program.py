@@ -21,7 +21,10 @@ Flag = TypeVar("Flag")
 
 @dataclass(frozen=True)
 class Code:
-    """One printed kernel. It takes `buffers` pointers and then `symbols` integers."""
+    """One printed kernel. It takes `buffers` pointers and then `symbols` integers.
+
+    On a GPU the integers, if there are any, are behind one more pointer, 64 bits apart.
+    """
 
     name: str
     source: str
@@ -53,6 +56,8 @@ class Launch:
     grid: tuple[Expr, ...]
     """Work-groups along each axis, or CPU tasks. A launch with none is skipped."""
     group: int
+    may_overrun: bool = False
+    """Whether work-groups past the end of the grid's first axis do nothing."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import pytest
 
 import edgefuse as ef
 from edgefuse import expr as E
+from edgefuse import operators as ops
 from edgefuse.dtypes import I32
 from edgefuse.kernel import ir
 from edgefuse.kernel.builder import Builder
@@ -20,7 +21,9 @@ from edgefuse.runtime.driver import Call, Port
 from edgefuse.runtime.memory import Address
 from edgefuse.runtime.opencl import OpenCLDriver
 from edgefuse.runtime.opencl.search import diagnose
+from tests.backends import assert_matches
 from tests.gpus import GPU_BACKENDS, driver_of, kernel_of, load_kernel
+from tests.graphs import load_function, noise
 
 
 @pytest.fixture(params=GPU_BACKENDS)
@@ -98,6 +101,25 @@ def test_ports_that_alternate_are_bound_once(driver, monkeypatch):
         replay.run([sources[n], result])
         assert result == 10 * n + 3
     assert bound == [0, 1, 0, 1, 0]
+
+
+def test_a_growing_length_seldom_changes_a_launch(driver, monkeypatch):
+    def weighted(x):
+        return x * ops.reduce("max", ops.softmax(x) - ops.reduce("min", x, [1]), [0])
+
+    x, bound, changing = noise(4, 600), [], 0
+    model = load_function(weighted, [x], driver.backend, declared=[(4, "length")])
+    reference = load_function(weighted, [x], "reference", declared=[(4, "length")])
+    watch_binding(driver, monkeypatch, bound.append)
+    for length in range(400, 600):
+        feeds = [x[:, :length].copy()]
+        result = model.run(feeds)["y0"]
+        changing += bool(bound)
+        bound.clear()
+        if length % 40 == 0:
+            assert_matches(result, reference.run(feeds)["y0"], 1e-5)
+    assert model.plan.arena_bytes > x.nbytes * 0.99
+    assert 1 <= changing <= 8
 
 
 def test_a_replay_keeps_no_ports_memory(driver):

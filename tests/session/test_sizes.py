@@ -59,7 +59,9 @@ def test_the_arena_is_placed_anew_for_each_size(device, cap):
         assert_matches(model.run([a, b])["y0"], expected)
         plan, tensors = model.plan, [t for t in in_arena(model.plan) if t.nbytes]
         assert_apart(*([getattr(t, k) for t in tensors] for k in ("lifetime", "nbytes", "offset")))
-        assert plan.arena_bytes <= 1.5 * plan.peak_live_bytes + 256
+        # On a GPU, each of the tensors that are alive together takes whole steps of 4 KiB.
+        padding = 4 * 4096 if driver.target.has_work_groups else 256
+        assert plan.arena_bytes <= 1.5 * plan.peak_live_bytes + padding
 
 
 def test_a_size_from_data_that_no_memory_holds_is_refused(device):

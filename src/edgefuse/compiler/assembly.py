@@ -18,7 +18,7 @@ from edgefuse.fusion import Group, Storage
 from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
-from edgefuse.kernel.arguments import with_size_arguments
+from edgefuse.kernel.arguments import with_grid_check, with_size_arguments
 from edgefuse.kernel.legalize import legalize
 from edgefuse.memory.planner import plan_arena
 from edgefuse.options import Options
@@ -188,16 +188,7 @@ class _Assembler:
         templates.emit(context)
         self.conditions.update(dict.fromkeys(context.conditions))
         has_work = reduce(operator.or_, [E.as_expr(y.size) > 0 for y in group.stored])
-        launches = [
-            Launch(
-                self._code(kernel),
-                tuple(self._tensor(context.backing[buffer]) for buffer in kernel.parameters),
-                sizes,
-                (E.select(has_work, kernel.grid[0], 0), *kernel.grid[1:]),
-                len(self.groups),
-            )
-            for kernel, sizes in map(with_size_arguments, context.kernels)
-        ]
+        launches = [self._launch(kernel, context, has_work) for kernel in context.kernels]
         nodes = [node for part in group.chain() for node in part.nodes]
         wholes = [
             self.fused.sub_tensors[y].parent.node
@@ -220,6 +211,14 @@ class _Assembler:
             if isinstance(backing, Packed):
                 self.ids.pop(backing, None)
         return launches
+
+    def _launch(self, kernel: ir.Kernel, context: KernelContext, has_work: E.Expr) -> Launch:
+        kernel, sizes = with_size_arguments(kernel)
+        grid = E.select(has_work, kernel.grid[0], 0), *kernel.grid[1:]
+        if may_overrun := self.target.records_grids and not kernel.groups.is_const:
+            kernel, sizes = with_grid_check(kernel), (*sizes, grid[0])
+        tensors = tuple(self._tensor(context.backing[buffer]) for buffer in kernel.parameters)
+        return Launch(self._code(kernel), tensors, sizes, grid, len(self.groups), may_overrun)
 
     def _code(self, kernel: ir.Kernel) -> int:
         """Equal kernels are printed once for the whole model."""

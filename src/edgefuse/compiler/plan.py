@@ -71,7 +71,7 @@ class _Arena:
 
 def _arena(program: Program, target: Target, sizes: Sizes) -> _Arena:
     formulas = Formulas(program.symbols)
-    layout = ArenaLayout(program, target.max_allocation, formulas)
+    layout = ArenaLayout(program, target, formulas)
     registers = formulas.at([sizes[symbol] for symbol in program.symbols])
     places = {n: divmod(int(registers[at.number]), layout.cap) for n, at in layout.offsets.items()}
     tensors = [program.tensors[n] for n in places]

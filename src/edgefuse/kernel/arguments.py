@@ -24,6 +24,7 @@ from edgefuse.kernel import ir
 
 _FEW_SYMBOLS = 8
 """A model's first symbols keep their names, which a reader also finds in its tensors' shapes."""
+_MOST_GROUPS = (1 << 31) - 1
 
 
 def with_size_arguments(kernel: ir.Kernel) -> tuple[ir.Kernel, tuple[Expr, ...]]:
@@ -36,6 +37,13 @@ def with_size_arguments(kernel: ir.Kernel) -> tuple[ir.Kernel, tuple[Expr, ...]]
         comment = re.sub(rf"{re.escape(repr(size))}(?!\d)", repr(argument), comment)
     arguments = tuple(rewriter.arguments.values())
     return replace(kernel, comment=comment, symbols=arguments, body=body), tuple(rewriter.arguments)
+
+
+def with_grid_check(kernel: ir.Kernel) -> ir.Kernel:
+    """The kernel with one more argument: the number of work-groups that are to do anything."""
+    group, count = (E.var(name, bounds=(0, _MOST_GROUPS)) for name in ("group0", "groups"))
+    body = (ir.If(group < count, kernel.body),)
+    return replace(kernel, symbols=(*kernel.symbols, count), body=body)
 
 
 class _Rewriter:

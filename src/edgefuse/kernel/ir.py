@@ -210,6 +210,14 @@ class Kernel:
     wide: bool = False
     """Whether index arithmetic needs 64 bits. On CPUs it always has them."""
 
+    @property
+    def groups(self) -> Expr:
+        """The first axis of the grid, at the sizes where the kernel is not skipped."""
+        count = self.grid[0]
+        while count.op == "select" and any(arm is E.ZERO for arm in count.args[1:]):
+            count = count.args[1] + count.args[2]
+        return count
+
 
 _EXPRESSIONS = ("value", "index", "start", "stop", "condition")
 _BLOCKS = ("body", "otherwise")

@@ -1,7 +1,9 @@
 """A program's arena at any sizes.
 
 The planner finds offsets once, for typical sizes. Where sizes vary, native code places the tensors
-again for each, by first fit, in the order of those offsets.
+again for each, by first fit, in the order of those offsets. To move a tensor on a GPU is to set the
+arguments of launches again. So lengths are rounded up there, and few of a growing length's steps
+move any tensor.
 """
 
 from __future__ import annotations
@@ -11,19 +13,23 @@ from functools import partial, reduce
 import numpy as np
 
 from edgefuse.dtypes import Array
+from edgefuse.expr import Expr
 from edgefuse.memory.planner import usable, within_cap
 from edgefuse.native.formulas import Formulas, Op, Register
 from edgefuse.program import Program
+from edgefuse.target import Target
 
 _BEYOND_ANY_MEMORY = 1 << 44
 """Bytes. A longer tensor counts as this long, so that no offset overflows."""
+_LEAST_STEP = 4096
+"""Bytes."""
 
 
 class ArenaLayout:
     """Offsets count as if the arena's buffers lay `cap` bytes apart."""
 
-    def __init__(self, program: Program, cap: int, formulas: Formulas) -> None:
-        self.cap, self._tensors = usable(cap), program.tensors
+    def __init__(self, program: Program, target: Target, formulas: Formulas) -> None:
+        self.cap, self._tensors = usable(target.max_allocation), program.tensors
         self.offsets: dict[int, Register] = {}
         """By tensor."""
         self._ends: list[Register] = []
@@ -35,8 +41,17 @@ class ArenaLayout:
             self._ends = list(map(formulas.constant, ends))
             self._top = formulas.constant(max(ends, default=0))
         else:
-            self._place(order, list(map(formulas.register, lengths)), formulas)
+            rooms = [self._room(nbytes, target, formulas) for nbytes in lengths]
+            self._place(order, rooms, formulas)
             self._top = reduce(partial(formulas.apply, Op.MAX), self._ends)
+
+    def _room(self, nbytes: Expr, target: Target, formulas: Formulas) -> Register:
+        exact = formulas.register(nbytes)
+        if nbytes.is_const or not target.has_work_groups:
+            return exact
+        coarse = formulas.coarsened(exact, _LEAST_STEP)
+        capped = formulas.apply(Op.MIN, coarse, formulas.constant(self.cap))
+        return formulas.apply(Op.MAX, exact, capped)
 
     def _place(self, order: list[int], lengths: list[Register], formulas: Formulas) -> None:
         firsts, lasts = np.array([self._tensors[n].lifetime for n in order]).T

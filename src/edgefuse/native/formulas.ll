@@ -8,6 +8,7 @@ declare i64 @llvm.sadd.sat.i64(i64, i64)
 declare {i64, i1} @llvm.smul.with.overflow.i64(i64, i64)
 declare i64 @llvm.smin.i64(i64, i64)
 declare i64 @llvm.smax.i64(i64, i64)
+declare i64 @llvm.ctlz.i64(i64, i1)
 declare i64 @llvm.fptosi.sat.i64.f64(double)
 declare double @llvm.floor.f64(double)
 declare double @llvm.rint.f64(double)
@@ -56,6 +57,19 @@ checked:
   br i1 %settled, label %leave, label %look
 leave:
   ret i64 %at
+}
+
+; Rounds `count` up to a multiple of `least`, or of a quarter of its highest bit if that is more.
+define internal i64 @coarsen(i64 %count, i64 %least) {
+  %odd = or i64 %count, 1
+  %zeros = call i64 @llvm.ctlz.i64(i64 %odd, i1 true)
+  %quarter = lshr i64 2305843009213693952, %zeros
+  %step = call i64 @llvm.smax.i64(i64 %quarter, i64 %least)
+  %below = sub i64 %step, 1
+  %padded = call i64 @llvm.sadd.sat.i64(i64 %count, i64 %below)
+  %mask = sub i64 0, %step
+  %rounded = and i64 %padded, %mask
+  ret i64 %rounded
 }
 
 ; Rounds toward zero. A divisor of 0 gives 0.
@@ -209,7 +223,13 @@ integer:
   br label %store
 other:
   %is.real = icmp ult i64 %operation, 23
-  br i1 %is.real, label %real, label %place
+  br i1 %is.real, label %real, label %special
+special:
+  %is.place = icmp eq i64 %operation, 23
+  br i1 %is.place, label %place, label %coarsen
+coarsen:
+  %coarse = call i64 @coarsen(i64 %a, i64 %b)
+  br label %store
 real:
   %from.real = call i64 @real(i64 %operation, i64 %a, i64 %b)
   br label %store
@@ -218,7 +238,8 @@ place:
   %offset = call i64 @first_fit(ptr %registers, i64 %a, ptr %rivals, i64 %c)
   br label %store
 store:
-  %result = phi i64 [%from.integer, %integer], [%from.real, %real], [%offset, %place]
+  %result = phi i64 [%from.integer, %integer], [%from.real, %real], [%offset, %place],
+                    [%coarse, %coarsen]
   %result.at = getelementptr i64, ptr %registers, i64 %result.number
   store i64 %result, ptr %result.at
   %at.next = add i64 %at, 5

@@ -26,7 +26,7 @@ Op = IntEnum(
     "Op",
     "ADD MULTIPLY DIVIDE FLOOR_DIVIDE MIN MAX LESS EQUAL AND OR XOR SELECT "
     "REAL_ADD REAL_MULTIPLY REAL_DIVIDE FLOOR RINT SQRT SINGLE FROM_INTEGER TO_INTEGER "
-    "REAL_LESS REAL_EQUAL FIRST_FIT",
+    "REAL_LESS REAL_EQUAL FIRST_FIT COARSEN",
     start=0,
 )
 _LOWEST, _HIGHEST = -(1 << 63), (1 << 63) - 1
@@ -122,6 +122,11 @@ class Formulas:
         listed = self._new(len(rivals))
         self._initial += [x.number for rival in rivals for x in rival]
         return self.apply(Op.FIRST_FIT, nbytes, listed, self.constant(cap))
+
+    def coarsened(self, x: Register, least_step: int) -> Register:
+        """A count, rounded up so that it seldom changes as it grows: to a multiple of `least_step`,
+        which is a power of two, and to at most four values each time that it doubles."""
+        return self.apply(Op.COARSEN, x, self.constant(least_step))
 
     def register(self, root: E.Expr) -> Register:
         """Where the value of an expression of the variables will be."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import ChainMap, Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from edgefuse import expr as E
-from edgefuse.dtypes import INDEX
+from edgefuse.dtypes import I32, I64, INDEX
 from edgefuse.expr import Expr
 from edgefuse.kernel import ir
 from edgefuse.printers.c_dialects import Cuda, OpenCL, images_of
@@ -54,9 +55,13 @@ class _Printer:
         kernel, dialect = self.kernel, self.dialect
         self._count_readers()
         self._block(kernel.body)
-        prefix, parameters, opening = dialect.opening(kernel)
-        index = dialect.type(INDEX)
-        parameters += [f"const {index} {symbol.attr[0]}" for symbol in kernel.symbols]
+        table = (ir.Buffer("sizes", I64 if kernel.wide else I32),) if kernel.symbols else ()
+        prefix, parameters, opening = dialect.opening(
+            replace(kernel, parameters=kernel.parameters + table)
+        )
+        index, pitch = dialect.type(INDEX), 1 if kernel.wide else 2
+        for n, symbol in enumerate(kernel.symbols):
+            opening.append(f"const {index} {symbol.attr[0]} = sizes[{n * pitch}];")
         used = {node.attr[0] for node in self.readers if node.op == "var"}
         coordinates = [
             f"const {index} {kind}{axis} = {dialect.coordinate(kind, axis)};"

@@ -301,8 +301,9 @@ class Cuda(Dialect):
         """Told that few groups share a compute unit, the compiler spends registers on having more
         loads in flight. Told of more groups than it has registers for, it would spill."""
         items = math.prod(kernel.block)
-        if all(size.is_const for size in kernel.grid):
-            share = -(-math.prod(size.value for size in kernel.grid) // self.target.compute_units)
+        grid = (kernel.groups, *kernel.grid[1:])
+        if all(size.is_const for size in grid):
+            share = -(-math.prod(size.value for size in grid) // self.target.compute_units)
             held = sum(x.register.lanes for x in kernel.body if isinstance(x, ir.Declare))
             if 0 < share * items * max(64, 40 + 1.5 * held) <= _REGISTERS:
                 return f"{items}, {share}"

@@ -14,6 +14,8 @@ from edgefuse.native.formulas import Formulas, Op, Register
 from edgefuse.runtime.driver import Call, Driver, Number, Port, Replay, Slice, Step
 from edgefuse.runtime.memory import Address, Memory
 
+_LEAST_GRID_STEP = 16
+
 
 class Executable:
     """Its calls hold at every size: each number in them that varies is a register."""
@@ -30,7 +32,7 @@ class Executable:
         self.program, self.driver = replace(program, constants={}), driver
         self.kernels, self.threads = kernels, threads
         self.formulas = formulas = Formulas(program.symbols)
-        self.arena = ArenaLayout(program, driver.target.max_allocation, formulas)
+        self.arena = ArenaLayout(program, driver.target, formulas)
         ends = (*program.inputs, *program.outputs)
         self.ports = [
             Port(n, self._number(program.tensors[t].nbytes), n >= len(program.inputs))
@@ -61,7 +63,10 @@ class Executable:
         if isinstance(step, P.Launch):
             buffers = tuple([self.places[t] for t in step.tensors])
             symbols = tuple(map(self._number, step.symbols))
-            return Call(step.code, buffers, symbols, tuple(map(self._count, step.grid)))
+            first, *others = map(self._count, step.grid)
+            if step.may_overrun and isinstance(first, Register):
+                first = self.formulas.coarsened(first, _LEAST_GRID_STEP)
+            return Call(step.code, buffers, symbols, (first, *others))
         count = None if step.count is None else self._count(step.count)
         condition = None if step.condition is None else self.places[step.condition]
         assert not isinstance(condition, Port)

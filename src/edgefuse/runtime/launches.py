@@ -1,16 +1,25 @@
-"""A GPU program's calls with their arguments set, kept for their latest sizes and places."""
+"""A GPU program's calls with their arguments set, kept for their latest grids and places.
+
+To change a launch costs more than to run a small kernel. So sizes are no arguments: kernels read
+them from a table on the device. New sizes that leave the grids and the arena's offsets as they are,
+as most steps of a decoder do, cost one small copy.
+"""
 
 from __future__ import annotations
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from edgefuse.dtypes import Array
+from edgefuse.native.formulas import Register
 from edgefuse.runtime.driver import Buffers, Call, Number, Numbers, Port, Slice
 from edgefuse.runtime.memory import Address, Memory
+from edgefuse.runtime.queue import Queue
 
 Play = Callable[[], None]
 _BINDINGS = 2
@@ -21,10 +30,12 @@ class Launches(ABC):
     """One backend's form of the calls, which it knows by their numbers."""
 
     @abstractmethod
-    def bind(
-        self, number: int, buffers: Sequence[Address], symbols: Sequence[int], grid: Sequence[int]
-    ) -> None:
+    def bind(self, number: int, buffers: Sequence[Address]) -> None:
         """Sets a call's arguments, in earlier batches too. It keeps none of the memory alive."""
+
+    @abstractmethod
+    def set_grid(self, number: int, grid: Sequence[int]) -> None:
+        """Sets a call's work-groups along three axes, in earlier batches too."""
 
     @abstractmethod
     def batch(self, numbers: Sequence[int]) -> Play:
@@ -35,8 +46,37 @@ class Launches(ABC):
         """Runs these calls, and gives the seconds of each."""
 
 
+class SizeTable:
+    """The calls' symbols, in the device's memory. Calls with the same ones share an entry."""
+
+    def __init__(self, queue: Queue, calls: Sequence[Call]) -> None:
+        self._queue, self._starts = queue, dict[tuple[Number, ...], int]()
+        numbers: list[Number] = []
+        for symbols in dict.fromkeys(call.symbols for call in calls):
+            self._starts[symbols] = len(numbers)
+            numbers += symbols
+        self._numbers = Numbers(numbers)
+        self._memory = queue.upload(self._numbers.values) if numbers else None
+        self.is_stale = False
+        """Whether the device may have other values than the host."""
+
+    def entry(self, call: Call) -> tuple[Address, ...]:
+        """The argument that a call takes after its buffers, if it has symbols."""
+        if self._memory is None or not call.symbols:
+            return ()
+        return (Address(self._memory, self._starts[call.symbols] * self._numbers.values.itemsize),)
+
+    def resize(self, registers: Array) -> None:
+        self.is_stale = True
+        self._numbers.update(registers)
+
+    def send(self) -> None:
+        if self.is_stale and self._memory is not None:
+            self._queue.send(self._numbers.values, Address(self._memory))
+
+
 class Sizing(NamedTuple):
-    """What `Replay.resize` gave."""
+    """The grids and the arena that `Replay.resize` gave."""
 
     numbers: list[int]
     arena: list[weakref.ref[Memory]]
@@ -54,8 +94,9 @@ class Sizing(NamedTuple):
 @dataclass
 class Binding:
     launches: Launches
-    arguments: list[Any]
+    arguments: dict[int, Any] = field(default_factory=dict)
     """For each call, all that its arguments were last made from."""
+    grids: dict[int, list[int]] = field(default_factory=dict)
     sizing: Sizing | None = None
     ports: Sequence[tuple[weakref.ref[Memory], int]] = ()
     plays: dict[frozenset[int], Play] = field(default_factory=dict)
@@ -63,25 +104,35 @@ class Binding:
 
 
 class Bindings:
-    def __init__(self, calls: Sequence[Call], make: Callable[[], Launches]) -> None:
-        self._calls, self._make = calls, make
+    def __init__(
+        self, calls: Sequence[Call], table: SizeTable, make: Callable[[], Launches]
+    ) -> None:
+        self._calls, self._table, self._make = calls, table, make
         self._kept: list[Binding] = []
         """From the one that was used longest ago."""
         numbers: list[Number] = []
         self._spans: list[slice] = []
-        """Where each call has its grid, its symbols and then the offsets of its slices."""
+        """Where each call has its grid, and then the offsets of its slices."""
         for call in calls:
             start = len(numbers)
-            numbers += (*call.grid, 1, 1)[:3] + call.symbols
+            numbers += (*call.grid, 1, 1)[:3]
             numbers += [x.offset for x in call.buffers if isinstance(x, Slice)]
             self._spans.append(slice(start, len(numbers)))
         self._ports = [[x.position for x in call.buffers if isinstance(x, Port)] for call in calls]
         self._numbers = Numbers(numbers)
+        self._sources = np.unique([x.number for x in numbers if isinstance(x, Register)]).astype(
+            int
+        )
+        self._basis: object = None
+        """All that `sizing` was made from, in a form that is quick to compare."""
         self.sizing = self._sizing(Buffers((), 1))
 
     def resize(self, registers: Array, arena: Buffers) -> None:
-        self._numbers.update(registers)
-        self.sizing = self._sizing(arena)
+        basis = registers[self._sources].tobytes(), list(map(weakref.ref, arena.memories))
+        if basis != self._basis:
+            self._basis = None
+            self._numbers.update(registers)
+            self.sizing, self._basis = self._sizing(arena), basis
 
     def _sizing(self, arena: Buffers) -> Sizing:
         numbers = self._numbers.values.tolist()
@@ -99,28 +150,29 @@ class Bindings:
                 return binding
         # It is out of the list while it changes, so that an interrupt leaves none half bound.
         is_new = len(kept) < _BINDINGS
-        binding = Binding(self._make(), [None] * len(self._calls)) if is_new else kept.pop(0)
+        binding = Binding(self._make()) if is_new else kept.pop(0)
         for n, span in enumerate(self._spans):
             if n in sizing.skipped:
                 continue
-            numbers = sizing.numbers[span]
-            arguments = numbers, sizing.arena, [places[port] for port in self._ports[n]]
-            if arguments != binding.arguments[n]:
-                self._bind(binding.launches, n, numbers, ports)
+            grid, offsets = (numbers := sizing.numbers[span])[:3], numbers[3:]
+            arguments = offsets, sizing.arena, [places[port] for port in self._ports[n]]
+            if arguments != binding.arguments.get(n):
+                binding.launches.bind(n, self._buffers(self._calls[n], iter(offsets), ports))
                 binding.arguments[n] = arguments
+            if grid != binding.grids.get(n):
+                binding.launches.set_grid(n, grid)
+                binding.grids[n] = grid
         binding.sizing, binding.ports = sizing, places
         kept.append(binding)
         return binding
 
-    def _bind(
-        self, launches: Launches, n: int, numbers: list[int], ports: Sequence[Address]
-    ) -> None:
-        call, buffers = self._calls[n], []
-        first = 3 + len(call.symbols)
-        offsets = iter(numbers[first:])
+    def _buffers(
+        self, call: Call, offsets: Iterator[int], ports: Sequence[Address]
+    ) -> list[Address]:
+        buffers = []
         for x in call.buffers:
             if isinstance(x, Slice):
                 buffers.append(self.sizing.address(next(offsets)))
             else:
                 buffers.append(ports[x.position] if isinstance(x, Port) else x)
-        launches.bind(n, buffers, numbers[3:first], numbers[:3])
+        return [*buffers, *self._table.entry(call)]

@@ -25,7 +25,7 @@ from edgefuse.runtime.driver import (
     Slice,
     Step,
 )
-from edgefuse.runtime.launches import Bindings, Launches, Play
+from edgefuse.runtime.launches import Bindings, Launches, Play, SizeTable
 from edgefuse.runtime.memory import Address
 from edgefuse.runtime.queue import Queue
 from edgefuse.runtime.transfers import Transfers
@@ -94,7 +94,8 @@ class QueuedReplay(Replay):
         self._calls: list[Call] = []
         self._steps = self._number(steps)
         launches = partial(driver.launches, [kernels[call.code] for call in self._calls])
-        self._bindings = Bindings(self._calls, launches)
+        self._table = SizeTable(driver, self._calls)
+        self._bindings = Bindings(self._calls, self._table, launches)
         self._inputs = Transfers(driver, [port for port in ports if not port.is_output])
         self._outputs = Transfers(driver, [port for port in ports if port.is_output])
         self._lengths = Numbers([port.nbytes for port in ports])
@@ -126,6 +127,7 @@ class QueuedReplay(Replay):
         self._lengths.update(registers)
         with self.driver.calling():
             self._reserve()
+        self._table.resize(registers)
         self._bindings.resize(registers, arena)
         self._registers.values, self._registers.address = registers, self._bindings.sizing.address
 
@@ -161,12 +163,14 @@ class QueuedReplay(Replay):
     def _around(self, play: Play, arguments: Sequence[Argument]) -> None:
         """Puts the inputs in place, plays, and brings the outputs back."""
         try:
+            self._table.send()
             self._inputs.send(arguments)
             play()
             arriving = self._outputs.fetch(arguments)
         finally:
             # Also after an interrupt: queued copies still use the caller's arrays.
             self.driver.finish()
+        self._table.is_stale = False
         for data, staged in arriving:
             data[:] = staged
 

@@ -34,6 +34,8 @@ class Target:
     """For a named processor, its usual number of cores."""
     overlaps_launches: bool = False
     """Whether a kernel starts while the one before it runs, and waits for it by itself."""
+    records_grids: bool = False
+    """Whether a grid is part of a recording, which costs more to change than idle groups do."""
     costs: Costs = processor_costs(16)  # noqa: RUF009 (it is frozen)
 
     # Memory

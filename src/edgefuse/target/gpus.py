@@ -52,5 +52,6 @@ def cuda_target(capability: int) -> Target:
         with_ptx(DESKTOP, capability),
         dialect="cuda",
         costs=costs.DESKTOP_GRAPHS,
+        records_grids=True,
         overlaps_launches=capability >= 90,
     )

@@ -20,7 +20,7 @@ from edgefuse.target import NAMED, costs
 from edgefuse.target.gpus import cuda_target
 from tests import gpus
 from tests.backends import assert_matches
-from tests.graphs import graph_of, noise, run_function
+from tests.graphs import graph_of, load_function, noise, run_function
 from tests.templates.gpu import cases
 from tests.templates.gpu.simulation import simulating, tiling
 
@@ -70,6 +70,18 @@ def test_on_the_device_at_hand(name, case, kind, precision):
         (result,) = run_function(*cases.CASES[case], "opencl", precision=precision)
     (expected,) = run_function(*cases.CASES[case], "reference")
     assert_matches(result, expected, 1e-4 if precision == "fp32" else 5e-3)
+
+
+def test_a_recorded_grid_is_rounded_up_and_its_last_groups_do_nothing(monkeypatch):
+    grids, kind = [], type(gpus.driver_of("opencl").launches([]))
+    set_grid = kind.set_grid
+    monkeypatch.setattr(kind, "set_grid", lambda *args: (grids.append(args[2]), set_grid(*args)))
+    x = noise(300, 256)
+    with simulating(replace(NAMED["opencl-desktop"], records_grids=True)):
+        model = load_function(ops.softmax, [x], "opencl", declared=[("rows", 256)])
+        for rows in range(260, 300):
+            np.testing.assert_allclose(model.run([x[:rows]])["y0"].sum(1), 1, atol=1e-5)
+    assert 1 <= len(grids) <= 2
 
 
 @pytest.mark.parametrize("capability", [75, 87, 90])

@@ -32,8 +32,7 @@ class _Arguments:
     """One call as CUDA describes it. A graph copies the description when it is given it."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self._kernel, count = kernel, kernel.code.buffers + kernel.code.symbols
-        # A kernel with 32-bit indices reads the low half of a symbol's word, which comes first.
+        self._kernel, count = kernel, kernel.code.buffers + bool(kernel.code.symbols)
         self.words = (ctypes.c_uint64 * count)()
         first = ctypes.addressof(self.words)
         self._pointers = (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
@@ -80,16 +79,19 @@ class CudaLaunches(Launches):
         """With `overlap`, a kernel may start while the one before it runs."""
         self.release_with, self.overlap = release_with, overlap
         self.clock = ctypes.c_int64()
-        """Counts the calls of `bind`."""
+        """Counts the changes of calls."""
         self._calls = list(map(_Arguments, kernels))
 
-    def bind(
-        self, number: int, buffers: Sequence[Address], symbols: Sequence[int], grid: Sequence[int]
-    ) -> None:
-        arguments, node = self._calls[number], self._calls[number].node
-        arguments.words[:] = [*map(pointer_of, buffers), *symbols]
+    def bind(self, number: int, buffers: Sequence[Address]) -> None:
+        self._changed(number).words[:] = list(map(pointer_of, buffers))
+
+    def set_grid(self, number: int, grid: Sequence[int]) -> None:
+        node = self._changed(number).node
         node.gridDimX, node.gridDimY, node.gridDimZ = grid
-        arguments.version = self.clock.value = self.clock.value + 1
+
+    def _changed(self, number: int) -> _Arguments:
+        self._calls[number].version = self.clock.value = self.clock.value + 1
+        return self._calls[number]
 
     def batch(self, numbers: Sequence[int]) -> Play:
         return _Graph(self, [self._calls[number] for number in numbers]).launch

@@ -46,22 +46,20 @@ class OpenCLLaunches(Launches):
         for kernel in kernels:
             self._handles.append(create_kernel(kernel.program, kernel.code.name))
 
-    def bind(
-        self, number: int, buffers: Sequence[Address], symbols: Sequence[int], grid: Sequence[int]
-    ) -> None:
-        code = self._kernels[number].code
+    def bind(self, number: int, buffers: Sequence[Address]) -> None:
         values: list[Any] = []
-        images = dict(code.images)
+        images = dict(self._kernels[number].code.images)
         for n, address in enumerate(buffers):
             if n in images:
                 values.append(ctypes.c_void_p(self._image(address, images[n]).int_ptr))
             else:
                 values += [ctypes.c_void_p(handle_of(address)), self._offset(address.offset)]
-        values += map(ctypes.c_int64 if code.wide else ctypes.c_int32, symbols)
         for position, value in enumerate(values):
             argument = (position, ctypes.sizeof(value), ctypes.byref(value))
             check(library.clSetKernelArg(self._handles[number], *argument), "clSetKernelArg")
-        sizes = zip(grid, (*code.block, 1, 1), strict=False)
+
+    def set_grid(self, number: int, grid: Sequence[int]) -> None:
+        sizes = zip(grid, (*self._kernels[number].code.block, 1, 1), strict=False)
         self._items[number][:] = [groups * items for groups, items in sizes]
 
     def _image(self, address: Address, dtype: DType) -> cl.Image:
