@@ -60,6 +60,8 @@ class Root:
         `libraries` are more of its folders to search.
         """
         root = self.unpacked()
-        usual = root / "usr/lib/x86_64-linux-gnu"
-        path = os.pathsep.join(map(str, [usual, *(root / folder for folder in libraries)]))
-        return [usual / "ld-linux-x86-64.so.2", "--library-path", path, root / program]
+        # Before Debian 13, the C library is outside /usr.
+        usual = [root / prefix / "lib/x86_64-linux-gnu" for prefix in ("usr", "")]
+        loader = next(x for folder in usual for x in folder.glob("ld-linux-x86-64.so.2"))
+        path = os.pathsep.join(map(str, [*usual, *(root / folder for folder in libraries)]))
+        return [loader, "--library-path", path, root / program]
