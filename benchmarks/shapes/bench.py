@@ -47,20 +47,8 @@ def empty_cache():
 
 
 @dataclass(frozen=True)
-class Bench:
-    models: Models
-    ours: Edgefuse
-    theirs: OnnxRuntime
-    quick: bool
-    failures: list = field(default_factory=list)
-
-    def check(self, name, actual, expected):
-        """The error, as a table shows it."""
-        found = error(actual, expected)
-        if found <= _TOLERANCES.get(name, onnx_models.TOLERANCE):
-            return f"{found:.0e}"
-        self.failures.append(f"{name}: an answer is {found:.1e} from ONNX Runtime's")
-        return f"WRONG: {found:.0e}"
+class Failures:
+    failures: list = field(default_factory=list, kw_only=True)
 
     @contextlib.contextmanager
     def measuring(self, name):
@@ -72,3 +60,19 @@ class Bench:
         except (ef.Error, subprocess.CalledProcessError) as failure:
             row(name, "FAILED")
             self.failures.append(f"{name}: {failure}")
+
+
+@dataclass(frozen=True)
+class Bench(Failures):
+    models: Models
+    ours: Edgefuse
+    theirs: OnnxRuntime
+    quick: bool
+
+    def check(self, name, actual, expected):
+        """The error, as a table shows it."""
+        found = error(actual, expected)
+        if found <= _TOLERANCES.get(name, onnx_models.TOLERANCE):
+            return f"{found:.0e}"
+        self.failures.append(f"{name}: an answer is {found:.1e} from ONNX Runtime's")
+        return f"WRONG: {found:.0e}"

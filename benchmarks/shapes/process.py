@@ -36,7 +36,7 @@ def replay(opener, runtime, path, feeds, cache):
         return Record(*pickle.loads(result.read_bytes()))
 
 
-def _peak_megabytes():
+def peak_megabytes():
     # Not `ru_maxrss`, which starts from the parent's. Some sandboxes do not give this line.
     found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return int(found[1]) / 1024 if found else math.nan
@@ -53,7 +53,7 @@ def _work(job):
         runs.append(time.perf_counter() - start)
         compiled += len(runtime.compiles) > reports
         del feed  # Or two feeds would count towards the peak.
-    return load, runs, compiled, outputs, _peak_megabytes()
+    return load, runs, compiled, outputs, peak_megabytes()
 
 
 if __name__ == "__main__":

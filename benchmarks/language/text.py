@@ -1,0 +1,165 @@
+"""Times decoders in turns with their peers, and checks their logits, perplexity and memory."""
+
+import statistics
+import time
+from functools import partial
+from pydoc_data.topics import topics
+
+import numpy as np
+
+from benchmarks.cpu import PAUSE_SECONDS
+from benchmarks.language import decoders, memory
+from benchmarks.shapes.bench import heading, row
+from benchmarks.shapes.models import Missing, require
+from conformance.onnx_models import TOLERANCE, error
+
+CASES = ("int4", "int4-plain", "int8", "int8-plain", "fp32", "fp32-plain")
+"""A plain case passes the cache through `run`. The others leave it in the model, with `state=`."""
+WORKS = ("answers", "token30", "token2000", "prompt30", "prompt500", "memory")
+
+_STEPS = 12
+"""Tokens in a turn."""
+_EXACT = {"int4": "exact", "int8": "fp32"}
+"""The file that computes in float what a quantized one approximates."""
+
+
+def _tokens(folder):
+    """A chapter of Python's manual."""
+    require("tokenizers")
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(folder / "tokenizer.json").compile()
+    return tokenizer.encode(" ".join(topics["specialnames"].split())).ids[: decoders.CAPACITY]
+
+
+def _openers(bench, decoder, case, threads):
+    """edgefuse, ONNX Runtime, and then llama.cpp if it takes part."""
+    form, _, plain = case.partition("-")
+    folder = bench.files[f"{decoder}-{form}"]
+    ours = decoders.PlainEdgefuse if plain else decoders.Edgefuse
+    theirs = decoders.BoundOnnxRuntime if case == "int4" else decoders.PlainOnnxRuntime
+    found = [partial(ours, folder, threads, bench.backend), partial(theirs, folder, threads)]
+    if case == "int4":
+        try:
+            require("llama_cpp")
+            found.append(partial(decoders.LlamaCpp, bench.files[f"{decoder}-gguf"], threads))
+        except Missing as reason:
+            bench.notes.add(f"llama.cpp took no part: {reason}")
+    return found
+
+
+def _seconds(decoder, tokens):
+    start = time.perf_counter()
+    decoder.feed(tokens)
+    return time.perf_counter() - start
+
+
+def _token_turn(decoder, tokens, context):
+    """The sequence goes on from the last turn while it is within 5% of the context."""
+    if not context <= decoder.length < 1.05 * context:
+        decoders.fill(decoder, tokens[:context])
+    following = tokens[decoder.length :][: _STEPS + 1]
+    return statistics.median([_seconds(decoder, [token]) for token in following][1:])
+
+
+def _prompt_turn(decoder, tokens, length):
+    times = []
+    for _ in range(3 if length < 100 else 1):
+        decoder.reset()
+        times.append(_seconds(decoder, tokens[:length]))
+    return statistics.median(times)
+
+
+def _milliseconds(bench, runtimes, tokens, work):
+    kind = work.rstrip("0123456789")
+    turn, size = {"token": _token_turn, "prompt": _prompt_turn}[kind], int(work[len(kind) :])
+    times = [[] for _ in runtimes]
+    for decoder in runtimes:
+        decoders.fill(decoder, tokens[:size])
+    for _ in range(bench.rounds):
+        for decoder, found in zip(runtimes, times, strict=True):
+            time.sleep(PAUSE_SECONDS)
+            found.append(turn(decoder, tokens, size))
+    return [1e3 * statistics.median(found) for found in times]
+
+
+def _logits(decoder, tokens):
+    """Through two pieces of a prompt and then single tokens, which all take other kernels."""
+    decoder.reset()
+    half, most = len(tokens) // 2, len(tokens) * 7 // 8
+    pieces = [tokens[:half], tokens[half:most], *([token] for token in tokens[most:])]
+    return np.concatenate([decoder.feed(piece).copy() for piece in pieces])
+
+
+def perplexity(logits, tokens):
+    logits = logits[:-1] - logits[:-1].max(axis=1, keepdims=True)
+    chosen = logits[np.arange(len(logits)), tokens[1:]]
+    return float(np.exp(np.mean(np.log(np.exp(logits).sum(axis=1)) - chosen)))
+
+
+def judge(ours, theirs, exact, tokens):
+    """The cells of a row, and what is wrong. `exact` is None for a float model.
+
+    Quantizing an activation magnifies its last bit, so two right runtimes differ about as much as
+    either differs from the float answer. That distance is what can be compared.
+    """
+    faults, perplexities = [], [perplexity(x, tokens) for x in (ours, theirs)]
+    if not abs(perplexities[0] / perplexities[1] - 1) <= 0.01:
+        faults.append("the perplexity is over 1% from ONNX Runtime's")
+    if exact is None:
+        errors = [f"{(found := error(ours, theirs)):.0e}", ""]
+        if not found <= TOLERANCE:
+            faults.append(f"the logits are {found:.1e} from ONNX Runtime's")
+    else:
+        distances = [np.sqrt(np.mean((x - exact) ** 2)) for x in (ours, theirs)]
+        errors = [f"{x:.3f}" for x in distances]
+        if not distances[0] <= 1.25 * distances[1]:
+            faults.append("the logits are further from the float ones than ONNX Runtime's are")
+    return [*(f"{x:.3f}" for x in perplexities), *errors], faults
+
+
+def _answers(bench, decoder, case, runtimes, tokens):
+    tokens, exact = tokens[: 256 if bench.quick else 1024], None
+    if form := _EXACT.get(case.partition("-")[0]):
+        exact = _logits(decoders.PlainOnnxRuntime(bench.files[f"{decoder}-{form}"], 0), tokens)
+    cells, faults = judge(*(_logits(x, tokens) for x in runtimes[:2]), exact, tokens)
+    bench.failures.extend(f"{decoder} {case}: {fault}" for fault in faults)
+    return [decoder, case, *cells, "WRONG" if faults else "right"]
+
+
+def _measure(bench, decoder, case, threads, works, answers):
+    openers = _openers(bench, decoder, case, threads)
+    runtimes, tokens = [opener() for opener in openers], _tokens(openers[0].args[0])
+    for work in works:
+        if work == "answers":
+            answers.append(_answers(bench, decoder, case, runtimes, tokens))
+            continue
+        if work == "memory":
+            figures = [memory.megabytes(opener, tokens) for opener in openers]
+            cells, best = [f"{x:.0f} MB" for x in figures], figures[1]
+        else:
+            figures = _milliseconds(bench, runtimes, tokens, work)
+            cells, best = [f"{x:.2f}" for x in figures], min(figures[1:])
+        row(decoder, case, threads, work, *[*cells, ""][:3], f"{figures[0] / best:.2f}")
+
+
+def measure(bench, chosen):
+    """`chosen` has the works of each pair of a decoder and a case."""
+    heading(
+        "Decoders, in ms. The share is of the faster peer's time, or of ONNX Runtime's memory.",
+        *("Decoder", "Case", "Threads", "Work", "edgefuse", "ONNX Runtime", "llama.cpp", "Share"),
+    )
+    answers = []
+    for (decoder, case), works in chosen.items():
+        for threads in bench.threads:
+            once = () if threads == bench.threads[-1] else ("answers", "memory")
+            if left := [work for work in works if work not in once]:
+                with bench.measuring(f"{decoder} {case}"):
+                    _measure(bench, decoder, case, threads, left, answers)
+    if answers:
+        heading(
+            "Answers. The error of quantized logits is their RMS distance from the float ones.",
+            *("Decoder", "Case", "Perplexity", "ONNX Runtime's", "Error", "ONNX Runtime's", ""),
+        )
+    for cells in answers:
+        row(*cells)
