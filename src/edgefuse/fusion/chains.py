@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from edgefuse.fusion.epilogues import MOST_BUFFERS
 from edgefuse.fusion.group import Fused, Group, Reads
 from edgefuse.graph import Value
+from edgefuse.graph import primitives as P
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ def _outgrows_arena(
 ) -> bool:
     """Whether the chain is short of room, and shorter than either part is without its last link."""
     assert before.result is not None
+    if isinstance(before.op, P.Reduce) and not isinstance(before.domain[-1], int):
+        return False  # Attention's scores are small at the typical length, and grow as its square.
     together = fused.room((*last.reads, *last.stored)) - chaining.scratch(last)
     apart = fused.room((*before.reads, before.result)), fused.room((*own_reads, *last.stored))
     return together < min(0, *apart)

@@ -58,6 +58,12 @@ def exp(x: Expr) -> Expr:
     return E.select(x < _LEAST, 0, E.fma(p, scale, scale) * _power_of_two(n - (n >> 1)))
 
 
+def softmax_power(x: Expr) -> Expr:
+    """`e**x` for `x <= 0`. Under 1e-30 it is zero, so that products with it are not subnormal."""
+    n, p = _split_exponential(x)
+    return E.select(x < -69, 0, E.fma(p, _power_of_two(n), _power_of_two(n)))
+
+
 def _expm1_in_range(x: Expr) -> Expr:
     n, p = _split_exponential(x)
     return E.fma(_power_of_two(n), p, _power_of_two(n) - 1)

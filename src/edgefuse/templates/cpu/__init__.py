@@ -42,7 +42,7 @@ def emit(context: KernelContext) -> bool:
     if context.group.op is None:
         return transposes.emit(context)
     if ends_attention(context.group):
-        attention.Attention(context).emit()
+        attention.emit(context)
         return True
     if isinstance(context.group.op, P.Suppress):
         Suppression(context).emit()
