@@ -3,16 +3,18 @@
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from edgefuse.native import processor
 from edgefuse.native.jit import generate
 from edgefuse.native.processor import host_target
 from edgefuse.target import NAMED, REFERENCE, gpus, processor_target, runnable_on
 
 ARM = "aarch64-unknown-linux-gnu"
 PLAIN = "+neon,+fp-armv8,-lse,-dotprod,-i8mm,-sve"
-DOT = "+neon,+fp-armv8,+lse,+dotprod,-i8mm,-sve"
+DOT = "+neon,+fp-armv8,+lse,+fullfp16,+dotprod,-i8mm,-sve"
 OLDER = ["cortex-a72", "cortex-a53"]
 
 
@@ -31,6 +33,20 @@ OLDER = ["cortex-a72", "cortex-a53"]
 )  # fmt: skip
 def test_arm_boards(cpu, features, uneven, names):
     assert runnable_on(replace(processor_target(ARM, cpu, features), uneven_cores=uneven)) == names
+
+
+@pytest.mark.parametrize("triple", [ARM, "arm64-apple-darwin23.1.0"])
+def test_the_system_is_asked_what_an_arm_core_has(triple, monkeypatch):
+    def getauxval(word):  # A Raspberry Pi 5's.
+        return 0x10119FFF if word == 16 else 0
+
+    def sysctlbyname(name, answer, *_):  # An M1's.
+        known = [f"hw.optional.arm.FEAT_{x}".encode() for x in ("LSE", "FP16", "DotProd")]
+        answer[0] = name in known
+
+    own = getauxval if triple == ARM else sysctlbyname
+    monkeypatch.setattr("ctypes.CDLL", lambda _: SimpleNamespace(**{own.__name__: own}))
+    assert processor._features(triple) == DOT
 
 
 def test_x86_needs_every_feature_and_the_same_system():

@@ -14,7 +14,13 @@ from edgefuse.target import Target, processor_target
 
 _CORES = Path("/sys/devices/system/cpu")
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
-_ARM_CAPABILITIES = (("lse", _AT_HWCAP, 8), ("dotprod", _AT_HWCAP, 20), ("i8mm", _AT_HWCAP2, 13))
+_ARM_FEATURES = {
+    "lse": (_AT_HWCAP, 8, "FEAT_LSE"),
+    "fullfp16": (_AT_HWCAP, 10, "FEAT_FP16"),
+    "dotprod": (_AT_HWCAP, 20, "FEAT_DotProd"),
+    "i8mm": (_AT_HWCAP2, 13, "FEAT_I8MM"),
+}
+"""By LLVM's name: Linux's word and bit for it, and the name that macOS knows."""
 
 
 def _of_each_core(name: str) -> list[int]:
@@ -26,20 +32,33 @@ def _of_each_core(name: str) -> list[int]:
     return numbers
 
 
-def _arm_features() -> str:
-    """LLVM's own look at an Arm host misses the dot products, so Linux is asked."""
+def _linux_has(word: int, bit: int, _: str) -> bool:
     auxiliary = ctypes.CDLL(None).getauxval
     auxiliary.restype, auxiliary.argtypes = ctypes.c_ulong, [ctypes.c_ulong]
-    found = [f"{'-+'[auxiliary(word) >> bit & 1]}{name}" for name, word, bit in _ARM_CAPABILITIES]
+    return bool(auxiliary(word) >> bit & 1)
+
+
+def _macos_has(_word: int, _bit: int, name: str) -> bool:
+    """A release that does not know the name leaves the answer at 0."""
+    answer, size = ctypes.c_int(0), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+    key, pointers = f"hw.optional.arm.{name}".encode(), map(ctypes.pointer, (answer, size))
+    ctypes.CDLL(None).sysctlbyname(key, *pointers, None, ctypes.c_size_t(0))
+    return bool(answer.value)
+
+
+def _features(triple: str) -> str:
+    """On Arm the system is asked: LLVM misses the dot products on Linux, and all on macOS."""
+    has = _linux_has if "linux" in triple else _macos_has if "apple" in triple else None
+    if has is None or not triple.startswith(("aarch64", "arm64")):
+        return str(llvm.get_host_cpu_features().flatten())
+    found = [f"{'-+'[has(*keys)]}{name}" for name, keys in _ARM_FEATURES.items()]
     return ",".join(["+neon", "+fp-armv8", *found, "-sve"])
 
 
 @cache
 def host_target() -> Target:
     triple = llvm.get_process_triple()
-    is_arm = triple.startswith("aarch64") and "linux" in triple
-    features = _arm_features() if is_arm else llvm.get_host_cpu_features().flatten()
-    target = processor_target(triple, llvm.get_host_cpu_name(), features)
+    target = processor_target(triple, llvm.get_host_cpu_name(), _features(triple))
     speeds = _of_each_core("cpu_capacity") or _of_each_core("cpufreq/cpuinfo_max_freq") or [1]
     return replace(
         target,

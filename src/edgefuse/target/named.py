@@ -16,8 +16,8 @@ _X86_V2 = "+sse,+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16,+sahf"
 _X86_V3 = f"{_X86_V2},+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+lzcnt,+movbe"
 _X86_V4 = f"{_X86_V3},+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl"
 _ARM_V8 = "+neon,+fp-armv8"
-_ARM_DOT = f"{_ARM_V8},+lse,+dotprod"
-_ARM_UNCHECKED = "-sve,-rcpc,-rdm,-fullfp16,-bf16,-complxnum,-aes,-sha2,-sha3"
+_ARM_DOT = f"{_ARM_V8},+lse,+fullfp16,+dotprod"
+_ARM_UNCHECKED = "-sve,-rcpc,-rdm,-fp16fml,-bf16,-complxnum,-aes,-sha2,-sha3"
 """What the cores' names imply, and an Arm host's Target does not report."""
 
 
