@@ -41,7 +41,8 @@ class Classifier:
 def classify_folder(model_path, photos, labels, answers, actors):
     # One thread, since Ray gives each actor one core.
     model = ef.load(model_path, "cpu", threads=1)
-    if len(labels) != (classes := model.outputs[0].shape[-1]):
+    (scores,) = model.run([np.zeros((1, *model.inputs[0].shape[1:]), np.uint8)]).values()
+    if len(labels) != (classes := scores.size):
         raise SystemExit(f"there are {len(labels)} labels, and the model has {classes} classes")
     files = ray.data.read_binary_files(
         photos, include_paths=True, file_extensions=["jpg", "jpeg", "png"]

@@ -15,9 +15,9 @@ _first_fields = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t
 """Indexed by an object's address in words, it gives the field after the object's head."""
 
 
-def host_bytes(nbytes: int, alignment: int = CACHE_LINE) -> Array:
+def host_bytes(nbytes: int, alignment: int = CACHE_LINE, *, zeroed: bool = False) -> Array:
     try:
-        raw = np.empty(nbytes + alignment, np.uint8)
+        raw = (np.zeros if zeroed else np.empty)(nbytes + alignment, np.uint8)
     except (MemoryError, ValueError) as error:
         raise DeviceError(f"cannot allocate {nbytes:,} bytes of memory") from error
     return raw[-raw.ctypes.data % alignment :][:nbytes]

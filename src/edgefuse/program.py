@@ -123,7 +123,8 @@ class Program:
     constants: dict[int, Array]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    """Inputs and outputs are dense and row-major, and each is a different tensor."""
+    """Inputs and outputs are dense and row-major, and each is a different tensor. The program
+    writes to an input only if that is a variable which it updates in place."""
     conditions: tuple[Expr, ...] = ()
     """What must hold of the sizes, for 32-bit indices to reach every element."""
     offsets: dict[int, int] = field(default_factory=dict)

@@ -16,7 +16,7 @@ from edgefuse.importers import ModelFile
 from edgefuse.options import Options
 from edgefuse.quotas import needing_memory, usable_cpus
 from edgefuse.session.loader import Loader, Need
-from edgefuse.sketch.request import CustomOps, request_for
+from edgefuse.sketch.request import CustomOps, StateNames, request_for
 from edgefuse.source.content import Source
 from edgefuse.source.interface import Interface
 from edgefuse.source.origin import Origin
@@ -82,6 +82,7 @@ def compile(
     signature: str | None = None,
     outputs: Sequence[str] | None = None,
     custom_ops: CustomOps | None = None,
+    state: StateNames | None = None,
 ) -> Module:
     """Compiles a model for one of `targets()`, and opens no device.
 
@@ -91,7 +92,7 @@ def compile(
     record, cores = target_named(target)
     options = checked_options(precision, fast_math, fuse, threads, cores)
     with needing_memory("open the model"):
-        origin = Origin(source, request_for(signature, outputs, custom_ops))
+        origin = Origin(source, request_for(signature, outputs, custom_ops, state))
         loader = Loader(origin, options, open_store(cache))
     given = checked_shapes(loader.interface, shapes or {})
     sample = fixed_sample(loader.interface, given)

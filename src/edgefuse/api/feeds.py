@@ -9,12 +9,12 @@ import numpy as np
 
 from edgefuse.api.tensor import Tensor
 from edgefuse.errors import InputError
-from edgefuse.importers import TensorSpec
+from edgefuse.importers import TensorSpec, no_such
 from edgefuse.runtime.overlap import overlapping
 from edgefuse.runtime.region import Data, Region, elements_are_apart
 from edgefuse.session.foreign import host_array, native_region
 from edgefuse.session.session import Session
-from edgefuse.source.interface import by_name, check_dtype, fed_specs, no_such
+from edgefuse.source.interface import by_name, check_dtype, fed_specs
 
 
 class Signature:

@@ -15,6 +15,7 @@ from edgefuse.importers import ModelFile
 from edgefuse.runtime import discovery
 from edgefuse.session.health import Outcome, check
 from edgefuse.session.run import Timings
+from edgefuse.session.state import State
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def profile(model: Model, feeds: Feeds) -> list[KernelProfile]:
     """
     timings: Timings = {}
     specs, data = model._open().feeds(feeds)
-    _, loaded, last = model._session.run(specs, data, None, model._state, timings)
+    _, loaded, last = model._session.run(specs, data, None, State(model._state.arrays()), timings)
     model._latest, sizes, result = (loaded, last), loaded.sizes.symbols(last), []
     for position, stage in enumerate(loaded.schedule.stages):
         executable = loaded.stages[position].executable if position in loaded.stages else None

@@ -20,7 +20,7 @@ from edgefuse.session.arena import checked_arena
 from edgefuse.session.devices import DeviceList, fastest, with_faults
 from edgefuse.session.loader import Loader
 from edgefuse.session.session import Session
-from edgefuse.sketch.request import CustomOps, request_for
+from edgefuse.sketch.request import CustomOps, StateNames, request_for
 from edgefuse.source.content import Source
 from edgefuse.source.origin import Origin
 from edgefuse.target import REFERENCE
@@ -41,6 +41,7 @@ def load(
     signature: str | None = None,
     outputs: Sequence[str] | None = None,
     custom_ops: CustomOps | None = None,
+    state: StateNames | None = None,
 ) -> Model:
     """Opens a model and compiles it: for every size, unless its shapes are known.
 
@@ -58,10 +59,12 @@ def load(
         signature: The TFLite signature to run, whose names are then used.
         outputs: The names of any tensors to return in place of the model's outputs.
         custom_ops: For operators that edgefuse lacks, functions of `ef.ops` or `ef.host_op`s.
+        state: For some inputs, the output that feeds each in the next run. Both leave the model's
+            inputs and outputs. "auto" pairs the tensors of a key-value cache.
     """
     recipe = Recipe(
         source, backend, shapes, precision, fast_math, threads, fuse, tune, cache, arena,
-        signature, outputs, custom_ops,
+        signature, outputs, custom_ops, state,
     )  # fmt: skip
     return recipe.load()
 
@@ -83,6 +86,7 @@ class Recipe:
     signature: str | None = None
     outputs: Sequence[str] | None = None
     custom_ops: CustomOps | None = None
+    state: StateNames | None = None
 
     def load(self) -> Model:
         model = self.open()
@@ -95,7 +99,8 @@ class Recipe:
         options = checked_options(
             self.precision, self.fast_math, self.fuse, self.threads, usable_cpus()
         )
-        origin = Origin(self.source, request_for(self.signature, self.outputs, self.custom_ops))
+        request = request_for(self.signature, self.outputs, self.custom_ops, self.state)
+        origin = Origin(self.source, request)
         least = 1 if self.threads is None else options.threads
         store = open_store(self.cache)
         loader = Loader(origin, options, store, tune=bool(self.tune), least_threads=least)

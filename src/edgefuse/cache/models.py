@@ -90,7 +90,7 @@ class ModelCache:
         origin, request = self._origin, self._origin.request
         if self.store is None or origin.content is None or request.custom_ops:
             return Interface.of(origin.open())
-        key = key_of(origin.content.digest, request.signature, request.outputs)
+        key = key_of(origin.content.digest, request.signature, request.outputs, request.state)
         interface, external = self._read("programs", key) or (None, {})
         if interface is None or external != self._external_digests(list(external)):
             origin.external.clear()

@@ -195,7 +195,7 @@ class _Assembler:
             for y in group.stored
             if y in self.fused.sub_tensors
         ]
-        nodes += [node for node in wholes if node and isinstance(node.op, P.Concat)]
+        nodes += [node for node in wholes if node and isinstance(node.op, P.Concat | P.Update)]
         origins = tuple(dict.fromkeys(name for node in nodes for name in node.origin))
         used = {t for launch in launches for t in launch.tensors}
         name = "+".join(dict.fromkeys(kernel.name for kernel in context.kernels))

@@ -15,6 +15,7 @@ from edgefuse.compiler.partition import partition
 from edgefuse.compiler.schedule import Compute, Sample, Schedule, Stage
 from edgefuse.compiler.sizes import known_symbols, sizes_at, sizes_of_sample
 from edgefuse.compiler.tracing import trace_fixed, trace_general
+from edgefuse.compiler.updates import update_in_place
 from edgefuse.fusion import choose_storage, fuse
 from edgefuse.graph import Graph
 from edgefuse.importers import ModelFile
@@ -72,7 +73,7 @@ def trace_stages(
     """The model's graph, cut where the host must step in and where the device must change."""
     progress.report("tracing", 0, 1)
     schedule = trace_fixed(file, sample) if fixed and sample else trace_general(file, sample)
-    return partition(schedule, targets)
+    return update_in_place(partition(schedule, targets), targets)
 
 
 def compile_graph(

@@ -148,8 +148,9 @@ class _Describer:
     def _add_slots(self) -> None:
         """The tensors that enter or leave a stage. Their ids are their slots' numbers."""
         schedule = self._schedule
-        roles = {n: "state" for pair in schedule.variables for n in pair}
-        roles.update(dict.fromkeys((*range(len(schedule.feeds)), *schedule.outputs), "user"))
+        roles = dict.fromkeys(range(len(schedule.feeds)), "user")
+        roles.update((n, "state") for x in schedule.variables for n in (x.before, x.after))
+        roles.update(dict.fromkeys(schedule.outputs, "user"))
         names = dict(zip(schedule.outputs, self._names, strict=True))
         names.update(enumerate(schedule.feeds))
         for n, slot in enumerate(schedule.slots):
@@ -157,6 +158,9 @@ class _Describer:
             role = roles.get(n, "boundary" if slot.data is None else "constant")
             name = names.get(n) or ("status" if n == schedule.status else slot.name) or f"slot{n}"
             self._tensors.append(PlannedTensor(n, name, role, count * slot.dtype.itemsize))
+        for x in schedule.variables:
+            if x.order is not None:
+                self._tensors[x.after] = replace(self._tensors[x.after], parent=x.before)
         for position, stage in enumerate(schedule.stages):
             if isinstance(stage, HostCall):
                 last = self._firsts[position + 1] - 1

@@ -11,8 +11,8 @@ from edgefuse.arguments import checked_shape
 from edgefuse.compiler.schedule import Sample
 from edgefuse.dtypes import dtype_of
 from edgefuse.errors import DeviceError, Error, InputError
-from edgefuse.importers import TensorSpec
-from edgefuse.source.interface import Interface, check_shape, no_such
+from edgefuse.importers import TensorSpec, no_such
+from edgefuse.source.interface import Interface, check_shape
 
 Shapes = Mapping[str, tuple[int, ...]]
 Result = TypeVar("Result")
@@ -24,7 +24,8 @@ def checked_shapes(interface: Interface, shapes: object) -> Shapes:
     """The `shapes` argument of `load`."""
     if not isinstance(shapes, Mapping):
         raise InputError(f"shapes must be a dict by input name, not {type(shapes).__name__}")
-    specs = {spec.name: spec for spec in (*interface.inputs, *interface.optional_inputs)}
+    known = (*interface.inputs, *interface.optional_inputs, *interface.state)
+    specs = {spec.name: spec for spec in known}
     checked = {}
     for name, shape in shapes.items():
         if name not in specs:
@@ -43,20 +44,26 @@ def shapes_are_known(interface: Interface) -> bool:
     return all(
         spec.shape is not None
         and _dynamic_axes(spec) in ([], [0] * (spec.name in interface.stored_shapes))
-        for spec in interface.inputs
+        for spec in (*interface.inputs, *interface.state)
     )
 
 
 def fixed_sample(interface: Interface, given: Shapes) -> Sample | None:
-    """The shapes to build into the kernels, if the caller or the file gives any."""
-    if not given and not shapes_are_known(interface):
+    """The shapes to build into the kernels, if the caller or the file gives any.
+
+    The shape of an input that is fed back is never guessed, because it may grow.
+    """
+    shapes = {**interface.stored_shapes, **given}
+    is_open = any(_dynamic_axes(spec) and spec.name not in given for spec in interface.state)
+    if (not given or is_open) and not shapes_are_known(interface):
         return None
-    return sample_for(interface, {**interface.stored_shapes, **given})
+    return sample_for(interface, shapes)
 
 
 def sample_for(interface: Interface, given: Shapes, guess: tuple[int, int] = (1, 1)) -> Sample:
     """An axis that is not given is like a given one of its name, or else a guess."""
-    specs = [*interface.inputs, *(s for s in interface.optional_inputs if s.name in given)]
+    optional = [spec for spec in interface.optional_inputs if spec.name in given]
+    specs = [*interface.inputs, *optional, *interface.state]
     named = {
         axis: size
         for spec in specs

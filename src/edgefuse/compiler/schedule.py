@@ -69,18 +69,27 @@ class Slot:
 
 
 @dataclass(frozen=True)
+class Variable:
+    before: int
+    after: int
+    """The slots of its value before and after a run. `before` is a feed's, if it is fed back."""
+    order: tuple[int, ...] | None = None
+    """If it is updated in place, its axes from the outermost in memory. Only that one may grow.
+    `before` is then among the last inputs of one stage, and no stage gives `after`."""
+
+
+@dataclass(frozen=True)
 class Schedule:
     """A model, traced for the inputs that satisfy its guards."""
 
     feeds: tuple[str, ...]
-    """The names of the inputs, which are the first slots."""
+    """The names of the inputs, which are the first slots. Those that are fed back come last."""
     ranks: tuple[int, ...]
     entry: Checkpoint
     stages: tuple[Stage, ...]
     slots: tuple[Slot, ...]
     outputs: tuple[int, ...]
-    variables: tuple[tuple[int, int], ...]
-    """For each variable, the slots of its value before and after a run."""
+    variables: tuple[Variable, ...]
     status: int | None
     messages: tuple[str, ...]
     notes: tuple[str, ...] = ()
@@ -92,6 +101,15 @@ class Schedule:
         """Whether a run has sizes to compute."""
         hosted = (stage for stage in self.stages if not isinstance(stage, Compute))
         return bool(self.entry.symbols) or any(hosted)
+
+    def updated_by(self, stage: Compute) -> list[Variable]:
+        """The variables that a stage updates in place, in the order of its inputs."""
+        return [x for x in self.variables if x.order is not None and x.before in stage.inputs]
+
+    def shapes_after(self, stage: Compute) -> list[tuple[Expr, ...]]:
+        """Those of a stage's outputs, and then the distinct ones of the variables it updates."""
+        updated = dict.fromkeys(self.slots[x.after].shape for x in self.updated_by(stage))
+        return [*(self.slots[n].shape for n in stage.outputs), *updated]
 
 
 @dataclass(frozen=True)

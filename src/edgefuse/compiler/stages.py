@@ -15,6 +15,7 @@ from edgefuse.compiler.schedule import (
     Schedule,
     Slot,
     Stage,
+    Variable,
 )
 from edgefuse.errors import ModelError
 from edgefuse.expr import Expr, Symbols
@@ -34,10 +35,10 @@ def schedule_of(trace: Trace, feeds: Mapping[str, Value], outputs: Sequence[Valu
 def _cut(trace: Trace, feeds: Mapping[str, Value], outputs: Sequence[Value]) -> Schedule:
     variables = list(trace.variables.values())
     for kept in variables:
-        is_alike = kept.value.dtype is kept.entry.dtype
-        if not is_alike or not E.shapes_agree(kept.value.shape, kept.entry.shape):
+        fits = kept.initial is None or E.shapes_agree(kept.value.shape, kept.entry.shape)
+        if not fits or kept.value.dtype is not kept.entry.dtype:
             raise ModelError(f'variable "{kept.name}" changes from {kept.entry} to {kept.value}')
-    given = [*feeds.values(), *(kept.entry for kept in variables)]
+    given = [*feeds.values(), *(kept.entry for kept in variables if kept.initial is not None)]
     state = [kept.value for kept in variables]
     results = [*outputs, *state, *(() if trace.status is None else (trace.status,))]
     nodes = ancestors(results, trace.effects)
@@ -49,7 +50,7 @@ def _cut(trace: Trace, feeds: Mapping[str, Value], outputs: Sequence[Value]) -> 
     cutter.compute(results)
     slot, first = cutter.slot, {kept.entry: kept.initial for kept in variables}
     ends = tuple(map(slot, outputs))
-    pairs = tuple((slot(kept.entry), slot(kept.value)) for kept in variables)
+    pairs = tuple(Variable(slot(kept.entry), slot(kept.value)) for kept in variables)
     status = None if trace.status is None else slot(trace.status)
     slots = tuple(
         Slot(x.name, x.dtype, E.exprs(x.shape), fold(x) if x.is_constant else first.get(x))

@@ -43,9 +43,10 @@ def trace_fixed(file: ModelFile, sample: Sample) -> Schedule:
 
 
 def _dynamic_inputs(file: ModelFile, sample: Sample | None) -> Inputs:
-    specs = {spec.name: spec for spec in (*file.inputs, *file.optional_inputs)}
+    specs = {spec.name: spec for spec in (*file.inputs, *file.optional_inputs, *file.state)}
+    names = sample.types if sample else [spec.name for spec in (*file.inputs, *file.state)]
     inputs = {}
-    for position, name in enumerate(sample.types if sample else [s.name for s in file.inputs]):
+    for position, name in enumerate(names):
         dtype, given = sample.types[name] if sample else (dtype_of(specs[name].dtype), None)
         declared = specs[name].shape
         if declared is None or (given is not None and len(given) != len(declared)):
@@ -78,7 +79,8 @@ class _Traced:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return ancestors(self.outputs, self.trace.effects)
+        kept = [variable.value for variable in self.trace.variables.values()]
+        return ancestors([*self.outputs, *kept], self.trace.effects)
 
     @cached_property
     def extents(self) -> set[Expr]:

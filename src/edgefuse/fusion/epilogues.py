@@ -54,7 +54,9 @@ class _EpilogueFuser:
             if companion in group.members and self._has_room(group, node):
                 self._join(node, self._rank(companion), group.members[companion])
                 return
-        if isinstance(node.op, INLINABLE):
+        if isinstance(node.op, P.Update):
+            self.result.rank[node.output] = rank
+        elif isinstance(node.op, INLINABLE):
             may_join = rank >= 0 and node not in self.placement.apart
             index = self._member_index(node, rank) if may_join else None
             if index is None and may_join and self._postpone_an_input(node, rank):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from edgefuse import expr as E
 from edgefuse.dtypes import I32, INDEX
@@ -16,6 +17,7 @@ from edgefuse.fusion.overwriting import overwrite_carried, overwrite_dead_inputs
 from edgefuse.fusion.placement import Placement, copy_of, place, transposed_outputs
 from edgefuse.graph import Graph, Node, Value, add_node, rewrite
 from edgefuse.graph import primitives as P
+from edgefuse.graph.elements import Load, bindings
 from edgefuse.options import Options
 from edgefuse.program import Loop
 from edgefuse.target import Target
@@ -24,7 +26,8 @@ from edgefuse.target import Target
 def fuse(graph: Graph, target: Target, options: Options, chaining: Chaining) -> Fused:
     transposed = transposed_outputs(graph) if options.fuse and not target.has_work_groups else set()
     placement = place(graph, transposed, fuse=options.fuse)
-    fused = Fused(graph.inputs, placement.graph.outputs)
+    outputs = tuple(y for y in placement.graph.outputs if not isinstance(y.op, P.Update))
+    fused = Fused(graph.inputs, outputs)
     fused.steps = _Fuser(fused, target, options, chaining).steps(placement)
     return fused
 
@@ -62,6 +65,10 @@ class _Fuser:
         return placement.graph.outputs, self.steps(placement)
 
     def _place_pieces(self, node: Node) -> None:
+        if isinstance(node.op, P.Update):
+            self.fused.sub_tensors[node.output] = SubTensor(node.inputs[0])
+            self.fused.sub_tensors[node.inputs[1]] = SubTensor(node.output, partial(_place, node))
+            return
         assert isinstance(node.op, P.Concat)
         axis, start = node.op.axis, E.ZERO
         for piece in node.inputs:
@@ -124,6 +131,12 @@ class _Fuser:
         (later,), advance = self._region(Graph((number,), (advanced,)))
         self.fused.sub_tensors[later] = SubTensor(step)
         return start, advance
+
+
+def _place(update: Node, at: P.Index, load: Load) -> P.Index:
+    assert isinstance(update.op, P.Update)
+    known = bindings(update, 2, at, update.inputs[1].shape, E.TRUE, load)
+    return tuple(E.transform(position, known) for position in update.op.index)
 
 
 def _scalar(expr: E.Expr, origin: tuple[str, ...], *inputs: Value) -> Value:

@@ -105,6 +105,8 @@ class Fused:
             first = self.sub_tensors.get(part.inputs[0]) if isinstance(part.op, P.Concat) else None
             if first is not None and first.parent is part:
                 pending.extend(part.inputs)
+            elif isinstance(part.op, P.Update):
+                yield part.inputs[1]
             else:
                 yield part
 

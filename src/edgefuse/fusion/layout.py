@@ -68,7 +68,7 @@ def natural_orders(nodes: Iterable[Node]) -> dict[Value, Order]:
 
 def _order_after(node: Node, orders: dict[Value, Order]) -> Order | None:
     op, y = node.op, node.output
-    if isinstance(op, P.Contract | P.BlockProduct | P.Pool):
+    if isinstance(op, P.Contract | P.BlockProduct | P.Pool | P.Update):
         return tuple(range(y.ndim))
     known = [x for x in node.inputs if x in orders]
     if not known:

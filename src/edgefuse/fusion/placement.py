@@ -27,7 +27,7 @@ class Placement:
     forced: set[Value] = field(default_factory=set)
     """Tensors that must be in memory."""
     placed: set[Node] = field(default_factory=set)
-    """Concatenations whose inputs are written straight into them."""
+    """Concatenations and updates, whose pieces are written straight into them."""
     companions: dict[Node, Value] = field(default_factory=dict)
     """For a copy, a tensor of the same shape whose kernel may carry it out."""
     apart: set[Node] = field(default_factory=set)
@@ -86,6 +86,8 @@ class _Placer:
         op = node.op
         if isinstance(op, P.Concat) and self._should_place(node, inputs):
             return self._place(node, inputs)
+        if isinstance(op, P.Update):
+            return self._update(node, inputs)
         if isinstance(op, P.Loop):  # It overwrites its carried tensors, and only reads the rest.
             carried = [self._carry(node, n, x) for n, x in enumerate(inputs[: op.carried])]
             rest = [copy_of(x) if isinstance(x.op, P.View) else x for x in inputs[op.carried :]]
@@ -107,6 +109,16 @@ class _Placer:
             y = copy_of(y) if isinstance(op, P.View) else y
             self.result.forced.add(y)
         return [y]
+
+    def _update(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        """A copy of the new elements is stored in their places, so its kernel reads those too."""
+        base, values, *positions = inputs
+        identity, kind = P.Map(P.operand(0, values.dtype)), (values.shape, values.dtype)
+        piece = add_node(identity, [values, *positions], [kind], node.origin).output
+        piece.is_constant = False
+        new = clone(node, [base, self.claim(piece), *positions])
+        self.result.placed.add(new)
+        return new.outputs
 
     def _leaves_its_node(self, node: Node) -> bool:
         if not node.origin:

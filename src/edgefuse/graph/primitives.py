@@ -192,6 +192,16 @@ class Scatter(Primitive):
 
 
 @dataclass(frozen=True)
+class Update(Primitive):
+    """A `Scatter` that sets elements of the graph's input `inputs[0]` in place, in any order.
+
+    Nothing else reads the elements that it replaces.
+    """
+
+    index: Index
+
+
+@dataclass(frozen=True)
 class Window:
     """A sliding window over the spatial axes. The output's shape implies the padding after."""
 

@@ -30,7 +30,8 @@ class Variable:
     """A tensor kept between runs. Read and assign `value`."""
 
     name: str
-    initial: Array
+    initial: Array | None
+    """None for an input that is fed back. Its shape may change from run to run."""
     entry: Value
     value: Value
 
@@ -47,6 +48,8 @@ class Trace:
     effects: list[Node] = field(default_factory=list)
     """The nodes that bind symbols, which run although no output needs them."""
     variables: dict[str, Variable] = field(default_factory=dict)
+    fed_back: set[Value] = field(default_factory=set)
+    """The inputs that the model feeds itself."""
     status: Value | None = None
     """An int32 scalar: zero, or one more than the position in `messages` of a failed check."""
     messages: list[str] = field(default_factory=list)

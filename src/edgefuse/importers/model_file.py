@@ -7,15 +7,19 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from edgefuse.dtypes import Array
-from edgefuse.errors import ModelError
+from edgefuse.errors import InputError, ModelError
 
 if TYPE_CHECKING:
     from edgefuse.graph import Value
+
+Pairs = tuple[tuple[str, str], ...] | Literal["auto"]
+"""Inputs, each with the output that feeds it in the next run."""
+_NAMES_SHOWN = 12
 
 
 class Quantization(NamedTuple):
@@ -59,6 +63,7 @@ class Request:
     custom_ops: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """Each is called with a node's input Values, and its attributes as keywords. It returns a
     Value or a sequence of them."""
+    state: Pairs = ()
 
 
 class ModelFile(ABC):
@@ -69,6 +74,8 @@ class ModelFile(ABC):
     outputs: tuple[TensorSpec, ...]
     optional_inputs: tuple[TensorSpec, ...] = ()
     """Inputs that have a default in the file, which `trace` uses unless they are fed."""
+    state: tuple[TensorSpec, ...] = ()
+    """Inputs that the model feeds itself. `trace` takes them after the others."""
     stored_shapes: Mapping[str, tuple[int, ...]] = {}
     """Concrete shapes that the file suggests for inputs with dynamic axes."""
     operators: Mapping[str, int] = {}
@@ -89,6 +96,18 @@ class ModelFile(ABC):
     @abstractmethod
     def layers(self) -> list[str]:
         """The names of the main graph's computed tensors, in order, for `Request.outputs`."""
+
+
+def no_such(kind: str, name: object, specs: Sequence[TensorSpec]) -> InputError:
+    names = [spec.name for spec in specs]
+    listed = ", ".join(f'"{known}"' for known in names[:_NAMES_SHOWN]) or "none"
+    message = f'the model has no {kind} "{name}"; it has {listed}'
+    if len(names) > _NAMES_SHOWN:
+        from difflib import get_close_matches
+
+        close = "".join(f', such as "{near}"' for near in get_close_matches(str(name), names, 1))
+        message += f" and {len(names) - _NAMES_SHOWN} more{close}"
+    return InputError(message)
 
 
 def refuse_missing(name: str, missing: Sequence[tuple[str, str]]) -> None:

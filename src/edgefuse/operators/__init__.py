@@ -14,6 +14,7 @@ from edgefuse.operators.blocks import (
     unpack_codes,
 )
 from edgefuse.operators.branches import cond
+from edgefuse.operators.caches import continue_tokens, overwrite_tokens
 from edgefuse.operators.control import check, variable
 from edgefuse.operators.convolution import conv, conv_transpose, matmul
 from edgefuse.operators.elementwise import (
@@ -104,15 +105,16 @@ __all__ = [
     "BlockWeights", "Growth", "Sight", "arg_extreme", "argsort", "attention", "average_pool",
     "axes_in", "axis_of", "binary", "bitcast", "block_gather", "block_matmul", "bounds_of",
     "broadcast_to", "cast", "channels_first", "channels_last", "check", "checked_index", "clip",
-    "concat", "cond", "conv", "conv_transpose", "data_of", "dequantize", "device_loop", "elu",
-    "equal", "example", "expand_dims", "expanded_block_matmul", "flip", "for_both_of_a_pair",
-    "from_sizes", "full", "gather", "gather_nd", "gelu", "generate", "hard_sigmoid", "hard_swish",
-    "host", "iota", "is_known", "leaky_relu", "log_of_sum", "log_softmax", "log_sum_exp", "loop",
-    "matmul", "maximum", "mean", "minimum", "move_axis", "narrow", "normalize", "pad",
-    "pad_from_border", "pool", "quantize", "read_extent", "reduce", "relu", "repeat_blocks",
-    "resample", "rescale", "reshape", "rotate", "saturate", "scan", "scatter", "scatter_along",
-    "scatter_nd", "sign", "sizes_of", "slice_axis", "sliding_slice", "sliding_window", "softmax",
-    "softplus", "split", "squeeze", "stack", "strided_slice", "table", "take", "take_along",
-    "take_packed", "tile", "transpose", "unary", "unpack_codes", "unrolled_loop", "unstack",
-    "variable", "where", "widened", "window_counts", "with_axis",
+    "concat", "cond", "continue_tokens", "conv", "conv_transpose", "data_of", "dequantize",
+    "device_loop", "elu", "equal", "example", "expand_dims", "expanded_block_matmul", "flip",
+    "for_both_of_a_pair", "from_sizes", "full", "gather", "gather_nd", "gelu", "generate",
+    "hard_sigmoid", "hard_swish", "host", "iota", "is_known", "leaky_relu", "log_of_sum",
+    "log_softmax", "log_sum_exp", "loop", "matmul", "maximum", "mean", "minimum", "move_axis",
+    "narrow", "normalize", "overwrite_tokens", "pad", "pad_from_border", "pool", "quantize",
+    "read_extent", "reduce", "relu", "repeat_blocks", "resample", "rescale", "reshape", "rotate",
+    "saturate", "scan", "scatter", "scatter_along", "scatter_nd", "sign", "sizes_of", "slice_axis",
+    "sliding_slice", "sliding_window", "softmax", "softplus", "split", "squeeze", "stack",
+    "strided_slice", "table", "take", "take_along", "take_packed", "tile", "transpose", "unary",
+    "unpack_codes", "unrolled_loop", "unstack", "variable", "where", "widened", "window_counts",
+    "with_axis",
 ]  # fmt: skip

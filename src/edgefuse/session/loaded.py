@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from edgefuse.compiler.module import Module
-from edgefuse.compiler.schedule import Compute, Read, Slot
+from edgefuse.compiler.schedule import Compute, Read
 from edgefuse.runtime.driver import Driver
 from edgefuse.runtime.executable import Executable
 from edgefuse.session.sizes import SizeSolver
@@ -25,6 +25,12 @@ class LoadedStage:
     inputs: tuple[int, ...]
     outputs: tuple[tuple[int, int, np.dtype[Any], int], ...]
     """Each one's number, its slot, its type, and the first of the run's results that it is."""
+    updated: tuple[tuple[int, int, tuple[int, ...]], ...]
+    """The variables that it updates in place, which follow `inputs`. Each one's slot, the number of
+    its next shape, and the order of its axes."""
+    assigned: tuple[tuple[int, str, np.dtype[Any], int], ...]
+    """On a GPU, the outputs that are next values of variables: each one's number, the variable's
+    name, its type and its result."""
 
 
 class LoadedModule:
@@ -39,15 +45,21 @@ class LoadedModule:
         self.names = [spec.name for spec in module.outputs]
         self.initial: list[Any] = [slot.data for slot in schedule.slots[len(schedule.feeds) :]]
         """The slots after the inputs, before a run."""
-        self.variables: list[tuple[int, Slot]] = [
-            (before, schedule.slots[before]) for before, _ in schedule.variables
+        slots, variables = schedule.slots, schedule.variables
+        self.has_variables = bool(variables)
+        self.own = [
+            (x.before, slots[x.before]) for x in variables if slots[x.before].data is not None
         ]
-        self.assigned: list[tuple[Slot, int]] = [
-            (schedule.slots[before], after)
-            for before, after in schedule.variables
-            if after != before
+        """The file's own variables. The others are feeds."""
+        self.read = [x.before for x in variables if x.order is None]
+        """The slots of the variables that stages take as they take any input."""
+        self.updated = [(slots[x.before].name, x.before) for x in variables if x.order is not None]
+        self.assigned: list[tuple[str, int]] = [
+            (schedule.slots[x.before].name, x.after)
+            for x in schedule.variables
+            if x.after != x.before and x.order is None
         ]
-        """The variables that a run changes, each with the slot of its next value."""
+        """The variables that a run computes anew, each with the slot of its next value."""
 
         computes = [stage for stage in schedule.stages if isinstance(stage, Compute)]
         self.writers = {n: drivers[stage.device] for stage in computes for n in stage.outputs}
@@ -69,13 +81,27 @@ class LoadedModule:
         self.no_places: list[Any] = [None] * (len(ends) + 1)
         """One for each result, and a last one for `NOWHERE`."""
         self.stages = {
-            position: LoadedStage(
-                executables[position],
-                stage.inputs,
-                tuple(
-                    (k, n, schedule.slots[n].dtype.numpy, firsts.get(n, NOWHERE))
-                    for k, n in enumerate(stage.outputs)
-                ),
-            )
+            position: self._stage(stage, executables[position], firsts)
             for position, stage, _ in module.programs()
         }
+
+    def _stage(
+        self, stage: Compute, executable: Executable, firsts: Mapping[int, int]
+    ) -> LoadedStage:
+        schedule, slots, count = self.schedule, self.schedule.slots, len(stage.outputs)
+        outputs = tuple(
+            (k, n, slots[n].dtype.numpy, firsts.get(n, NOWHERE))
+            for k, n in enumerate(stage.outputs)
+        )
+        shapes = schedule.shapes_after(stage)
+        updated = tuple(
+            (x.before, shapes.index(slots[x.after].shape, count), x.order or ())
+            for x in schedule.updated_by(stage)
+        )
+        assigned = tuple(
+            (stage.outputs.index(n), name, slots[n].dtype.numpy, result)
+            for result, (name, n) in enumerate(self.assigned, len(self.names))
+            if n in stage.outputs and not executable.driver.is_host
+        )
+        inputs = stage.inputs[: len(stage.inputs) - len(updated)]
+        return LoadedStage(executable, inputs, outputs, updated, assigned)

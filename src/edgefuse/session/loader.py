@@ -12,11 +12,12 @@ from edgefuse import progress
 from edgefuse.cache import Store
 from edgefuse.cache.code import Builds, support_code
 from edgefuse.cache.models import ModelCache, SavedModule, without_weights
+from edgefuse.compiler.first_state import FirstShapes, first_shapes
 from edgefuse.compiler.garbage import paused_collector
 from edgefuse.compiler.module import Module
 from edgefuse.compiler.samples import Shapes, shapes_of
 from edgefuse.compiler.schedule import Sample
-from edgefuse.errors import DeviceError
+from edgefuse.errors import DeviceError, InputError, NeedsDataError
 from edgefuse.options import Options
 from edgefuse.program import Workload
 from edgefuse.quotas import needing_memory, return_freed_memory
@@ -79,6 +80,22 @@ class Loader:
             return workload.estimate(self.origin, self.interface, shapes)
 
         return self.cache.remembered("programs", shapes, estimate)
+
+    def first_shapes(self) -> FirstShapes:
+        """For a model that has no general module at hand."""
+
+        def traced() -> FirstShapes:
+            from edgefuse.compiler.tracing import trace_general
+
+            try:
+                return first_shapes(trace_general(self.origin.open()))
+            except NeedsDataError as error:
+                raise InputError(
+                    "the first shape of the state is not in the file, and the model's graph "
+                    "depends on its inputs. Give it with shapes="
+                ) from error
+
+        return self.cache.remembered("programs", "first shapes", traced)
 
     def load(self, need: Need, drivers: Sequence[Driver]) -> LoadedModule:
         with progress.shown(), needing_memory("compile the model"), paused_collector():

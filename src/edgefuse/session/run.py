@@ -19,8 +19,9 @@ from edgefuse.runtime.dma_buf import DmaBuf
 from edgefuse.runtime.driver import Argument, Replay
 from edgefuse.runtime.region import Data, Region
 from edgefuse.runtime.workspace import Workspace, Workspaces
-from edgefuse.session.loaded import LoadedModule
+from edgefuse.session.loaded import LoadedModule, LoadedStage
 from edgefuse.session.sizes import Shape, Sized
+from edgefuse.session.state import Held, State
 
 Timings = dict[tuple[int, int], float]
 """Seconds, by stage and group."""
@@ -53,12 +54,14 @@ def _copy(source: Data, target: Data) -> None:
 
 
 class Run:
-    __slots__ = ("_copies", "_dma_bufs", "_loaded", "_places", "_slots")
+    __slots__ = ("_copies", "_dma_bufs", "_loaded", "_places", "_slots", "_state")
 
-    def __init__(self, loaded: LoadedModule, slots: list[Any], places: list[Any]) -> None:
+    def __init__(
+        self, loaded: LoadedModule, slots: list[Any], places: list[Any], state: State
+    ) -> None:
         """`slots` holds the inputs, constants and variables. `places` has, for each result, the
         memory that it must end up in, or None."""
-        self._loaded, self._slots, self._places = loaded, slots, places
+        self._loaded, self._slots, self._places, self._state = loaded, slots, places, state
         self._copies: dict[tuple[Workspace | None, int], Any] = {}
         """Of slots, on the host (None) or in a workspace: each crosses once. A copy lives as long
         as the run, because a driver may know only its address."""
@@ -80,6 +83,8 @@ class Run:
                     replay, arguments = workspace.replay(stage.executable, symbols), []
                     for n in stage.inputs:
                         arguments.append(self._input(n, workspace))
+                    if stage.updated or stage.assigned:
+                        self._add_variables(stage, shapes, workspace, arguments)
                     for k, n, dtype, result in stage.outputs:
                         arguments.append(self._output(n, shapes[k], dtype, result, workspace))
                     if timings is None and not self._dma_bufs:
@@ -100,6 +105,27 @@ class Run:
         except MemoryError as error:
             raise DeviceError(f"the host has too little memory: {error}") from error
         return results, sized
+
+    def _add_variables(
+        self,
+        stage: LoadedStage,
+        shapes: list[Shape],
+        workspace: Workspace,
+        arguments: list[Argument],
+    ) -> None:
+        """Finds memory for their next values. Those updated in place are left in their slots."""
+        slots, sharing = self._slots, workspace.sharing
+        for k, name, dtype, result in stage.assigned:
+            self._places[result] = self._state.spare(name, shapes[k], dtype, sharing)
+        for n, k, order in stage.updated:
+            memory = slots[n].make_room(shapes[k], order, sharing)
+            slots[n] = Held(memory, shapes[k], order)
+            arguments.append(memory.address)
+        if stage.updated and any(place is not None for place in self._places):
+            made = {n: shapes[k] for k, n, _, _ in stage.outputs}
+            for k, _, n, _ in self._loaded.results:  # Afterwards it would be too late to fail.
+                if self._places[k] is not None and (n in made or slots[n] is not None):
+                    self._check_place(k, made[n] if n in made else slots[n].shape)
 
     def _launch(
         self, position: int, replay: Replay, arguments: list[Argument], timings: Timings | None
@@ -198,10 +224,13 @@ class Run:
     def _deliver(self, number: int, y: Data, place: Data | None) -> Data:
         if place is None:
             return y.read() if isinstance(y, Region) else np.array(y, order="C")
-        if place.shape != y.shape:
-            raise InputError(
-                f'output "{self._loaded.names[number]}" has shape {y.shape}, and the memory given '
-                f"for it has shape {place.shape}"
-            )
+        self._check_place(number, y.shape)
         _copy(y, place)
         return place
+
+    def _check_place(self, number: int, shape: Shape) -> None:
+        if self._places[number].shape != shape:
+            raise InputError(
+                f'output "{self._loaded.names[number]}" has shape {shape}, and the memory given '
+                f"for it has shape {self._places[number].shape}"
+            )

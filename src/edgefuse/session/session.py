@@ -14,10 +14,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from edgefuse.compiler.first_state import FirstShapes, first_shapes, shape_at, zeros_for
 from edgefuse.compiler.samples import Shapes, fixed_sample, shapes_of
 from edgefuse.compiler.schedule import Sample
 from edgefuse.dtypes import dtype_of
-from edgefuse.errors import DeviceError, Error, ModelError, NeedsDataError
+from edgefuse.errors import DeviceError, Error, InputError, ModelError, NeedsDataError
 from edgefuse.importers import TensorSpec
 from edgefuse.locks import Lockable
 from edgefuse.quotas import usable_cpus
@@ -28,7 +29,7 @@ from edgefuse.session.loaded import LoadedModule
 from edgefuse.session.loader import Loader, Need
 from edgefuse.session.run import GuardError, Run, Timings, on_host
 from edgefuse.session.sizes import Shape, Sized
-from edgefuse.session.state import State
+from edgefuse.session.state import Held, State
 from edgefuse.source.interface import check_shape
 from edgefuse.target import REFERENCE
 
@@ -62,6 +63,8 @@ class Session:
         """Notes on why runs have had to wait for the compiler."""
         self._bound: dict[tuple[Any, ...], Bound] = {}
         """For recent shapes, the module that last ran them."""
+        self._has_variables = bool(self.interface.state)
+        self._firsts: FirstShapes | None = None
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -84,15 +87,20 @@ class Session:
     def run(
         self,
         specs: Sequence[TensorSpec],
-        feeds: list[Data],
+        feeds: list[Any],
         places: list[Any] | None,
         state: State,
         timings: Timings | None = None,
+        is_locked: bool = False,
     ) -> tuple[dict[str, Data], LoadedModule, Sized]:
-        """The outputs, and what they were computed with. A run that is timed keeps the state.
+        """The outputs, and what they were computed with.
 
         `places` has for each output the memory that it goes to, or None, and then one more None.
         """
+        if self._has_variables and not is_locked:
+            with state.lock:
+                feeds = feeds + self._fed_back(specs, feeds, state)
+                return self.run(specs, feeds, places, state, timings, is_locked=True)
         parts: list[Any] = [] if specs is self.interface.inputs else [s.name for s in specs]
         for x in feeds:
             parts.append(x.shape)
@@ -101,14 +109,18 @@ class Session:
         failures = 0
         while True:
             loaded, sized = bound
+            slots, ends = feeds + loaded.initial, places or loaded.no_places
+            if loaded.has_variables:
+                if not is_locked:  # This module is the first to show that the model has any.
+                    return self.run(specs, feeds, places, state, timings)
+                ends = ends[: len(loaded.names)] + loaded.no_places[len(loaded.names) :]
+                state.supply(loaded, slots)
             try:
-                if loaded.variables:
-                    return self._run_with_state(bound, feeds, places, state, timings)
-                run = Run(loaded, feeds + loaded.initial, places or loaded.no_places)
                 workspaces = self.pool.pick()
                 with workspaces.lock:
-                    results, sized = run.execute(sized, workspaces, timings)
-                return results, loaded, sized
+                    results, sized = Run(loaded, slots, ends, state).execute(
+                        sized, workspaces, timings
+                    )
             except GuardError as failure:
                 failures += 1
                 if failures > 4 * _MODULES_KEPT + len(failure.seen):
@@ -117,29 +129,40 @@ class Session:
                         "to the next, as when a host function is random"
                     ) from None
                 seen = failure.seen
+            else:
+                if is_locked:
+                    state.commit(loaded, slots, results)
+                return results, loaded, sized
             bound = self._bind(key, specs, feeds, state, seen)
 
-    def _run_with_state(
-        self,
-        bound: Bound,
-        feeds: list[Data],
-        places: list[Any] | None,
-        state: State,
-        timings: Timings | None,
-    ) -> tuple[dict[str, Data], LoadedModule, Sized]:
-        (loaded, sized), count = bound, len(bound[0].names)
-        slots, places = feeds + loaded.initial, (places or loaded.no_places)[:count]
-        with state.lock:
-            for n, slot in loaded.variables:
-                slots[n] = state.read(slot)
-            places += [state.spare(slot, loaded.writers.get(n)) for slot, n in loaded.assigned]
-            run, workspaces = Run(loaded, slots, [*places, None]), self.pool.pick()
-            with workspaces.lock:
-                results, sized = run.execute(sized, workspaces, timings)
-            values = {slot.name: results.pop(n) for n, (slot, _) in enumerate(loaded.assigned)}
-            if timings is None:
-                state.commit(values)
-        return results, loaded, sized
+    def _fed_back(self, specs: Sequence[TensorSpec], feeds: list[Data], state: State) -> list[Held]:
+        """The values of the inputs that the model feeds itself."""
+        values = state.values
+        return [
+            values.get(spec.name) or self._first_value(spec, specs, feeds)
+            for spec in self.interface.state
+        ]
+
+    def _first_value(
+        self, spec: TensorSpec, specs: Sequence[TensorSpec], feeds: list[Data]
+    ) -> Held:
+        given = {other.name: x.shape for other, x in zip(specs, feeds, strict=True)}
+        built_in = shapes_of(self._fixed) if self._fixed else {}
+        if spec.name in self.shapes or (built_in and given.items() <= built_in.items()):
+            shape = self.shapes.get(spec.name, built_in.get(spec.name, ()))
+        elif all(isinstance(size, int) for size in spec.shape or ()):
+            shape = spec.shape  # type: ignore[assignment]
+        else:
+            for other in self.interface.inputs:
+                check_shape(other, given[other.name])
+            shape = shape_at(self._first_shapes()[spec.name], list(given.values()))
+        return Held(zeros_for(spec, shape), shape)
+
+    def _first_shapes(self) -> FirstShapes:
+        if self._firsts is None:
+            general = self._general
+            self._firsts = first_shapes(general.schedule) if general else self.loader.first_shapes()
+        return self._firsts
 
     @property
     def _interprets(self) -> bool:
@@ -150,11 +173,12 @@ class Session:
         self,
         key: tuple[Any, ...],
         specs: Sequence[TensorSpec],
-        feeds: Sequence[Data],
+        feeds: Sequence[Data | Held],
         state: State,
         seen: Mapping[str, int],
     ) -> Bound:
         """A module for these inputs and these sizes from data, which is loaded if there is none."""
+        is_usual, specs = specs is self.interface.inputs, (*specs, *self.interface.state)
         names, shapes = tuple([spec.name for spec in specs]), [x.shape for x in feeds]
         fixed = self._interprets or (
             self._fixed is not None
@@ -164,16 +188,13 @@ class Session:
         if bound is None:
             for spec, shape in zip(specs, shapes, strict=True):
                 check_shape(spec, shape)
-            types = {n: (dtype_of(x.dtype), x.shape) for n, x in zip(names, feeds, strict=True)}
-            data = dict(zip(names, map(on_host, feeds), strict=True))
-            sample = Sample(types, data, state.arrays(), seen)
             with self._compiling.lock:
-                if not fixed and specs is self.interface.inputs:
+                if not fixed and is_usual:
                     self._load_general()
                 bound = self._find(names, shapes, seen, fixed)
                 if bound is None:
                     why = _GUARD_FAILED if self._general or self._modules else _NEEDED_DATA
-                    loaded = self._add(Need(sample, fixed))
+                    loaded = self._add_for(names, feeds, state, seen, fixed)
                     self._late.update({} if self._interprets else {why: None})
                     sized = loaded.sizes.first(names, shapes)
                     assert sized is not None, "a trace does not hold for its own sample"
@@ -183,6 +204,29 @@ class Session:
             with suppress(KeyError, RuntimeError, StopIteration):  # Another thread got there first.
                 del self._bound[next(iter(self._bound))]
         return bound
+
+    def _add_for(
+        self,
+        names: Sequence[str],
+        feeds: Sequence[Data | Held],
+        state: State,
+        seen: Mapping[str, int],
+        fixed: bool,
+    ) -> LoadedModule:
+        arrays = [x.read() if isinstance(x, Held) else on_host(x) for x in feeds]
+        data = dict(zip(names, arrays, strict=True))
+        types = {name: (dtype_of(x.dtype), x.shape) for name, x in data.items()}
+        own = {name: x.read() for name, x in state.values.items() if name not in data}
+        try:
+            return self._add(Need(Sample(types, data, own, seen), fixed))
+        except (InputError, ModelError) as error:
+            kept = next((x.name for x in self.interface.state if x.name in state.values), None)
+            if kept is None:
+                raise
+            raise type(error)(
+                f'{error}. Earlier runs have left the state "{kept}" with shape '
+                f"{data[kept].shape}; reset() clears it"
+            ) from error
 
     def _find(
         self, names: tuple[str, ...], shapes: list[Shape], seen: Mapping[str, int], fixed: bool
@@ -231,6 +275,7 @@ class Session:
                 self.devices = DeviceList(tuple(rest), (*self.devices.notes, note))
                 warnings.warn(note, RuntimeWarning, stacklevel=2)
             else:
+                self._has_variables |= loaded.has_variables
                 return loaded
 
     def _record(self, loaded: LoadedModule, sample: Sample | None) -> None:

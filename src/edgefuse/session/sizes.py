@@ -27,7 +27,7 @@ class Sized:
     """One segment, with its sizes."""
 
     stages: list[tuple[int, tuple[int, ...], list[Shape]]]
-    """Each one's position, the values of its program's symbols, and the shapes of its outputs."""
+    """Each one's position, the values of its program's symbols, and its `shapes_after`."""
     end: int | None
     """The position of the host step that follows them."""
     number: int
@@ -44,7 +44,7 @@ class _Segment:
     """The registers of its guards, and then for each stage, of its symbols and its shapes."""
     guards: int
     stages: list[tuple[int, int, list[int]]]
-    """Each one's position, its number of symbols, and the ranks of its outputs."""
+    """Each one's position, its number of symbols, and the ranks of its shapes."""
     end: int | None
 
 
@@ -79,7 +79,7 @@ class SizeSolver:
                 end = position
                 break
             assert isinstance(stage.work, Program)
-            shapes = [schedule.slots[n].shape for n in stage.outputs]
+            shapes = schedule.shapes_after(stage)
             guards += stage.work.conditions
             sizes += chain(stage.work.symbols, *shapes)
             stages.append((position, len(stage.work.symbols), list(map(len, shapes))))

@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 
 from edgefuse.errors import InputError
-from edgefuse.importers import ModelFile, TensorSpec
-
-_NAMES_SHOWN = 12
+from edgefuse.importers import ModelFile, TensorSpec, no_such
 
 
 @dataclass(frozen=True)
@@ -23,6 +21,7 @@ class Interface:
     outputs: tuple[TensorSpec, ...]
     optional_inputs: tuple[TensorSpec, ...]
     stored_shapes: dict[str, tuple[int, ...]]
+    state: tuple[TensorSpec, ...] = ()
 
     @classmethod
     def of(cls, file: ModelFile) -> Interface:
@@ -31,24 +30,13 @@ class Interface:
             tuple(map(_detached, file.outputs)),
             tuple(map(_detached, file.optional_inputs)),
             dict(file.stored_shapes),
+            tuple(map(_detached, file.state)),
         )
 
 
 def _detached(spec: TensorSpec) -> TensorSpec:
     """The spec, with no view of the file in it."""
     return replace(spec, quantization=copy.deepcopy(spec.quantization))
-
-
-def no_such(kind: str, name: object, specs: Sequence[TensorSpec]) -> InputError:
-    names = [spec.name for spec in specs]
-    listed = ", ".join(f'"{known}"' for known in names[:_NAMES_SHOWN]) or "none"
-    message = f'the model has no {kind} "{name}"; it has {listed}'
-    if len(names) > _NAMES_SHOWN:
-        from difflib import get_close_matches
-
-        close = "".join(f', such as "{near}"' for near in get_close_matches(str(name), names, 1))
-        message += f" and {len(names) - _NAMES_SHOWN} more{close}"
-    return InputError(message)
 
 
 def _fits(wanted: Sequence[int | str | None], shape: Sequence[int]) -> bool:
@@ -101,6 +89,8 @@ def fed_specs(interface: Interface, feeds: Mapping[str, Any]) -> list[TensorSpec
     """The inputs that `feeds` is for, in the file's order."""
     specs = [*interface.inputs, *(s for s in interface.optional_inputs if s.name in feeds)]
     for name in feeds.keys() - {spec.name for spec in specs}:
+        if any(spec.name == name for spec in interface.state):
+            raise InputError(f'input "{name}" is state, which the model feeds itself')
         raise no_such("input", name, interface.inputs)
     for spec in specs:
         if spec.name not in feeds:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from edgefuse.errors import InputError, ModelError
 from edgefuse.importers import ModelFile, Request, open_model
+from edgefuse.importers.feedback import Feedback, pairs_of
 from edgefuse.source.content import HELD_IN_MEMORY, Content, Source, stamp_of
 
 
@@ -23,6 +24,9 @@ class Origin:
         self.request = request or Request()
         if self._file and (self.request.signature or self.request.outputs):
             raise InputError("signature and outputs are for model files, not for a sketch")
+        self._sketch = self._file
+        if self._file and self.request.state:
+            self._file = Feedback(self._file, pairs_of(self._file, self.request.state), ())
         if self.content and (path := self.content.path):
             self.request = replace(self.request, name=path.name, folder=path.parent)
         self.external: dict[Path, tuple[int, int]] = {}
@@ -89,8 +93,9 @@ class Origin:
     def portable(self) -> Source:
         """The model for another machine: its bytes, unless it has data beside it."""
         self.check_unchanged()
-        if self.content is None:
-            return self.open()
+        if self._sketch:
+            return self._sketch
+        assert self.content is not None
         if self.external and self.content.path:
             return self.content.address or self.content.path
         return bytes(self.content.view())

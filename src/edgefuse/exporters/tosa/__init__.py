@@ -55,7 +55,7 @@ def export(file: ModelFile, shapes: Mapping[str, Sequence[int]] | None = None) -
     states = [
         State(
             kept.name,
-            kept.initial,
+            kept.initial,  # type: ignore[arg-type]
             entries[kept.entry],
             _flipped(scope.stored(kept.value, entries[kept.entry].type), kept.value.dtype),
         )

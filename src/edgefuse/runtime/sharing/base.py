@@ -100,15 +100,22 @@ class Sharing(ABC):
         refuse_if_over(nbytes, self.free_bytes, what, self.driver.name)
 
     def empty(
-        self, shape: Sequence[int], dtype: np.dtype[Any], strides: Sequence[int] | None = None
+        self,
+        shape: Sequence[int],
+        dtype: np.dtype[Any],
+        strides: Sequence[int] | None = None,
+        *,
+        zeroed: bool = False,
     ) -> Region:
         """New memory, which the host sees too if the device is unified."""
         strides = dense_strides(shape, dtype.itemsize) if strides is None else strides
         nbytes = span(shape, strides, dtype.itemsize)
         self.check_room(nbytes, "the tensor")
         if self.is_unified and nbytes < self.driver.target.max_allocation:
-            host = host_bytes(-(-max(nbytes, 1) // CACHE_LINE) * CACHE_LINE, PAGE)
+            host = host_bytes(-(-max(nbytes, 1) // CACHE_LINE) * CACHE_LINE, PAGE, zeroed=zeroed)
             memory = self.import_host(host)
         else:
             host, memory = None, self.driver.allocate(nbytes)
+            if zeroed and nbytes:
+                memory.write(0, host_bytes(nbytes, zeroed=True))
         return Region(self, Address(memory), tuple(shape), dtype, tuple(strides), host)

@@ -14,6 +14,7 @@ from edgefuse.importers.expectations import exactly, positive, shape_as, size_in
 from edgefuse.importers.onnx.microsoft.quantized import real_product
 from edgefuse.importers.onnx.registry import MICROSOFT, Ints, one_of, operator
 from edgefuse.importers.onnx.standard.attention import (
+    angles_at,
     check_heads,
     extended,
     merge_heads,
@@ -172,28 +173,21 @@ def _in_buffer(buffer: Value, new: Value, start: Dim, beams: Value | None) -> tu
     In a beam search, `beams (batch, width, length)` says which beam holds each row of the past.
     """
     end = start + new.shape[2]
-    if not (E.at_most(0, start) and E.at_most(end, buffer.shape[2])):
+    is_alike = E.shapes_agree(ops.with_axis(buffer.shape, 2, 0), ops.with_axis(new.shape, 2, 0))
+    if not (is_alike and E.at_most(0, start) and E.at_most(end, buffer.shape[2])):
         raise ModelError(f"a past of {start} and {new.shape[2]} new tokens do not fit {buffer}")
-    past = ops.narrow(buffer, 2, 0, start)
-    updated = ops.concat([past, new, ops.narrow(buffer, 2, end, buffer.shape[2] - end)], 2)
-    if beams is not None:
-        batch, width, _ = shape_as(beams, "batch beams length")
-        sources = ops.checked_index(ops.slice_axis(beams, 2, 0, start), width, "error")
-        sources += ops.iota((batch, 1, 1), 0, sources.dtype) * width
-        entries = ops.reshape(sources, (past.shape[0], 1, start, 1))
-        past = ops.gather(past, past.shape, [entries], lambda at, n: (n[0], *at[1:]))
+    updated = ops.overwrite_tokens(buffer, new, start)
+    if beams is None:
+        return ops.narrow(updated, 2, 0, end), updated
+    (batch, width, _), past = (
+        shape_as(beams, "batch beams length"),
+        ops.narrow(updated, 2, 0, start),
+    )
+    sources = ops.checked_index(ops.slice_axis(beams, 2, 0, start), width, "error")
+    sources += ops.iota((batch, 1, 1), 0, sources.dtype) * width
+    entries = ops.reshape(sources, (past.shape[0], 1, start, 1))
+    past = ops.gather(past, past.shape, [entries], lambda at, n: (n[0], *at[1:]))
     return extended(past, new), updated
-
-
-def _written(past: Value | None, new: Value, start: Value, length: Dim) -> Value:
-    """A cache of `length`: the past up to each entry's `start`, then the new rows, then zeros."""
-    shape = ops.with_axis(new.shape, 2, length)
-    offset = ops.iota(shape, 2, I32) - start
-    rows = ops.gather(new, shape, [offset], lambda at, n: (*at[:2], n[0], at[3]))
-    cache = ops.where((offset >= 0) & (offset < new.shape[2]), rows, ops.full((), 0, new.dtype))
-    if past is None:
-        return cache
-    return ops.where(offset < 0, ops.gather(past, shape, [], lambda at, _: at), cache)
 
 
 @operator("GroupQueryAttention", domain=MICROSOFT)
@@ -237,9 +231,9 @@ def group_query_attention(
             raise ModelError("do_rotary needs cos_cache and sin_cache")
         if positions is None:
             positions = ops.reshape(start, (start.size, 1)) + ops.iota([queries], 0, I32)
-        angles = [ops.take(table, positions, 0, negative="error") for table in (cos, sin)]
-        q, k = (rotated(x, angles[0], angles[1], rotary_interleaved) for x in (q, k))
-    k, v = _written(past_key, k, start, keys), _written(past_value, v, start, keys)
+        cos, sin = angles_at(positions, cos, sin)
+        q, k = (rotated(x, cos, sin, rotary_interleaved) for x in (q, k))
+    k, v = (ops.continue_tokens(*pair, start, keys) for pair in ((past_key, k), (past_value, v)))
     behind = local_window_size - 1 if local_window_size >= 0 else None
     sight = ops.Sight(start, behind, ahead=0) if causal else ops.Sight(start, behind, length=ends)
     biases = []

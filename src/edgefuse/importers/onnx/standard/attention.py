@@ -6,7 +6,7 @@ import math
 
 from edgefuse import expr as E
 from edgefuse import operators as ops
-from edgefuse.dtypes import BOOL
+from edgefuse.dtypes import BOOL, I64
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim
 from edgefuse.graph import Value
@@ -90,6 +90,16 @@ def attention(
     return y, k, v, ops.cast(scores[qk_matmul_output_mode], q.dtype)
 
 
+def angles_at(positions: Value, cos: Value, sin: Value) -> tuple[Value, Value]:
+    """The tables have a row for each position that the model can take."""
+    if not (cos.ndim and positions.dtype.is_integer and E.shapes_agree(cos.shape, sin.shape)):
+        raise ModelError(f"cannot look up positions {positions} in angles {cos} and {sin}")
+    length, wide = cos.shape[0], ops.cast(positions, I64)
+    limit = f" of {length:,} tokens" if isinstance(length, int) else ""
+    ops.check((wide < 0) | (wide >= length), f"a position is outside the context length{limit}")
+    return ops.take(cos, wide, 0, negative="clamp"), ops.take(sin, wide, 0, negative="clamp")
+
+
 def rotated(x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
     """Rotates the first pairs of features of each head, by angles `(batch, tokens, pairs)`."""
     cos, sin = (
@@ -114,7 +124,7 @@ def rotary_embedding(
     check_heads(heads)
     pairs = (rotary_embedding_dim or heads.shape[3]) // 2
     if positions is not None:
-        cos, sin = (ops.take(table, positions, 0, negative="error") for table in (cos, sin))
+        cos, sin = angles_at(positions, cos, sin)
     if not E.at_most(pairs, shape_as(cos, "... pairs")[-1]):
         raise ModelError(f"angles of shape {cos.shape} are too few for {pairs} pairs of features")
     cos, sin = (ops.slice_axis(table, -1, 0, pairs) for table in (cos, sin))
