@@ -6,6 +6,7 @@ inputs have lower ranks, so groups can never depend on one another in a circle.
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from edgefuse import expr as E
@@ -42,6 +43,7 @@ class _EpilogueFuser:
         self.placement, self.fuse = placement, fuse
         self.result = AnchorGroups()
         self._buffers: dict[Group, int] = {}
+        self._lone: dict[Hashable, Value] = {}
 
     def _rank(self, value: Value) -> int:
         return self.result.rank.get(value, -1)
@@ -88,6 +90,8 @@ class _EpilogueFuser:
 
     def _anchor(self, node: Node, rank: int) -> None:
         groups = self.result.groups
+        if isinstance(node.op, P.BlockProduct) and self._joins_twin(node):
+            return
         if isinstance(node.op, P.Reduce):
             domain = node.inputs[0].shape
             index = P.broadcast_index(P.axes_of(domain), node.output.shape)
@@ -99,25 +103,21 @@ class _EpilogueFuser:
         else:
             domain = () if isinstance(node.op, P.Loop) else node.output.shape
             index = P.axes_of(domain)
-            if groups and self._is_twin(groups[-1], node):
-                groups[-1].anchors.append(node)
-                self._join(node, len(groups) - 1, index)
-                return
         groups.append(Group([node], domain))
         self._join(node, len(groups) - 1, index)
 
-    def _is_twin(self, group: Group, node: Node) -> bool:
-        """Whether the group has one block product, and this is another like it of the same input.
+    def _joins_twin(self, node: Node) -> bool:
+        """Puts a block product in the group of a lone one like it, of the same input.
         The two halves of a gated layer then share a kernel, and only their product is stored."""
-        first, *others = group.anchors
-        return (
-            isinstance(node.op, P.BlockProduct)
-            and not others
-            and first.op == node.op
-            and first.inputs[0] is node.inputs[0]
-            and first.inputs[1].shape == node.inputs[1].shape
-            and self._has_room(group, node)
-        )
+        key = node.op, node.inputs[0], node.inputs[1].shape
+        twin = self._lone.pop(key, None)
+        if twin is None or not self._has_room(self.result.owner[twin], node):
+            self._lone[key] = node.output
+            return False
+        group = self.result.owner[twin]
+        group.anchors.append(node)
+        self._join(node, self._rank(twin), group.members[twin])
+        return True
 
     def _shares_rows(self, group: Group, node: Node, independent: bool) -> bool:
         assert isinstance(node.op, P.Reduce)

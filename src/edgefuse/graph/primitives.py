@@ -275,7 +275,7 @@ class BlockProduct(Primitive):
     Takes `x (M, K)`, float32 or int8, and the constants `codes (N, K * bits / 8)`, `scales` and
     `zeros (N, K / block)` to the float32 `(M, N)`: the sum over `K` of `x * (code - zero) * scale`.
     Codes are unsigned and packed in uint8, lowest bits first. Scales are float32, and zero points
-    are uint8 or float32.
+    are uint8, or float32 where the input is multiplied as floats.
     """
 
     bits: int

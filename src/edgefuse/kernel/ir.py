@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from edgefuse import expr as E
-from edgefuse.dtypes import I32, DType
+from edgefuse.dtypes import I16, I32, DType
 from edgefuse.expr import Expr
 
 
@@ -97,6 +97,12 @@ def dot(total: Expr, a: Expr, b: Expr, kind: Literal["s8s8", "u8s8", "s16s16", "
     `s8s8x2` takes four lanes as a 2x2 matrix, and multiplies two rows of eight bytes by two more.
     """
     return E.make("dot", I32, (total, a, b), kind)
+
+
+def byte_pairs(a: Expr, b: Expr) -> Expr:
+    """For x86: the int16 sum of each two products of the unsigned bytes in int32 vector `a` and the
+    signed ones in `b`. It saturates."""
+    return E.make("byte_pairs", I16, (a, b), lanes=2 * a.lanes)
 
 
 def group_id(axis: int, count: Expr) -> Expr:

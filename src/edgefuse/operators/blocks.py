@@ -126,7 +126,8 @@ def block_matmul(x: Value, w: BlockWeights, *, rounds_input: bool = False) -> Va
     rows = reshape(x if x.dtype is I8 else cast(x, F32), (E.volume(x.shape[:-1]), depth))
     rows = _pad_rows(rows, blocks * w.block)
     parts = w.codes, cast(w.scales, F32), w.zeros if w.zeros.dtype is U8 else cast(w.zeros, F32)
-    if w.block % P.BLOCK_STEP or not all(part.is_constant for part in parts):
+    is_mixed = w.zeros.dtype is not U8 and (rounds_input or x.dtype is I8)
+    if is_mixed or w.block % P.BLOCK_STEP or not all(part.is_constant for part in parts):
         return reshape(expanded_block_matmul(rows, w, rounds_input=rounds_input), shape)
     op = P.BlockProduct(w.bits, w.block, rounds_input)
     return reshape(emit(op, [rows, *parts], (rows.shape[0], outputs), F32), shape)

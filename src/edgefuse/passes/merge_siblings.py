@@ -1,7 +1,9 @@
 """Makes one matrix product of several that share an input, such as attention's Q, K and V.
 
 The results become slices of one tensor, which no epilogue can follow. So a product takes part only
-if, after its bias, views alone lead to the kernels that read it.
+if, after its bias, views alone lead to the kernels that read it. Products with block-quantized
+weights gain more, as their input is rounded once: three or more are always merged. Fusion gives a
+pair of them one kernel, with their epilogues.
 """
 
 from __future__ import annotations
@@ -33,8 +35,14 @@ def merge_siblings(graph: Graph) -> Graph:
             x, w = node.inputs
             key = (x, node.op, E.exprs(node.output.shape[:-1]), w.shape[2:], layer.last is node)
             families.setdefault(key, []).append(layer)
+        elif isinstance(node.op, P.BlockProduct) and not node.output.is_constant:
+            alike = (node.inputs[0], node.op, node.inputs[3].dtype)
+            families.setdefault(alike, []).append(_Layer(node, node))
     family_of = {
-        layer.contract: family for family in families.values() if family[1:] for layer in family
+        layer.contract: family
+        for family in families.values()
+        if len(family) >= (3 if isinstance(family[0].contract.op, P.BlockProduct) else 2)
+        for layer in family
     }
     results: dict[Node, Value] = {}
 
@@ -80,9 +88,11 @@ def _is_bias(value: Value, w: Value) -> bool:
 def _merged(x: Value, family: Sequence[_Layer]) -> list[Value]:
     first = family[0]
     origin = tuple(dict.fromkeys(name for layer in family for name in layer.last.origin))
-    w = ops.concat([layer.contract.inputs[1] for layer in family], 1)
-    spec = [((*first.last.output.shape[:-1], w.shape[1]), F32)]
-    y = add_node(first.contract.op, [x, w], spec, origin).output
+    axis = 1 if isinstance(first.contract.op, P.Contract) else 0
+    constants = zip(*(layer.contract.inputs[1:] for layer in family), strict=True)
+    weights = [ops.concat(parts, axis) for parts in constants]
+    spec = [((*first.last.output.shape[:-1], weights[0].shape[axis]), F32)]
+    y = add_node(first.contract.op, [x, *weights], spec, origin).output
     if first.last is not first.contract:
         bias = ops.concat([layer.last.inputs[1] for layer in family], 1)
         y = add_node(_ADD_BIAS, [y, bias], spec, origin).output

@@ -259,7 +259,7 @@ class _Printer:
             return self._load(x)
         if x.op == "sum":
             return self._sum(x)
-        same_lanes = x.op not in ("splat", "shuffle", "bitcast")
+        same_lanes = x.op not in ("splat", "shuffle", "bitcast", "byte_pairs")
         names, level = [], 0
         for arg in x.args:
             name, at = self.value(arg, x.lanes if same_lanes else 1)
@@ -276,6 +276,8 @@ class _Printer:
         own, source = type_of(x.dtype, x.lanes), type_of(x.args[0].dtype, x.args[0].lanes)
         if x.op == "bitcast":
             return self._emit(f"bitcast {source} {args[0]} to {own}")
+        if x.op == "byte_pairs":
+            return self.operations.byte_pairs(x, args)
         if x.op == "splat":
             first = self._emit(f"insertelement {own} poison, {source} {args[0]}, i32 0")
             return self._emit(

@@ -187,6 +187,12 @@ class Operations:
             else emit(f"sub {own} {a}, {emit(f'mul {own} {quotient}, {b}')}")
         )
 
+    def byte_pairs(self, x: Expr, args: Sequence[str]) -> str:
+        words, parts = type_of(I32, x.lanes // 2), f"<{2 * x.lanes} x i8>"
+        pair = [(parts, self.emit(f"bitcast {words} {arg} to {parts}")) for arg in args]
+        name = {8: "ssse3.pmadd.ub.sw.128", 16: "avx2.pmadd.ub.sw", 32: "avx512.pmaddubs.w.512"}
+        return self.emit(self.call(f"llvm.x86.{name[x.lanes]}", type_of(x.dtype, x.lanes), pair))
+
     def _dot(self, x: Expr, total: str, a: str, b: str) -> str:
         own, bits, emit = type_of(I32, x.lanes), 32 * x.lanes, self.emit
         if x.attr == "u8s8" or (x.attr == "s16s16" and self.target.has_dot4):

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgefuse import expr as E
-from edgefuse.dtypes import F32, I8, I32, U8, Array
+from edgefuse.dtypes import F32, I8, I32, Array
 from edgefuse.expr import Expr
 from edgefuse.fusion import Group
 from edgefuse.graph import Node, Value
@@ -126,7 +126,7 @@ def _product(
     scales = context.constant("scales", weights.scales.T, node.inputs[2])
     zeros = weights.zeros
     points = zeros if isinstance(zeros, int) else context.constant("zeros", zeros.T, node.inputs[3])
-    dtype = I32 if blocks.is_integer and node.inputs[3].dtype is U8 else F32
+    dtype = I32 if blocks.is_integer else F32
     per_word = 32 // bits
     per_block = blocks.block // per_word
 

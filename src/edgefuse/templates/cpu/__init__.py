@@ -11,6 +11,7 @@ from edgefuse.target import Target
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import attention, bands, dots, transposes
 from edgefuse.templates.cpu.bands import Bands
+from edgefuse.templates.cpu.blocks import BlockProducts
 from edgefuse.templates.cpu.lines import Lines
 from edgefuse.templates.cpu.operands import integers_for_panels, is_packed
 from edgefuse.templates.cpu.products import Products
@@ -46,6 +47,9 @@ def emit(context: KernelContext) -> bool:
         return True
     if isinstance(context.group.op, P.Suppress):
         Suppression(context).emit()
+        return True
+    if isinstance(context.group.op, P.BlockProduct):
+        BlockProducts(context).emit()
         return True
     if not isinstance(context.group.op, P.Contract | P.Pool):
         return False
