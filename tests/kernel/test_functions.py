@@ -26,3 +26,15 @@ def test_is_within_a_few_units_in_the_last_place(name):
     actual = E.evaluate(FUNCTIONS[name](x), {x: data})
     tiny = 2 * np.finfo(np.float32).tiny  # Subnormal results may be zero.
     np.testing.assert_allclose(actual, expected, rtol=4 * np.finfo(np.float32).eps, atol=tiny)
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_a_sine_is_accurate_next_to_its_zeros(name):
+    """Among these is the float32 that comes nearest of all to a multiple of pi / 2."""
+    x, near = E.var("x", F32), np.arange(200_000) * (np.pi / 2)
+    data = np.float32([*near, -0.0, 1e-45, 16367173 * 2.0**72, 16367173 * 2.0**73])
+    actual = E.evaluate(FUNCTIONS[name](x), {x: data})
+    expected = getattr(np, name)(data.astype(np.float64)).astype(np.float32)
+    np.testing.assert_allclose(actual, expected, rtol=2 * np.finfo(np.float32).eps)
+    np.testing.assert_array_equal(np.signbit(actual), np.signbit(expected))
+    assert actual[0] == expected[0]

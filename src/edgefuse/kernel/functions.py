@@ -1,7 +1,7 @@
 """float32 functions as vector arithmetic, for targets whose own take one lane at a time.
 
-Each is within a few units in the last place, and keeps infinities and NaN. The coefficients are
-minimax fits for relative error over the stated ranges.
+Each is within a few units in the last place, and keeps infinities and NaN. Listed coefficients
+are minimax fits for relative error over the stated ranges.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from edgefuse import expr as E
-from edgefuse.dtypes import F32, I32
+from edgefuse.dtypes import F32, F64, I32
 from edgefuse.expr import Expr
 
 _LN2_HIGH = 0.693359375
@@ -28,6 +28,13 @@ _ERF_ABOVE = (1.1283791461248223, 0.19040819889003624, 0.052748937849546235, 0.0
 _ERF_BELOW = (1.0, 0.5020776133015228, 0.11410981483668317, 0.01496935828010908,
               0.0011625515522925515, 3.8091538337428073e-05)  # fmt: skip
 """`erf(x) / x` as a ratio of polynomials in `x**2`, for `|x| <= 3.92`; beyond that erf is 1."""
+_TURNS = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E4107F
+"""`2**200 / (2 * pi)`"""
+_TURN_PARTS = [math.ldexp((_TURNS >> n) % (1 << 29), n - 200) for n in range(169, 52, -29)]
+"""Its leading bits, 29 at a time, so that a product with any float32 is exact in float64."""
+_TURN_REST = math.ldexp(_TURNS % (1 << 53), -200)
+_SINE = [(-1) ** (n // 2) / math.factorial(n) for n in range(3, 11, 2)]
+_COSINE = [(-1) ** (n // 2) / math.factorial(n) for n in range(0, 12, 2)]
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -107,6 +114,29 @@ def log1p(x: Expr) -> Expr:
     return E.select(rounded.eq(1) | x.eq(math.inf), x, log(rounded) * (x / (rounded - 1)))
 
 
+def _sine_ahead(x: Expr, quarters: int) -> Expr:
+    """`sin(x + quarters * pi / 2)`. Whole turns are dropped exactly, however large `x` is."""
+    wide = x.cast(F64)
+    turns = wide * _TURN_REST
+    for part in reversed(_TURN_PARTS):
+        turns += wide * part - E.unary("rint", wide * part)
+    nearest = E.unary("rint", turns * 4)
+    r = ((turns * 4 - nearest) * (math.pi / 2)).cast(F32)
+    quadrant = E.bitcast(nearest.cast(F32) + _ROUNDER, I32) + quarters
+    sine = E.fma(r * r * r, _polynomial(r * r, _SINE), r)
+    size = E.select((quadrant & 1).eq(0), sine, _polynomial(r * r, _COSINE))
+    return E.select((quadrant & 2).eq(0), size, -size)
+
+
+def sin(x: Expr) -> Expr:
+    return E.select(x.eq(0), x, _sine_ahead(x, 0))
+
+
+def cos(x: Expr) -> Expr:
+    return _sine_ahead(x, 1)
+
+
 FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
-    function.__name__: function for function in (exp, expm1, tanh, sigmoid, erf, log, log1p)
+    function.__name__: function
+    for function in (exp, expm1, tanh, sigmoid, erf, log, log1p, sin, cos)
 }
