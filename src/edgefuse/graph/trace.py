@@ -53,6 +53,8 @@ class Trace:
     status: Value | None = None
     """An int32 scalar: zero, or one more than the position in `messages` of a failed check."""
     messages: list[str] = field(default_factory=list)
+    checked: set[Value] = field(default_factory=set)
+    """The originals of the conditions that `status` already covers."""
     origin: tuple[str, ...] = ()
     loop_depth: int = 0
     """How many bodies that may not run, of loops and branches, enclose what is being traced."""

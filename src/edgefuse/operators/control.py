@@ -19,6 +19,7 @@ from edgefuse.graph import (
     detach,
 )
 from edgefuse.graph import primitives as P
+from edgefuse.graph.duplicates import original
 from edgefuse.operators.elementwise import cast, maximum
 from edgefuse.operators.reduction import reduce
 from edgefuse.reference import fold
@@ -47,6 +48,10 @@ def check(failed: Value, message: str) -> None:
         return
     if failed.is_constant and not trace.loop_depth:
         raise InputError(message)
+    if not trace.loop_depth:  # Each layer of a decoder makes the same checks.
+        if original(failed) in trace.checked:
+            return
+        trace.checked.add(original(failed))
     trace.messages.append(f'node "{trace.origin[0]}": {message}' if trace.origin else message)
     raise_status(failed, len(trace.messages))
 
