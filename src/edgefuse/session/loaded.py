@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -19,15 +20,25 @@ NOWHERE = -1
 """In place of a result's number, for a slot that is none."""
 
 
+@dataclass(frozen=True, eq=False)
+class Updated:
+    """Variables that a stage updates in place, and that always have one shape."""
+
+    names: tuple[str, ...]
+    slots: tuple[int, ...]
+    order: tuple[int, ...]
+    shape: int
+    """The number of their next shape, among the stage's."""
+
+
 @dataclass(frozen=True, slots=True)
 class LoadedStage:
     executable: Executable
     inputs: tuple[int, ...]
     outputs: tuple[tuple[int, int, np.dtype[Any], int], ...]
     """Each one's number, its slot, its type, and the first of the run's results that it is."""
-    updated: tuple[tuple[int, int, tuple[int, ...]], ...]
-    """The variables that it updates in place, which follow `inputs`. Each one's slot, the number of
-    its next shape, and the order of its axes."""
+    updated: tuple[Updated, ...]
+    """They follow `inputs`."""
     assigned: tuple[tuple[int, str, np.dtype[Any], int], ...]
     """On a GPU, the outputs that are next values of variables: each one's number, the variable's
     name, its type and its result."""
@@ -53,7 +64,6 @@ class LoadedModule:
         """The file's own variables. The others are feeds."""
         self.read = [x.before for x in variables if x.order is None]
         """The slots of the variables that stages take as they take any input."""
-        self.updated = [(slots[x.before].name, x.before) for x in variables if x.order is not None]
         self.assigned: list[tuple[str, int]] = [
             (schedule.slots[x.before].name, x.after)
             for x in schedule.variables
@@ -94,14 +104,17 @@ class LoadedModule:
             for k, n in enumerate(stage.outputs)
         )
         shapes = schedule.shapes_after(stage)
-        updated = tuple(
-            (x.before, shapes.index(slots[x.after].shape, count), x.order or ())
-            for x in schedule.updated_by(stage)
-        )
+        variables, updated = schedule.updated_by(stage), []
+        for (_, after, order), run in groupby(
+            variables, lambda x: (slots[x.before].shape, slots[x.after].shape, x.order or ())
+        ):
+            numbers = tuple(x.before for x in run)
+            names = tuple(slots[n].name for n in numbers)
+            updated.append(Updated(names, numbers, order, shapes.index(after, count)))
         assigned = tuple(
             (stage.outputs.index(n), name, slots[n].dtype.numpy, result)
             for result, (name, n) in enumerate(self.assigned, len(self.names))
             if n in stage.outputs and not executable.driver.is_host
         )
-        inputs = stage.inputs[: len(stage.inputs) - len(updated)]
-        return LoadedStage(executable, inputs, outputs, updated, assigned)
+        inputs = stage.inputs[: len(stage.inputs) - len(variables)]
+        return LoadedStage(executable, inputs, outputs, tuple(updated), assigned)

@@ -21,7 +21,7 @@ from edgefuse.runtime.region import Data, Region
 from edgefuse.runtime.workspace import Workspace, Workspaces
 from edgefuse.session.loaded import LoadedModule, LoadedStage
 from edgefuse.session.sizes import Shape, Sized
-from edgefuse.session.state import Held, State
+from edgefuse.session.state import State
 
 Timings = dict[tuple[int, int], float]
 """Seconds, by stage and group."""
@@ -113,14 +113,12 @@ class Run:
         workspace: Workspace,
         arguments: list[Argument],
     ) -> None:
-        """Finds memory for their next values. Those updated in place are left in their slots."""
+        """Finds memory for their next values."""
         slots, sharing = self._slots, workspace.sharing
         for k, name, dtype, result in stage.assigned:
             self._places[result] = self._state.spare(name, shapes[k], dtype, sharing)
-        for n, k, order in stage.updated:
-            memory = slots[n].make_room(shapes[k], order, sharing)
-            slots[n] = Held(memory, shapes[k], order)
-            arguments.append(memory.address)
+        for alike in stage.updated:
+            arguments += self._state.in_place(alike, slots, shapes[alike.shape], sharing)
         if stage.updated and any(place is not None for place in self._places):
             made = {n: shapes[k] for k, n, _, _ in stage.outputs}
             for k, _, n, _ in self._loaded.results:  # Afterwards it would be too late to fail.

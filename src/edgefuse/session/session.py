@@ -63,6 +63,8 @@ class Session:
         """Notes on why runs have had to wait for the compiler."""
         self._bound: dict[tuple[Any, ...], Bound] = {}
         """For recent shapes, the module that last ran them."""
+        self._state_names = tuple(spec.name for spec in self.interface.state)
+        self._names = (*(spec.name for spec in self.interface.inputs), *self._state_names)
         self._has_variables = bool(self.interface.state)
         self._firsts: FirstShapes | None = None
 
@@ -131,7 +133,7 @@ class Session:
                 seen = failure.seen
             else:
                 if is_locked:
-                    state.commit(loaded, slots, results)
+                    state.commit(loaded, results)
                 return results, loaded, sized
             bound = self._bind(key, specs, feeds, state, seen)
 
@@ -178,15 +180,15 @@ class Session:
         seen: Mapping[str, int],
     ) -> Bound:
         """A module for these inputs and these sizes from data, which is loaded if there is none."""
-        is_usual, specs = specs is self.interface.inputs, (*specs, *self.interface.state)
-        names, shapes = tuple([spec.name for spec in specs]), [x.shape for x in feeds]
+        is_usual, shapes = specs is self.interface.inputs, list(key[len(key) - len(feeds) :])
+        names = self._names if is_usual else (*key[: len(specs)], *self._state_names)
         fixed = self._interprets or (
             self._fixed is not None
             and dict(zip(names, shapes, strict=True)) == shapes_of(self._fixed)
         )
         bound = self._find(names, shapes, seen, fixed)
         if bound is None:
-            for spec, shape in zip(specs, shapes, strict=True):
+            for spec, shape in zip((*specs, *self.interface.state), shapes, strict=True):
                 check_shape(spec, shape)
             with self._compiling.lock:
                 if not fixed and is_usual:
@@ -220,7 +222,7 @@ class Session:
         try:
             return self._add(Need(Sample(types, data, own, seen), fixed))
         except (InputError, ModelError) as error:
-            kept = next((x.name for x in self.interface.state if x.name in state.values), None)
+            kept = next((name for name in self._state_names if name in state.values), None)
             if kept is None:
                 raise
             raise type(error)(

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,10 @@ import numpy as np
 from edgefuse.dtypes import Array
 from edgefuse.errors import ModelError
 from edgefuse.locks import Lockable
+from edgefuse.runtime.memory import Address
 from edgefuse.runtime.region import Data, Region, dense_strides
 from edgefuse.runtime.sharing.base import Sharing
-from edgefuse.session.loaded import LoadedModule
+from edgefuse.session.loaded import LoadedModule, Updated
 
 Shape = tuple[int, ...]
 _LEAST_ROOM = 1 << 17
@@ -27,8 +30,6 @@ class Held:
 
     memory: Data
     shape: Shape
-    order: tuple[int, ...] | None = None
-    """The memory's axes from the outermost, if it was made to be updated in place."""
 
     @property
     def data(self) -> Data:
@@ -41,25 +42,37 @@ class Held:
         data = self.data
         return data.read() if isinstance(data, Region) else data.copy()
 
-    def make_room(self, shape: Shape, order: tuple[int, ...], sharing: Sharing) -> Region:
+    def with_room(self, shape: Shape, order: Sequence[int], sharing: Sharing) -> Region:
         """Its memory, moved if need be so that it can be updated in place until it has `shape`."""
-        memory, outer = self.memory, order[0]
-        is_here = type(memory) is Region and memory.space is sharing
-        if is_here and self.order == order and memory.shape[outer] >= shape[outer]:
-            return memory  # type: ignore[return-value]
-        room, itemsize = list(shape), memory.dtype.itemsize
+        memory, dtype, outer, room = self.memory, self.memory.dtype, order[0], list(shape)
+        steps = dense_strides([shape[n] for n in order], dtype.itemsize)
+        strides = tuple([steps[order.index(n)] for n in range(len(order))])
+        if (
+            isinstance(memory, Region)
+            and (memory.space, memory.strides) == (sharing, strides)
+            and memory.shape[outer] >= shape[outer]
+        ):
+            return memory
         if shape != self.shape:
-            row = math.prod(shape[n] for n in order[1:]) * itemsize
-            room[outer] = max(2 * shape[outer], _LEAST_ROOM // max(row, 1))
-        steps = dict(zip(order, dense_strides([room[n] for n in order], itemsize), strict=True))
-        moved = sharing.empty(room, memory.dtype, [steps[n] for n in sorted(order)], zeroed=True)
-        data, target = self.data, moved.part((0,) * len(shape), self.shape)
+            room[outer] = max(2 * shape[outer], _LEAST_ROOM // max(steps[0], 1))
+        data, moved = self.data, sharing.empty(room, dtype, strides, zeroed=True)
+        target = moved.part((0,) * len(room), self.shape)
         if isinstance(data, Region):
             data.copy_to(target)
         else:
             target.write(data)
-        self.memory, self.order = moved, order
+        self.memory = moved
         return moved
+
+
+@dataclass(slots=True)
+class _Room:
+    """Where alike variables are updated in place. A run checks them all at once."""
+
+    values: list[Held]
+    addresses: list[Address]
+    length: int
+    """How far their outermost axis can grow."""
 
 
 class State(Lockable):
@@ -73,10 +86,18 @@ class State(Lockable):
         self.values: dict[str, Held] = {}
         """Those that are no longer the first."""
         self._spares: dict[str, Region] = {}
+        self._loaded: LoadedModule | None = None
+        self._rooms: dict[Updated, _Room] = {}
+        """As the last run of that module left them."""
+        self._updated: list[tuple[Updated, _Room, Shape]] = []
+        """By the present run, with their next shapes."""
         self.replace(values or {})
 
     def supply(self, loaded: LoadedModule, slots: list[Any]) -> None:
         """Puts the values in a run's slots, which have those of the feeds already."""
+        self._updated = []
+        if loaded is not self._loaded:
+            self._rooms, self._loaded = {}, loaded
         for n, slot in loaded.own:
             name, first = slot.name, slot.data
             assert first is not None
@@ -101,21 +122,42 @@ class State(Lockable):
         self._spares[name] = spare
         return spare
 
-    def commit(self, loaded: LoadedModule, slots: list[Any], results: dict[Any, Data]) -> None:
+    def in_place(
+        self, alike: Updated, slots: list[Any], shape: Shape, sharing: Sharing
+    ) -> list[Address]:
+        """Memory that has these variables' values in it, and room for them to reach `shape`."""
+        outer = alike.order[0]
+        if alike in self._rooms and self._rooms[alike].length >= shape[outer]:
+            room = self._rooms[alike]
+        else:
+            self._rooms.pop(alike, None)  # Each old buffer then goes before the next one moves.
+            values = [slots[n] for n in alike.slots]
+            memories = [value.with_room(shape, alike.order, sharing) for value in values]
+            length = min(memory.shape[outer] for memory in memories)
+            room = _Room(values, [memory.address for memory in memories], length)
+        self._updated.append((alike, room, shape))
+        return room.addresses
+
+    def commit(self, loaded: LoadedModule, results: dict[Any, Data]) -> None:
         """Takes the next values from a run that has succeeded."""
-        values = {name: slots[n] for name, n in loaded.updated}
+        before, values = self.values, dict(self.values)
         for number, (name, _) in enumerate(loaded.assigned):
             data = results.pop(number)
             values[name] = Held(data, data.shape)
+        for alike, room, shape in self._updated:
+            values.update(zip(alike.names, room.values, strict=True))
+            # In one call, so that Ctrl-C cannot leave some layers of a cache longer than others.
+            deque(map(setattr, room.values, repeat("shape"), repeat(shape)), 0)
         # In this order, an interrupt never leaves a value that is also a spare.
-        before, self._spares = self.values, {}
-        self.values = {**before, **values}
+        self._spares, self.values = {}, values
+        self._rooms = {alike: room for alike, room, _ in self._updated}
         for name, _ in loaded.assigned:
             if (old := before.get(name)) and isinstance(old.memory, Region):
                 self._spares[name] = old.memory
 
     def replace(self, values: Mapping[str, Array]) -> None:
         with self.lock:
+            self._rooms, self._updated = {}, []
             self.values = {name: Held(data, data.shape) for name, data in values.items()}
 
     def arrays(self) -> dict[str, Array]:
