@@ -12,6 +12,7 @@ written for a release keeps working.
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -63,6 +64,9 @@ def test_code_blocks_run(page, models, tmp_path, monkeypatch, capsys):
                 assert line.strip() == "..." or line in printed, line
         elif not isinstance(step, list):
             exec(step, namespace)
+        elif step[:2] == ["edgefuse", "exec"]:  # It would replace this process.
+            words = [sys.executable if word == "python" else word for word in step]
+            subprocess.run([sys.executable, "-m", *words], check=True)
         elif step[0] == "edgefuse":
             assert main(step[1:]) == 0, text
         else:

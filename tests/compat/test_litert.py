@@ -198,3 +198,19 @@ def test_delegates_choose_backends():
     assert isinstance(caught.value, ef.Error)
     require("opencl")
     assert armnn({"backends": "GpuAcc,CpuAcc"}).backends == ("opencl", "cpu")
+
+
+def test_what_model_tools_read():
+    def script(interpreter):
+        interpreter.allocate_tensors()
+        yield [interpreter._get_ops_details(), interpreter._get_full_signature_list()]
+        yield [interpreter._get_tensor_details(1, 0), interpreter.get_tensor_details()]
+
+    brief = {"experimental_compress_quantization_zero_points": True}
+    assert_same_story(script, model_content=dense_file(), **brief)
+
+
+@pytest.mark.parametrize("package", [real, litert], ids=["theirs", "ours"])
+def test_a_misspelt_option_raises(package):
+    with pytest.raises(TypeError, match="experimental_delegate"):
+        package.Interpreter(model_content=dense_file(), experimental_delegate=[])

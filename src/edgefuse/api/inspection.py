@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from edgefuse import expr as E
 from edgefuse.api.device import Device
@@ -34,9 +36,18 @@ def profile(model: Model, feeds: Feeds) -> list[KernelProfile]:
 
     The reference backend is timed as a whole, and that time goes to its first kernel.
     """
+    return profiled_run(model, feeds, None)[1]
+
+
+def profiled_run(
+    model: Model, feeds: Feeds, out: Mapping[str, Any] | None
+) -> tuple[dict[str, Any], list[KernelProfile]]:
+    """What `run` returns, and the profile of that run."""
     timings: Timings = {}
     specs, data = model._open().feeds(feeds)
-    _, loaded, last = model._session.run(specs, data, None, State(model._state.arrays()), timings)
+    places = None if out is None else model._open().places(out, data)
+    state = State(model._state.arrays())
+    outputs, loaded, last = model._session.run(specs, data, places, state, timings)
     model._latest, sizes, result = (loaded, last), loaded.sizes.symbols(last), []
     for position, stage in enumerate(loaded.schedule.stages):
         executable = loaded.stages[position].executable if position in loaded.stages else None
@@ -47,7 +58,20 @@ def profile(model: Model, feeds: Feeds) -> list[KernelProfile]:
             seconds = timings.get((position, n), 0.0)
             arithmetic = group.arithmetic if group else "float"
             result.append(KernelProfile(kernel, seconds, flops, traffic, arithmetic))
-    return result
+    return {**outputs, **(out or {})}, result
+
+
+def foreseen_shapes(model: Model, feeds: Feeds) -> dict[str, tuple[int, ...]]:
+    """The shapes of the outputs that a run would compute before it reads any size from data."""
+    specs, data = model._open().feeds(feeds)
+    loaded, sized = model._session.bound_for(specs, data, model._state)
+    by_slot = {
+        slot: shapes[k]
+        for position, _, shapes in sized.stages
+        for k, slot, *_ in loaded.stages[position].outputs
+    }
+    slots = zip(loaded.names, loaded.schedule.outputs, strict=False)
+    return {name: by_slot[slot] for name, slot in slots if slot in by_slot}
 
 
 def model_file(model: Model) -> ModelFile:

@@ -2,6 +2,7 @@
 
 Each sub-command is a module with `add_arguments`, `execute`, which returns a report of plain data,
 and `show`, which prints that report for people. `--json` prints the report itself.
+`exec` has no report, because it does not return.
 """
 
 from __future__ import annotations
@@ -17,9 +18,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import edgefuse as ef
-from edgefuse.cli import bench, compare, compile, devices, export, inspect, run, terminal
+from edgefuse.cli import bench, compare, compile, devices, exec, export, inspect, run, terminal
 
-_COMMANDS = (run, bench, compare, inspect, compile, export, devices)
+_COMMANDS = (run, bench, compare, inspect, compile, export, exec, devices)
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 
 
@@ -40,7 +41,10 @@ def _parser() -> argparse.ArgumentParser:
             epilog=f"examples:{command.EXAMPLES}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        sub.add_argument("--json", action="store_true", help="print the result as one JSON object")
+        if hasattr(command, "show"):
+            sub.add_argument(
+                "--json", action="store_true", help="print the result as one JSON object"
+            )
         command.add_arguments(sub)
         sub.set_defaults(command=command, parser=sub)
     return parser
@@ -54,6 +58,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         parser.exit(_FAILED, parser.format_help())
     # Only a parser with no sub-commands lets files follow options.
     command_parser: argparse.ArgumentParser = args.parser
+    if args.command is exec:
+        return command_parser.parse_args(argv[1:])
     return command_parser.parse_intermixed_args(argv[1:])
 
 

@@ -98,6 +98,24 @@ def lend(region: Region, place: tuple[int, int, int, int]) -> object:
     return capsule
 
 
+@dataclass(frozen=True)
+class CudaBytes:
+    """Lends CUDA memory that is known only by its address."""
+
+    outline: Array
+    """Bytes at that address, which the host never touches."""
+    ordinal: int
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return CUDA, self.ordinal
+
+    def __dlpack__(self) -> object:
+        capsule = self.outline.__dlpack__()
+        tensor = _tensor_in(capsule)
+        tensor.device_type, tensor.device_id = self.__dlpack_device__()
+        return capsule
+
+
 def writable_view(x: Any, array: Array) -> Array:
     """`array`, which NumPy took from `x` as read-only, and writable if `x` really is.
 

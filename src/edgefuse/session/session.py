@@ -171,6 +171,12 @@ class Session:
         """The interpreter has nothing to compile, so it always gets the shapes as constants."""
         return any(driver.target == REFERENCE for driver in self.devices.working)
 
+    def bound_for(self, specs: Sequence[TensorSpec], feeds: list[Data], state: State) -> Bound:
+        """What a run with these inputs would start with."""
+        names = () if specs is self.interface.inputs else [spec.name for spec in specs]
+        key = (*names, *[x.shape for x in feeds])
+        return self._bound.get(key) or self._bind(key, specs, feeds, state, {})
+
     def _bind(
         self,
         key: tuple[Any, ...],

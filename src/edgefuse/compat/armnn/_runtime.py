@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import edgefuse as ef
+from edgefuse.api.loading import Recipe
 from edgefuse.compat._backends import why_missing
 from edgefuse.compat._errors import RunError, raising
+from edgefuse.compat._takeover import announce, overridden
 from edgefuse.compat.armnn._parsers import INetwork
 from edgefuse.compat.armnn._tensors import Binding, ConstTensor, Tensor, TensorInfo
 
@@ -87,12 +89,14 @@ def Optimize(
     """The compiled network, and a message for each preferred backend that is missing."""
     backends, messages = preferred_backends(backendPreferences)
     with raising(RunError):
-        model = ef.load(
+        recipe = Recipe(
             network.content,
             backends,
             shapes={name: info.GetShape() for name, (_, info) in network.inputs.items()},
             precision="fp16" if options and options.m_ReduceFp32ToFp16 else "fp32",
         )
+        model = overridden(recipe).load()
+    announce(model)
     return IOptimizedNetwork(network, model), messages
 
 

@@ -1,6 +1,4 @@
 """LiteRT's and TensorFlow Lite's interpreter: `from edgefuse.compat.litert import Interpreter`."""
 
-from edgefuse.compat.litert._delegates import Delegate, load_delegate
-from edgefuse.compat.litert._interpreter import Interpreter, OpResolverType, SignatureRunner
-
-__all__ = ["Delegate", "Interpreter", "OpResolverType", "SignatureRunner", "load_delegate"]
+from edgefuse.compat.litert.interpreter import *  # noqa: F403
+from edgefuse.compat.litert.interpreter import __all__ as __all__

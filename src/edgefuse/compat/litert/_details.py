@@ -19,7 +19,11 @@ def element_type(tensor: Tensor) -> type[np.generic]:
     return found
 
 
-def details(tensor: Tensor, index: int, shape: Sequence[int]) -> dict[str, Any]:
+def details(tensor: Tensor, index: int, shape: Sequence[int], brief: bool) -> dict[str, Any]:
+    """`brief` gives one zero point in place of several that are equal."""
+    zero_points = tensor.zero_points.astype(np.int32)
+    if brief and len(set(zero_points.tolist())) == 1:
+        zero_points = zero_points[:1]
     signature = [-1 if size is None else size for size in tensor.signature]
     single = tensor.scales.size == 1
     return {
@@ -31,7 +35,7 @@ def details(tensor: Tensor, index: int, shape: Sequence[int]) -> dict[str, Any]:
         "quantization": (float(tensor.scales[0]), tensor.zero_point) if single else (0.0, 0),
         "quantization_parameters": {
             "scales": tensor.scales.astype(np.float32),
-            "zero_points": tensor.zero_points.astype(np.int32),
+            "zero_points": zero_points,
             "quantized_dimension": tensor.axis,
             "block_size": tensor.blocks.size if tensor.blocks else 0,
         },

@@ -14,8 +14,9 @@ from edgefuse.api.backends import Backend
 from edgefuse.api.inspection import model_file
 from edgefuse.api.loading import Recipe
 from edgefuse.compat._errors import ArgumentError, LoadError, raising
+from edgefuse.compat._takeover import overridden
 from edgefuse.compat.litert._delegates import Delegate
-from edgefuse.compat.litert._details import details
+from edgefuse.compat.litert._details import details, element_type
 from edgefuse.compat.litert._subgraph import Subgraph
 from edgefuse.dtypes import Array
 from edgefuse.importers.tflite.model import TFLiteFile
@@ -23,6 +24,10 @@ from edgefuse.importers.tflite.parsing import Signature
 from edgefuse.source.content import Content
 
 _Details = dict[str, Any]
+
+
+class _UnknownOptionError(ArgumentError, TypeError):
+    pass
 
 
 class OpResolverType(Enum):
@@ -63,7 +68,7 @@ class SignatureRunner:
 
 
 class Interpreter:
-    """`backend` is as for `edgefuse.load`. Other `experimental_` options have no effect."""
+    """`backend` is as for `edgefuse.load`. The options that steer XNNPACK have no effect."""
 
     def __init__(
         self,
@@ -73,22 +78,30 @@ class Interpreter:
         num_threads: int | None = None,
         experimental_op_resolver_type: object = OpResolverType.AUTO,
         experimental_preserve_all_tensors: bool = False,
+        experimental_disable_delegate_clustering: bool = False,
+        experimental_default_delegate_latest_features: bool = False,
+        experimental_compress_quantization_zero_points: bool = False,
+        experimental_disable_delegate_node_fusion: bool = False,
+        experimental_force_delegate_node_profiling: bool = False,
         *,
         backend: Backend = "auto",
-        **experimental: object,
+        **unknown: object,
     ) -> None:
         source = model_path or model_content
         if not source or (model_path and model_content):
             raise ArgumentError("give either model_path or model_content")
-        if unknown := [name for name in experimental if not name.startswith("experimental_")]:
-            raise ArgumentError(f'Interpreter has no option "{unknown[0]}"')
+        if unknown:
+            raise _UnknownOptionError(f'Interpreter has no option "{next(iter(unknown))}"')
+        self.experimental_compress_quantization_zero_points = bool(
+            experimental_compress_quantization_zero_points
+        )
         if experimental_delegates:
             if not all(isinstance(delegate, Delegate) for delegate in experimental_delegates):
                 raise ArgumentError("delegates must come from edgefuse.compat.litert.load_delegate")
             backend = [name for delegate in experimental_delegates for name in delegate.backends]
         with raising(LoadError):
             # Opened now: the path may be gone, or another file's, by the time that it is compiled.
-            self._recipe = Recipe(Content(source), backend, threads=num_threads)
+            self._recipe = overridden(Recipe(Content(source), backend, threads=num_threads))
             # It never runs. It holds the variables, which all signatures share.
             self._owner = replace(self._recipe, backend="reference").open()
             file = model_file(self._owner)
@@ -122,9 +135,37 @@ class Interpreter:
         if not 0 <= subgraph_index < self.num_subgraphs():
             raise ArgumentError(f"the model has no sub-graph {subgraph_index}")
         tensors = self._contents.subgraphs[subgraph_index].tensors
+        brief = self.experimental_compress_quantization_zero_points
         if subgraph_index in self._subgraphs:
-            return list(map(self._subgraphs[subgraph_index].details, tensors))
-        return [details(tensor, n, tensor.shape) for n, tensor in enumerate(tensors)]
+            return [self._subgraphs[subgraph_index].details(tensor, brief) for tensor in tensors]
+        return [details(tensor, n, tensor.shape, brief) for n, tensor in enumerate(tensors)]
+
+    def _get_tensor_details(self, tensor_index: int, subgraph_index: int = 0) -> _Details:
+        """Model tools call this and the next two, although they are private."""
+        return self.get_tensor_details(subgraph_index)[tensor_index]
+
+    def _get_ops_details(self) -> list[_Details]:
+        main = self._main
+        return [
+            {
+                "index": n,
+                "op_name": op.operator,
+                "inputs": np.array([main.index(x) if x else -1 for x in op.inputs], np.int32),
+                "outputs": np.array(list(map(main.index, op.outputs)), np.int32),
+                "operand_types": [element_type(x) for x in op.inputs if x],
+                "result_types": list(map(element_type, op.outputs)),
+            }
+            for n, op in enumerate(main.graph.operations)
+        ]
+
+    def _get_full_signature_list(self) -> dict[str, dict[str, dict[str, int]]]:
+        return {
+            key: {
+                side: {name: each.subgraph.tensors.index(x) for name, x in sorted(dict(xs).items())}
+                for side, xs in (("inputs", each.inputs), ("outputs", each.outputs))
+            }
+            for key, each in self._contents.signatures.items()
+        }
 
     def set_tensor(self, tensor_index: int, value: Any) -> None:
         self._main.write(tensor_index, value)
@@ -165,3 +206,11 @@ class Interpreter:
                 subgraph = Subgraph(self._contents, signature, recipe, self._owner, self._keep)
             self._subgraphs[position] = subgraph
         return SignatureRunner(self._subgraphs[position], signature)
+
+
+class InterpreterWithCustomOps(Interpreter):
+    """Registerers are native code for LiteRT, so they are not called. A model that needs one of
+    their operators fails to load, and the error names that operator."""
+
+    def __init__(self, custom_op_registerers: object = None, **options: Any) -> None:
+        super().__init__(**options)

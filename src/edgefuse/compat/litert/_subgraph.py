@@ -13,6 +13,7 @@ from edgefuse.api.inspection import share_variables, variables_of
 from edgefuse.api.loading import Recipe
 from edgefuse.compat._errors import ArgumentError, RunError, raising
 from edgefuse.compat._shapes import Shape, output_shapes
+from edgefuse.compat._takeover import announce
 from edgefuse.compat.litert._details import details, element_type
 from edgefuse.dtypes import Array
 from edgefuse.importers import Request
@@ -46,8 +47,8 @@ class Subgraph:
     def index(self, tensor: Tensor) -> int:
         return self._indices[tensor]
 
-    def details(self, tensor: Tensor) -> dict[str, Any]:
-        return details(tensor, self._indices[tensor], self._shapes[tensor])
+    def details(self, tensor: Tensor, brief: bool = False) -> dict[str, Any]:
+        return details(tensor, self._indices[tensor], self._shapes[tensor], brief)
 
     def resize(self, index: int, sizes: Sequence[int], strict: bool) -> None:
         tensor, shape = self._tensor(index), tuple(int(size) for size in sizes)
@@ -71,9 +72,12 @@ class Subgraph:
         with raising(RunError):
             if self._model is None or relax > self._is_relaxed:
                 source = self._file(self._recipe.outputs) if relax else self._recipe.source
+                is_first = self._model is None
                 self._model = replace(self._recipe, source=source, shapes=shapes).load()
                 self._is_relaxed = relax
                 share_variables(self._model, self._owner)
+                if is_first:
+                    announce(self._model)
             if describe and not self._shapes_are_stored():
                 found = output_shapes(self._file(self._layers), shapes)
                 self._shapes.update((self._by_name[name], found[name]) for name in found)

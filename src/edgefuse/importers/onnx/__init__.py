@@ -1,5 +1,10 @@
 """The ONNX importer."""
 
-from edgefuse.importers.onnx.model import open_model
+from edgefuse.importers.model_file import ModelFile, Request
 
-__all__ = ["open_model"]
+
+def open_model(data: memoryview, request: Request) -> ModelFile:
+    # Not at the top: reading a file's outline must not import every operator.
+    from edgefuse.importers.onnx import model
+
+    return model.open_model(data, request)

@@ -1,0 +1,4 @@
+from edgefuse.compat.onnxruntime._names import *  # noqa: F403
+from edgefuse.compat.onnxruntime._session import InferenceSession
+
+Session = InferenceSession
