@@ -98,6 +98,7 @@ from edgefuse.operators.sizes import (
     is_known,
     read_extent,
     sizes_of,
+    steps_between,
 )
 from edgefuse.operators.windows import channels_first, channels_last, sliding_window
 
@@ -114,7 +115,7 @@ __all__ = [
     "read_extent", "reduce", "relu", "repeat_blocks", "resample", "rescale", "reshape", "rotate",
     "saturate", "scan", "scatter", "scatter_along", "scatter_nd", "sign", "sizes_of", "slice_axis",
     "sliding_slice", "sliding_window", "softmax", "softplus", "split", "squeeze", "stack",
-    "strided_slice", "table", "take", "take_along", "take_packed", "tile", "transpose", "unary",
-    "unpack_codes", "unrolled_loop", "unstack", "variable", "where", "widened", "window_counts",
-    "with_axis",
+    "steps_between", "strided_slice", "table", "take", "take_along", "take_packed", "tile",
+    "transpose", "unary", "unpack_codes", "unrolled_loop", "unstack", "variable", "where",
+    "widened", "window_counts", "with_axis",
 ]  # fmt: skip

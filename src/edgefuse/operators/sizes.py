@@ -17,10 +17,12 @@ from edgefuse.graph import (
     Value,
     add_node,
     ancestors,
+    apply,
     constant,
     current_trace,
 )
 from edgefuse.graph import primitives as P
+from edgefuse.operators.control import check
 from edgefuse.operators.elementwise import bitcast, cast, clip, generate
 from edgefuse.operators.shape_arithmetic import as_size, elements_of
 from edgefuse.reference import fold, run_node
@@ -184,3 +186,16 @@ def _next_key() -> str:
     node = f"read{zlib.crc32(repr(trace.origin).encode()):08x}"
     trace.readings[node] += 1
     return f"{node}_{trace.readings[node]}"
+
+
+def steps_between(start: Value, limit: Value, step: Value) -> Dim:
+    """How many of a range's integer steps reach its limit. It is negative if they lead away."""
+    if is_known(step):
+        (span,), (length,) = sizes_of(limit - start), sizes_of(step)
+        if length == 0:
+            raise ModelError("the range has step 0")
+        return E.ceil_div(span, length) if length > 0 else E.ceil_div(-span, -length)
+    # Divided on the device, so that one program serves steps of either sign.
+    check(apply(lambda n: n.eq(0), step), "the range has step 0")
+    counted = apply(lambda span, n: E.select(n.eq(0), 0, -(span // n)), start - limit, step)
+    return sizes_of(counted)[0]

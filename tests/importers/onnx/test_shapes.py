@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import edgefuse as ef
 from benchmarks import networks
 from conformance.onnx_models import sentence, uniform
 from edgefuse import progress
@@ -90,3 +91,14 @@ def test_several_sizes_from_data_become_symbols_together():
     source = g.file(*(g.NonZero(g.Greater(x, least)) for least in range(5)))
     feeds = [{x: np.arange(length)} for length in range(10, 17)]
     assert_stays_symbolic(source, feeds[:3], feeds[3:])
+
+
+def test_one_program_serves_a_range_with_any_step(quick_backend):
+    g = Graph()
+    names = [g.input(np.int64(1)) for _ in range(3)]
+    ranges = (0, 5, 1), (0, 9, 2), (5, 0, -1), (9, 0, -2), (3, 3, 1), (0, 5, -1), (-7, 1, 3)
+    feeds = [dict(zip(names, map(np.array, bounds), strict=True)) for bounds in ranges]
+    model = check(g.file(g.Range(*names)), quick_backend, *feeds)
+    assert not [note for note in model.plan.notes if "compiled" in note]
+    with pytest.raises(ef.InputError, match="step 0"):
+        model.run([np.array(n) for n in (0, 5, 0)])

@@ -88,10 +88,7 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
     whole = [x for x in map(_whole, (start, limit, delta)) if x is not None]
     start, limit, delta = (ops.reshape(ops.cast(x, dtype.wide), ()) for x in (start, limit, delta))
     if len(whole) == 3:
-        (span,), (step,) = ops.sizes_of(whole[1] - whole[0]), ops.sizes_of(whole[2])
-        if step == 0:
-            raise ModelError("the range has step 0")
-        count = E.ceil_div(span, step) if step > 0 else E.ceil_div(-span, -step)
+        count = ops.steps_between(*whole)
     else:
         steps = apply(lambda a, b, step: E.unary("ceil", (b - a) / step), start, limit, delta)
         if steps.is_constant and not math.isfinite(ops.data_of(steps)):

@@ -44,8 +44,7 @@ def range_(node: Node, start: Value, limit: Value, delta: Value) -> Value:
     if start.dtype.is_float:
         (count,) = ops.sizes_of(ops.cast(ops.unary("ceil", (limit - start) / delta), I32))
     else:
-        (distance,), (step,) = ops.sizes_of(limit - start), ops.sizes_of(delta)
-        count = E.ceil_div(distance if step > 0 else -distance, abs(step)) if step != 0 else -1
+        count = ops.steps_between(start, limit, delta)
     if not E.at_most(0, count):
         raise ModelError("its step does not lead from its start to its limit")
     return ops.iota([count], 0, start.dtype) * delta + start
