@@ -8,7 +8,7 @@ from pathlib import Path
 
 from onnx import defs
 
-from edgefuse.importers import tosa
+from edgefuse.importers import circle, tosa  # noqa: F401  (they fill the tables)
 from edgefuse.importers.onnx import model  # noqa: F401  (it fills the table)
 from edgefuse.importers.onnx import registry as onnx_registry
 from edgefuse.importers.onnx.schemas import OLDEST_OPSET
