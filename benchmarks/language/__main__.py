@@ -15,7 +15,7 @@ from pathlib import Path
 
 import platformdirs
 
-from benchmarks.language import attention, text
+from benchmarks.language import attention, speech, text
 from benchmarks.language.files import DECODERS, Files
 from benchmarks.shapes.bench import Failures
 
@@ -39,7 +39,7 @@ def _selectors(case, work):
 
 def _arguments():
     known = {x for case in text.CASES for work in text.WORKS for x in _selectors(case, work)}
-    others = ["attention"]
+    others = [*speech.MODELS, "attention"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument(
         "--only",
@@ -82,6 +82,8 @@ def main():
     bench = Bench(files, arguments.backend, arguments.threads, arguments.quick)
     if arguments.works:
         text.measure(bench, arguments.works)
+    if names := [name for name in speech.MODELS if name in arguments.only]:
+        speech.measure(bench, names)
     if "attention" in arguments.only:
         attention.measure(bench)
     for note in sorted(bench.notes):

@@ -16,3 +16,7 @@ MAX_WINDOW_TAPS = 1 << 16
 """Of a pooling window that is over twice as wide as its input."""
 MAX_UNROLLED_STEPS = 4096
 """Iterations of a loop whose shapes change from step to step."""
+MAX_PROMPT_CHARACTERS = 1 << 22
+MAX_TEMPLATE_SECONDS = 2
+"""Of processor time, for a chat template."""
+MAX_TEMPLATE_BYTES = 1 << 29

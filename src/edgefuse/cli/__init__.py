@@ -11,16 +11,26 @@ import argparse
 import io
 import json
 import math
-import os
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import edgefuse as ef
-from edgefuse.cli import bench, compare, compile, devices, exec, export, inspect, run, terminal
+from edgefuse.cli import (
+    bench,
+    compare,
+    compile,
+    devices,
+    exec,
+    export,
+    generate,
+    inspect,
+    run,
+    terminal,
+)
 
-_COMMANDS = (run, bench, compare, inspect, compile, export, exec, devices)
+_COMMANDS = (run, generate, bench, compare, inspect, compile, export, exec, devices)
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 
 
@@ -72,27 +82,16 @@ def _finite(item: Any) -> Any:
     return json.dumps(item) if isinstance(item, float) and not math.isfinite(item) else item
 
 
-def _discard_output() -> None:
-    """Python flushes stdout once more as it exits, which would fail again."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
 def _execute(args: argparse.Namespace) -> int:
     terminal.forget_notes()
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: terminal.note(f"warning: {message}")
         report = args.command.execute(args)
-    try:
+    with terminal.writing():
         if args.json:
             print(json.dumps(_finite(report), indent=2))
         else:
             args.command.show(report, args)
-        sys.stdout.flush()
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        _discard_output()
-        raise ef.InputError(f"cannot write the results: {error.strerror}") from error
     return int(report.get("status", 0))
 
 
@@ -112,5 +111,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:
-        _discard_output()
+        terminal.discard_output()
         return _PIPE_CLOSED

@@ -52,8 +52,8 @@ def backend_of(args: Namespace) -> str | list[str]:
     return backends if len(backends) > 1 else backends[0]
 
 
-def load(args: Namespace, shapes: Mapping[str, Shape]) -> ef.Model:
-    options = {"tune": args.tune, "cache": not args.no_cache, **_code_options(args)}
+def load(args: Namespace, shapes: Mapping[str, Shape], **options: Any) -> ef.Model:
+    options |= {"tune": args.tune, "cache": not args.no_cache, **_code_options(args)}
     return ef.load(args.model, backend_of(args), shapes=shapes, **options)
 
 

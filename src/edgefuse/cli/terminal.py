@@ -5,6 +5,7 @@ Names come from model files, so all text is printed as text: never as markup or 
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from edgefuse.errors import InputError
 from edgefuse.progress import on_terminal, watching
 
 Update = Callable[[str, float, float | None], None]
@@ -27,6 +29,30 @@ _noted: set[str] = set()
 def printable(text: str) -> str:
     """Escapes control codes, and the invisible characters that reorder or hide text."""
     return "".join(c if c.isprintable() or c in _HARMLESS else repr(c)[1:-1] for c in text)
+
+
+def discard_output() -> None:
+    """Python flushes stdout once more as it exits, which would fail again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    """Sends what is printed inside on its way. A full disk is an error of the command."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        discard_output()
+        raise InputError(f"cannot write the results: {error.strerror}") from error
+
+
+def stream(text: str) -> None:
+    """Prints part of a running text at once, with its line breaks and tabs."""
+    with writing():
+        print("".join(c if c in "\n\t" else printable(c) for c in text), end="")
 
 
 def line(text: str = "", style: str = "") -> None:

@@ -15,16 +15,19 @@ from huggingface_hub.errors import HfUriError
 
 from edgefuse.errors import InputError, ModelError
 
+_CACHED: dict[str, Any] = {"local_files_only": True, "allow_patterns": []}
+"""Asks for no file, since the client refuses a snapshot that lacks one of those asked for."""
 
-def _parse(address: str) -> HfUri:
-    expected = f'"{address}" is not of the form hf://owner/repo/file'
+
+def _parse(address: str, *, folder: bool = False) -> HfUri:
+    expected = f'"{address}" is not of the form hf://owner/repo{"" if folder else "/file"}'
     try:
         place = huggingface_hub.parse_hf_uri(address)
     except HfUriError as error:
         raise InputError(f"{expected}: {error.msg}") from error
     if place.is_bucket:
         raise InputError(f"{expected}: it is in a bucket. Download it, and load it by its path")
-    if not place.path_in_repo:
+    if not (folder or place.path_in_repo):
         raise InputError(f"{expected}: it names no file")
     return place
 
@@ -43,6 +46,27 @@ def _fetch(place: HfUri, shown: str) -> Path:
 def download(address: str) -> Path:
     """The file's place in the Hub's own cache."""
     return _fetch(_parse(address), address)
+
+
+def is_root(address: str) -> bool:
+    """Whether the address is that of a whole repository."""
+    return not _parse(address, folder=True).path_in_repo
+
+
+def list_files(address: str) -> list[str]:
+    """The paths below a folder. Where the Hub cannot be asked, those that its cache has."""
+    place = _parse(address.rstrip("/"), folder=True)
+    where: dict[str, Any] = {"repo_type": place.type, "revision": place.revision}
+    try:
+        names = huggingface_hub.list_repo_files(place.id, **where)
+    except Exception as error:
+        try:
+            root = Path(str(huggingface_hub.snapshot_download(place.id, **_CACHED, **where)))
+        except OSError:
+            raise ModelError(f"cannot list the files of {address}: {error}") from error
+        names = [path.relative_to(root).as_posix() for path in root.rglob("*")]
+    below = f"{place.path_in_repo}/" if place.path_in_repo else ""
+    return [name.removeprefix(below) for name in names if name.startswith(below)]
 
 
 def download_external_data(address: str, data: memoryview) -> bool:

@@ -1,0 +1,1 @@
+"""What `edgefuse generate` needs around a decoder: its folder, its prompt and its sampling."""
