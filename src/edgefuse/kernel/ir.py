@@ -83,6 +83,26 @@ def extend(x: Expr, used: int, lanes: int, fill: Expr) -> Expr:
     return shuffle(splat(x, size), picks, splat(fill, size))
 
 
+def joined(parts: Sequence[Expr]) -> Expr:
+    """Vectors of one length, end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    half = 1 << (len(parts) - 1).bit_length() - 1
+    a, b = joined(parts[:half]), joined(parts[half:])
+    padded = shuffle(b, [n % b.lanes for n in range(a.lanes)])
+    return shuffle(a, range(a.lanes + b.lanes), padded)
+
+
+def by_registers(function: Callable[..., Expr], lanes: int, *args: Expr) -> Expr:
+    """Applies what takes exactly `lanes` lanes to longer vectors. Scalars are passed as they are.
+
+    A last part that is short is filled with repeats, which stay in the result.
+    """
+    total = max(x.lanes for x in args)
+    parts = [[n + k % (total - n) for k in range(lanes)] for n in range(0, total, lanes)]
+    return joined([function(*(shuffle(x, picks) for x in args)) for picks in parts])
+
+
 def fold_lanes(kind: str, x: Expr) -> Expr:
     """The `add`, `mul`, `min` or `max` of a vector's lanes, whose number is a power of two."""
     while x.lanes > 1:
@@ -103,6 +123,25 @@ def byte_pairs(a: Expr, b: Expr) -> Expr:
     """For x86: the int16 sum of each two products of the unsigned bytes in int32 vector `a` and the
     signed ones in `b`. It saturates."""
     return E.make("byte_pairs", I16, (a, b), lanes=2 * a.lanes)
+
+
+def pinned(x: Expr) -> Expr:
+    """For NEON: `x` in whole registers, and in order with the loads and the other pinned values.
+
+    It costs no instruction. In a long stretch of code, LLVM would otherwise spill: it does all
+    the multiplications before the additions that use them up.
+    """
+    return by_registers(lambda part: E.make("pinned", x.dtype, (part,)), 16 // x.dtype.itemsize, x)
+
+
+def long_multiply(a: Expr, b: Expr) -> Expr:
+    """For NEON: the int16 products of eight pairs of int8."""
+    return E.make("long_multiply", I16, (a, b))
+
+
+def pair_sums(x: Expr) -> Expr:
+    """For NEON: the four int32 sums of neighbouring lanes of an int16 vector."""
+    return E.make("pair_sums", I32, (E.bitcast(x, I32),))
 
 
 def group_id(axis: int, count: Expr) -> Expr:

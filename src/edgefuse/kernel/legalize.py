@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from edgefuse import expr as E
-from edgefuse.dtypes import BOOL, F16, F32, I8, I16, I32, INDEX, U8, DType, unsigned
+from edgefuse.dtypes import BOOL, F16, F32, I8, I16, I32, INDEX, U8, U16, DType, unsigned
 from edgefuse.expr import Expr
 from edgefuse.expr.scalar import rebuild
-from edgefuse.kernel import ir, narrow, rescaling, tables
+from edgefuse.kernel import ir, narrow, rescaling, saturation, tables
 from edgefuse.kernel.functions import FUNCTIONS
 from edgefuse.target import Target
 
@@ -54,6 +54,9 @@ class _Legalizer:
 
     def _improve(self, x: Expr) -> Expr | None:
         """A cheaper equal of a node whose arguments are not yet rewritten, on a processor."""
+        if x.op == "cast" and x.dtype in (I8, U8, I16, U16) and x.args[0].dtype is I32:
+            saturates = x.lanes > 2 and self.target.has_feature("neon")
+            return saturation.narrow(x) if saturates else None
         if x.dtype is not I32 or not self.target.triple:
             return None
         if x.op == "max":
@@ -109,6 +112,8 @@ class _Legalizer:
             self.target.triple or (self.target.has_dot4 and x.attr != "s16s16")
         ):
             return _dot(x.args[0], x.args[1], x.args[2], x.attr)
+        if op == "dot" and self.target.triple and x.lanes > self.target.lanes:
+            return ir.by_registers(lambda *parts: rebuild(x, parts), self.target.lanes, *x.args)
         if op in ("min", "max") and dtype.is_float and not self.target.has_feature("neon"):
             a, b = x.args
             beaten = b < a if op == "min" else a < b

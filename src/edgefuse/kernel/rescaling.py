@@ -37,11 +37,11 @@ def expand(x: Expr, multiplier: Expr, shift: Expr, double: bool, target: Target)
         if not rest and x.lo > I32.lowest and x.hi < I32.highest:
             return x.args[0] * int(scale)
     lanes = max(x.lanes, multiplier.lanes, shift.lanes)
-    if lanes > 1 and shift.lo >= 32 and target.triple:
-        if target.has_feature("neon") and lanes in (2, 4):
-            return _doubling(x, multiplier, shift, double)
-        if target.has_feature("sse4.1") and lanes % 2 == 0:
-            return _high_halves(ir.splat(x, lanes), multiplier, shift, double)
+    if target.has_feature("neon"):
+        if (doubled := by_doubling(x, multiplier, shift, double)) is not None:
+            return doubled
+    elif target.has_feature("sse4.1") and lanes % 2 == 0 and shift.lo >= 32:
+        return _high_halves(ir.splat(x, lanes), multiplier, shift, double)
     count = shift.cast(I64)
     half = 1 << (count - 1)
     if double:
@@ -50,12 +50,27 @@ def expand(x: Expr, multiplier: Expr, shift: Expr, double: bool, target: Target)
     return ((x.cast(I64) * multiplier.cast(I64) + half) >> count).cast(I32)
 
 
-def _doubling(x: Expr, multiplier: Expr, shift: Expr, double: bool) -> Expr:
-    """Arm has the rounding high multiply and the rounding shift as instructions."""
-    high = E.make("doubling_multiply", I32, (x, multiplier), double)
-    if double and x.lo < 0:
-        high += x >> 31
-    return E.make("rounding_shift", I32, (high, 31 - shift))
+def by_doubling(
+    x: Expr, multiplier: Expr, shift: Expr, double: bool, *, negatives: bool = True
+) -> Expr | None:
+    """Arm has the rounding high multiply and the rounding shift as instructions.
+
+    Without `negatives`, the result for a negative `x` is only sure not to be positive.
+    """
+    lanes = max(x.lanes, multiplier.lanes, shift.lanes)
+    if lanes == 1 or shift.lo < 31 or (shift.lo == 31 < shift.hi and not double):
+        return None
+
+    def scaled(x: Expr, multiplier: Expr, shift: Expr) -> Expr:
+        rounds = double or shift.hi == 31
+        high = E.make("doubling_multiply", I32, (ir.splat(x, 4), multiplier), rounds)
+        if shift.hi == 31:
+            return high
+        if double and negatives and x.lo < 0:  # A half goes down, in the lanes that are shifted.
+            high += (x if shift.lo > 31 else x & (31 - shift)) >> 31
+        return E.make("rounding_shift", I32, (high, 31 - shift))
+
+    return ir.shuffle(ir.by_registers(scaled, 4, x, multiplier, shift), range(lanes))
 
 
 def _high_halves(x: Expr, multiplier: Expr, shift: Expr, double: bool) -> Expr:

@@ -18,6 +18,10 @@ _INTRINSICS = {
     "round": "round", "abs": "fabs", "fma": "fmuladd", "min": "minimum", "max": "maximum",
 }  # fmt: skip
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
+_NEON = {
+    "doubling_multiply": "sqdmulh", "rounding_shift": "srshl", "saturating_add": "sqadd",
+    "saturate": "sqxtn", "long_multiply": "smull", "pair_sums": "saddlp",
+}  # fmt: skip
 
 
 @cache
@@ -86,10 +90,10 @@ class Operations:
             return emit(self.call(name, own, [(own, arg) for arg in args]))
         if op == "within":
             return args[0]
-        if op in ("doubling_multiply", "rounding_shift"):
-            name = "srshl" if op == "rounding_shift" else "sqrdmulh" if x.attr else "sqdmulh"
-            name = f"llvm.aarch64.neon.{name}.{suffix(dtype, x.lanes)}"
-            return emit(self.call(name, own, [(own, arg) for arg in args]))
+        if op == "pinned":
+            return emit(f'call {own} asm sideeffect "", "=w,0"({own} {args[0]})')
+        if op in _NEON:
+            return self._neon(x, args)
         if op == "dot":
             return self._dot(x, *args)
         if dtype.is_float:
@@ -99,6 +103,19 @@ class Operations:
             if dtype is INDEX and op not in ("min", "max")
             else self._integer(x, args)
         )
+
+    def _neon(self, x: Expr, args: Sequence[str]) -> str:
+        name, tail, theirs = _NEON[x.op], suffix(x.dtype, x.lanes), x.args[0].dtype
+        operands = [(type_of(theirs, x.lanes), arg) for arg in args]
+        if x.op == "doubling_multiply" and x.attr:
+            name = "sqrdmulh"
+        elif x.op == "saturate" and not _is_signed(x.dtype):
+            name = "sqxtun"
+        elif x.op == "pair_sums":
+            operands = [("<8 x i16>", self.emit(f"bitcast <4 x i32> {args[0]} to <8 x i16>"))]
+            tail += ".v8i16"
+        own = type_of(x.dtype, x.lanes)
+        return self.emit(self.call(f"llvm.aarch64.neon.{name}.{tail}", own, operands))
 
     def _cast(self, value: str, source: DType, dtype: DType, lanes: int) -> str:
         before, after = type_of(source, lanes), type_of(dtype, lanes)

@@ -159,7 +159,7 @@ def test_rescale_is_exact_at_ties_and_extremes(cpu, tmp_path):
     ("cpu", "dtype", "instruction"),
     [
         ("cortex-a76", np.float32, "fmla"),
-        ("cortex-a53", np.int8, "smlal"),
+        ("cortex-a53", np.int8, "sadalp"),
         ("cortex-a76", np.int8, "sdot"),
         ("neoverse-v1", np.int8, "smmla"),
         ("x86-64-v3", np.float32, "vfmadd"),

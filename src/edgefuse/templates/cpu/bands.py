@@ -27,8 +27,10 @@ from edgefuse.graph import primitives as P
 from edgefuse.options import Options
 from edgefuse.target import Target
 from edgefuse.templates.context import KernelContext
+from edgefuse.templates.cpu.byte_depthwise import ByteDepthwise
 from edgefuse.templates.cpu.dense import Dense, Narrow
 from edgefuse.templates.cpu.depthwise import Depthwise
+from edgefuse.templates.cpu.formats import choose_format
 from edgefuse.templates.cpu.producers import RowProducer, WorkSplit
 from edgefuse.templates.cpu.products import split_work
 from edgefuse.templates.cpu.rings import padded_width
@@ -95,6 +97,13 @@ def accepts(first: Group, second: Group, tensor: Value, target: Target, options:
     return _shared_rows(layers) * cuts <= 0.15 and height > 2 * cuts
 
 
+def _producer(layer: Layer, target: Target) -> type[RowProducer]:
+    if not layer.is_depthwise:
+        return Narrow if Narrow.suits(layer, target.lanes) else Dense
+    format = choose_format(layer, target, packed=True)
+    return ByteDepthwise if format.x_type.bits < format.w_type.bits else Depthwise
+
+
 class Bands:
     def __init__(self, context: KernelContext, layers: list[Layer]) -> None:
         self.context, self.layers, last = context, layers, layers[-1]
@@ -119,10 +128,10 @@ class Bands:
         rows = self._rows_at_a_time(_typical(E.ceil_div(height, self.bands)))
         self.producers: list[RowProducer] = []
         for layer in reversed(layers):
-            kind: type[RowProducer] = Depthwise if layer.is_depthwise else Dense
-            kind = Narrow if Narrow.suits(layer, lanes) else kind
             split = WorkSplit(rows, self.parts, self.tasks)
-            self.producers.insert(0, kind(context, layer, split, layer is layers[0]))
+            self.producers.insert(
+                0, _producer(layer, context.target)(context, layer, split, layer is layers[0])
+            )
             if rows > 1:
                 rows = (rows - 1) * layer.window.stride[0] + layer.window.span(0)
 

@@ -20,6 +20,7 @@ from __future__ import annotations
 import numpy as np
 
 from edgefuse import expr as E
+from edgefuse.dtypes import Array
 from edgefuse.expr import Expr
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
@@ -33,6 +34,8 @@ from edgefuse.templates.layer import Layer, Sink
 from edgefuse.templates.sweep import vector_loop
 
 _UNROLLED_TAPS = 16
+Uses = dict[Expr, list[tuple[Expr, Expr]]]
+"""For each column of the input, from the left: the sums that it goes into, and under which tap."""
 
 
 class Depthwise(RowProducer):
@@ -41,7 +44,7 @@ class Depthwise(RowProducer):
     def __init__(self, context: KernelContext, layer: Layer, split: WorkSplit, first: bool) -> None:
         super().__init__(context, layer, split, first)
         format, (height, across) = self.format, layer.window.size
-        self.levels = -(-height // format.pack)
+        self.levels = -(-height // self.depth)
         """Words from the top of a window to its bottom."""
         self.width = layer.y.shape[2]
         self.run = most = tiles.MOST_POINTERS if context.target.vector_registers >= 32 else 5
@@ -60,14 +63,21 @@ class Depthwise(RowProducer):
             if start is not None:
                 self.start = context.constant("bias", pad_axis(start.reshape(-1), 0, self.lanes))
             # The oldest rows of the topmost word are above the window.
-            data = pad_axis(data.reshape(-1, height, across)[:, ::-1], 1, format.pack)[:, ::-1]
+            data = pad_axis(data.reshape(-1, height, across)[:, ::-1], 1, self.depth)[:, ::-1]
             data = pad_axis(data, 0, self.lanes).reshape(
-                -1, self.lanes, self.levels, format.pack, across
+                -1, self.lanes, self.levels, self.depth, across
             )
-            data = data.transpose(0, 2, 4, 1, 3).copy()
-            self.weights = context.constant(
-                "weights", data.view("int32") if format.dot else data, layer.w
-            )
+            data = self._packed(data.transpose(0, 2, 4, 1, 3))
+            self.weights = context.constant("weights", data, layer.w)
+
+    @property
+    def depth(self) -> int:
+        """Rows of a window in one level."""
+        return self.format.pack
+
+    def _packed(self, weights: Array) -> Array:
+        """From `[vector][level][tap][channel][row]`."""
+        return weights.copy().view("int32") if self.format.dot else weights.copy()
 
     def __str__(self) -> str:
         return f"runs of {self.run}"
@@ -101,33 +111,34 @@ class Depthwise(RowProducer):
 
             vector_loop(builder, "channel", self._channels(), self.lanes, sweep)
 
+    def _packed_channels(self, channels: Expr) -> Expr:
+        return self.part * self._channels() + channels
+
+    def _place(self, level: Expr, tap: Expr, channels: Expr) -> Expr:
+        """Where the weights' words for one tap start."""
+        vector = self._packed_channels(channels) // self.lanes
+        return ((vector * self.levels + level) * self.layer.window.size[1] + tap) * self.lanes
+
     def _sums(self, row: Expr, first: Expr, count: int, channels: Expr) -> list[Expr]:
-        builder, op, format, ring = self.context.builder, self.layer.op, self.format, self.ring
-        assert ring is not None
-        window, (height, across) = op.window, op.window.size
-        start = E.identity(self.layer.kind, format.total)
-        packed = self.part * self._channels() + channels
+        start = E.identity(self.layer.kind, self.format.total)
         if self.start is not None:
-            start = ir.load(self.start, packed)
-        totals = [builder.register("sum", start, self.lanes) for _ in range(count)]
+            start = ir.load(self.start, self._packed_channels(channels))
+        totals = [self.context.builder.register("sum", start, self.lanes) for _ in range(count)]
+        self._add_window(totals, row * self.layer.window.stride[0], first, channels)
+        return totals
+
+    def _add_window(self, totals: list[Expr], top: Expr, first: Expr, channels: Expr) -> None:
+        builder, window = self.context.builder, self.layer.window
+        across = window.size[1]
 
         def add(level: Expr, taps: list[Expr]) -> None:
-            down = (height - 1) % format.pack + level * format.pack
-            source = row * window.stride[0] + down * window.dilation[0]
-            uses: dict[Expr, list[tuple[Expr, Expr]]] = {}
+            uses: Uses = {}
             for tap in taps:
                 for n, total in enumerate(totals):
                     column = (first + n) * window.stride[1] + tap * window.dilation[1]
                     uses.setdefault(column, []).append((total, tap))
-            for column in sorted(uses, key=lambda at: E.terms_of(at)[1]):
-                x = builder.let("x", format.words(ring.get(source, column, channels)))
-                for total, tap in uses[column]:
-                    if isinstance(op, P.Pool):
-                        builder.assign(total, E.binary(op.kind, total, x))
-                        continue
-                    place = (packed // self.lanes * self.levels + level) * across + tap
-                    w = ir.load(self.weights, place * self.lanes + E.lane(self.lanes))
-                    builder.assign(total, format.accumulate(total, x, format.words(w)))
+            columns = sorted(uses, key=lambda at: E.terms_of(at)[1])
+            self._add_level(top, level, {column: uses[column] for column in columns}, channels)
 
         taps = [E.const(n) for n in range(across)]
         if self.levels * across <= _UNROLLED_TAPS:
@@ -139,4 +150,17 @@ class Depthwise(RowProducer):
         else:
             with builder.loops("tap", (self.levels, across)) as (level_, tap):
                 add(level_, [tap])
-        return totals
+
+    def _add_level(self, top: Expr, level: Expr, uses: Uses, channels: Expr) -> None:
+        builder, op, format, ring = self.context.builder, self.layer.op, self.format, self.ring
+        assert ring is not None
+        down = (op.window.size[0] - 1) % self.depth + level * self.depth
+        for column, users in uses.items():
+            x = ring.get(top + down * op.window.dilation[0], column, channels)
+            x = builder.let("x", format.words(x))
+            for total, tap in users:
+                if isinstance(op, P.Pool):
+                    builder.assign(total, E.binary(op.kind, total, x))
+                    continue
+                w = ir.load(self.weights, self._place(level, tap, channels) + E.lane(self.lanes))
+                builder.assign(total, format.accumulate(total, x, format.words(w)))

@@ -16,7 +16,10 @@ from edgefuse.reference import fold
 from edgefuse.target import Target
 from edgefuse.templates.layer import Layer
 
-Dot = Literal["s8s8", "u8s8", "s16s16"]
+Dot = Literal["s8s8", "u8s8", "s16s16", "long", "long_pairs"]
+"""The last two are for NEON without `sdot`. They multiply bytes into 16 bits, and `long_pairs` adds
+two such products before it widens them. The first two bytes of four words lie together, and then
+the last two."""
 
 
 @dataclass(frozen=True)
@@ -38,10 +41,16 @@ class OperandFormat:
     w_zero: int = 0
     paired: bool = False
     """Whether two rows are multiplied at once, eight terms deep."""
+    joined: int = 1
+    """How many vectors of sums go through the epilogue as one, to fill a vector once narrowed."""
 
     @property
     def pack(self) -> int:
         return (4 << self.paired) // self.x_type.itemsize if self.dot else 1
+
+    @property
+    def is_long(self) -> bool:
+        return self.dot in ("long", "long_pairs")
 
     def input(self, x: Expr) -> Expr:
         return _shifted(x, self.x_shift, self.x_type)
@@ -65,10 +74,31 @@ class OperandFormat:
         """Loaded operands as what `accumulate` takes: one lane for each `pack` of them."""
         return E.bitcast(x, I32) if self.dot else x.cast(self.total)
 
+    def broadcast(self, words: Expr, n: int, lanes: int) -> Expr:
+        """One of the input's words, for every column of a vector."""
+        if self.is_long:
+            picks = [2 * n + half for half in (0, 1) for _ in range(lanes)]
+            return E.bitcast(ir.shuffle(E.bitcast(words, I16), picks), I32)
+        # Widening comes last, where it can be part of the multiply.
+        return ir.splat(ir.shuffle(words, [n]), lanes).cast(self.total)
+
     def accumulate(self, total: Expr, x: Expr, w: Expr) -> Expr:
+        if self.dot == "long" or self.dot == "long_pairs":
+            low, high = (ir.long_multiply(_half(x, n), _half(w, n)) for n in (0, 1))
+            if self.dot == "long":
+                return ir.pinned(ir.pinned(total + ir.pair_sums(low)) + ir.pair_sums(high))
+            return ir.pinned(total + ir.pair_sums(low + high))
         if self.dot == "s8s8":  # Only the last operand can be one lane of a register.
             return ir.dot(total, w, x, self.dot)
         return ir.dot(total, x, w, self.dot) if self.dot else E.fma(x, w, total)
+
+
+def _half(words: Expr, n: int) -> Expr:
+    """The first or the last eight bytes."""
+    source = words.args[0] if words.op == "bitcast" else words
+    if source.op == "shuffle" and source.dtype is I16:
+        words = ir.pinned(ir.shuffle(source.args[0], [source.attr[4 * n]] * 8))
+    return ir.shuffle(E.bitcast(words, I8), range(8 * n, 8 * n + 8))
 
 
 def _shifted(x: Expr, shift: int, dtype: DType) -> Expr:
@@ -85,28 +115,35 @@ def _fits(low: int, high: int, zero: int, dtype: DType) -> bool:
 
 def choose_format(layer: Layer, target: Target, *, packed: bool) -> OperandFormat:
     """`packed` says that the weights are constants, laid out before the run."""
-    op, total = layer.op, layer.dtype
+    op, total, neon = layer.op, layer.dtype, target.has_feature("neon")
+    joined = 2 if neon and total.is_integer and total.bits <= 32 else 1
     if not isinstance(op, P.Contract) or total.is_float:
-        return OperandFormat(total, total, total)
+        return OperandFormat(total, total, total, joined=joined)
     x, w = layer.x.dtype, layer.w.dtype
     low, high = int(w.lowest), int(w.highest)
     if packed:
         data = fold(layer.w)
         low, high = int(data.min()), int(data.max())
-    if packed and total is I32 and target.has_dot4 and x.bits == w.bits == 8:
-        centred = _fits(low, high, op.w_zero, I8)
+    if packed and total is I32 and (target.has_dot4 or neon) and x.bits == w.bits == 8:
+        centred, unsigned = _fits(low, high, op.w_zero, I8), target.dot4 == "u8s8"
+        x_type = U8 if unsigned else I8
+        x_shift = int(x.lowest - x_type.lowest)
+        dot: Dot | None = "u8s8" if unsigned else "s8s8" if target.has_dot4 else None
+        if neon and layer.is_depthwise:  # `ByteDepthwise` cuts its weights into bytes.
+            shifts = x_shift, op.w_zero, op.x_zero - x_shift
+            return OperandFormat(total, x_type, I16, dot, *shifts, joined=joined)
         if centred or not layer.is_depthwise:
-            unsigned = target.dot4 == "u8s8"
-            x_type = U8 if unsigned else I8
-            x_shift = int(x.lowest - x_type.lowest)
             w_shift = op.w_zero if centred else int(w.lowest - I8.lowest)
             zeros = op.x_zero - x_shift, op.w_zero - w_shift
-            paired = target.has_feature("i8mm") and not layer.is_depthwise
-            dot: Dot = "u8s8" if unsigned else "s8s8"
-            return OperandFormat(total, x_type, I8, dot, x_shift, w_shift, *zeros, paired)
+            if dot is None:  # Only two products of -128 and -128 would overflow 16 bits.
+                lowest = (data == w_shift - 128).reshape(*data.shape[:2], -1)
+                dot = "long" if lowest.sum(-1).max() > 1 else "long_pairs"
+            paired = target.has_feature("i8mm")
+            return OperandFormat(total, x_type, I8, dot, x_shift, w_shift, *zeros, paired, joined)
     short = _fits(int(x.lowest), int(x.highest), op.x_zero, I16) and _fits(
         low, high, op.w_zero, I16
     )
     held = I16 if short and total.bits >= 16 else total
     pairs = short and packed and total is I32 and target.has_feature("sse2")
-    return OperandFormat(total, held, held, "s16s16" if pairs else None, op.x_zero, op.w_zero)
+    dot = "s16s16" if pairs else None
+    return OperandFormat(total, held, held, dot, op.x_zero, op.w_zero, joined=joined)

@@ -162,6 +162,9 @@ def pack(
         data = np.ascontiguousarray(data).view(f"i{format.pack * data.itemsize}")
     words = data.reshape(groups, columns, -1)
     packed, steps = in_panels(words, tile.width), words.shape[2]
+    if format.is_long:
+        halves = packed.view(np.int16).reshape(-1, tile.lanes, 2)
+        halves[:] = halves.swapaxes(1, 2).reshape(halves.shape)
     start = None if start is None else pad_axis(start, 1, tile.lanes)
     return PackedPanels(context, format, packed, steps, start, layer.w, offset)
 

@@ -30,7 +30,7 @@ class RowProducer(ABC):
     def __init__(self, context: KernelContext, layer: Layer, split: WorkSplit, first: bool) -> None:
         self.context, self.layer, self.rows, self.parts = context, layer, split.rows, split.parts
         self.format, self.part = choose_format(layer, context.target, packed=True), E.ZERO
-        self.lanes = context.target.lanes
+        self.lanes = context.target.lanes * self.format.joined
         self.ring = None
         if not (first and self._reads_in_place()):
             self.ring = Ring(

@@ -32,8 +32,8 @@ def padded_width(layer: Layer) -> Dim:
 
 def _is_stacked(layer: Layer, format: OperandFormat) -> bool:
     """Whether each word holds a column's last few rows, the newest in its high bits, so that one
-    dot product covers several taps of a depthwise window."""
-    return layer.is_depthwise and format.pack > 1
+    dot product covers several taps of a depthwise window. NEON zips the rows as it reads them."""
+    return layer.is_depthwise and format.pack > 1 and format.joined == 1
 
 
 def _ring_rows(layer: Layer, format: OperandFormat, rows: int) -> tuple[DType, int]:
@@ -65,7 +65,7 @@ class Ring:
         """For `rows` of the output and `channels` of the input at a time. The `first` ring of a
         chain is filled from memory."""
         self.context, self.layer, self.format, window = context, layer, format, layer.window
-        self.lanes, self.channels = context.target.lanes, channels
+        self.lanes, self.channels = context.target.lanes * format.joined, channels
         self.first_channel = E.ZERO
         self.width = padded_width(layer)
         self.stacked = _is_stacked(layer, format)
@@ -105,10 +105,22 @@ class Ring:
         """With channels innermost, `channel` may run on into the following columns."""
         return ir.load(self.buffer, self._position(row, column, channel))
 
+    def get_two(self, row: Expr, column: Expr, channels: Expr) -> Expr:
+        """For a depthwise layer: a whole vector of channels, and the same of the next column."""
+        start = self._position(row, column, channels) - E.lane(self.lanes)
+        return ir.load(self.buffer, start + E.lane(2 * self.lanes))
+
     def put(self, row: Expr, column: Expr, channel: Expr, x: Expr) -> None:
         """Writes an element of the input, in the input's own coordinates."""
         top, left = self.layer.window.before
-        self._write(row + top, column + left, channel, x)
+        if self.arrangement != "vectors" or channel.lanes <= self.lanes:
+            self._write(row + top, column + left, channel, x)
+            return
+        x = self.context.builder.let("x", ir.splat(x, channel.lanes))
+        for first in range(0, channel.lanes, self.lanes):
+            count = min(self.lanes, channel.lanes - first)
+            part = channel - E.lane(channel.lanes) + first + E.lane(count)
+            self._write(row + top, column + left, part, ir.shuffle(x, range(first, first + count)))
 
     def _write(self, row: Expr, column: Expr, channel: Expr, x: Expr) -> None:
         value = self.format.input(x)

@@ -52,8 +52,11 @@ class Product:
 
     @property
     def _is_short(self) -> bool:
-        is_long = self.format.total.is_integer and self.context.target.has_feature("sse2")
-        most = _UNROLLED_REQUANTIZING if is_long else _UNROLLED_EPILOGUE
+        most = _UNROLLED_EPILOGUE
+        if self.format.total.is_integer and self.context.target.has_feature("sse2"):
+            most = _UNROLLED_REQUANTIZING
+        elif self.format.dot == "s8s8":
+            most *= 4  # A store takes the place of two dots.
         return E.hint(E.volume(self.taps) * self.run) // self.format.pack <= most
 
     @property
@@ -113,12 +116,14 @@ class Product:
             return product.multiply(rows, width, adjacent=adjacent, offsets=own, turn=turn)
 
         builder, lanes, height = self.context.builder, self.tile.lanes, self.tile.rows
+        span = lanes * self.format.joined
         if isinstance(width, int) and not self.lower and (self._is_short or height == 1):
             for row, totals in list(enumerate(sums(height)))[:: 1 if left.lo >= height else -1]:
-                for n, total in enumerate(totals):
-                    used = min(lanes, width - n * lanes)
+                for first in range(0, width, span):
+                    used = min(span, width - first)
+                    total = ir.joined(totals[first // lanes :][: self.format.joined])
                     result = builder.let("y", ir.shuffle(total, range(used)))
-                    body(E.const(row), n * lanes + E.lane(used), result)
+                    body(E.const(row), first + E.lane(used), result)
             return
         held = builder.array("sums", self.format.total, height * self.tile.width)
 
@@ -141,10 +146,10 @@ class Product:
                 body(line, columns, builder.let("y", total))
 
             if isinstance(width, int):
-                for first in range(0, width, lanes):
-                    visit(first + E.lane(min(lanes, width - first)))
+                for first in range(0, width, span):
+                    visit(first + E.lane(min(span, width - first)))
             else:
-                vector_loop(builder, "column", width, lanes, visit)
+                vector_loop(builder, "column", width, span, visit)
 
     def multiply(
         self,
@@ -172,25 +177,36 @@ class Product:
             return self._multiply_pairs(rows, firsts, turn)
         totals = [[builder.register("sum", first) for first in line] for line in firsts]
         steps = E.as_expr(E.ceil_div(self.run, format.pack))
-        unroll = 4 if adjacent and by_lane(self.context.target) and steps % 4 is E.ZERO else 1
-        with builder.loops("tap", self.taps) as tap, builder.loop("k", steps // unroll) as k:
-            positions = k * unroll * format.pack + E.lane(unroll * format.pack)
-            step = E.flatten(tap, E.exprs(self.taps)) * steps + k * unroll
-            self.weights.prefetch(step, unroll, turn)
+        # An input that is loaded as a vector serves several steps, one lane at a time.
+        unroll = 4 if adjacent and by_lane(self.context.target) else 1
+        unroll = unroll if (steps % unroll).is_const else 1
+
+        def add(tap: tuple[Expr, ...], first: Expr, count: int) -> None:
+            # Words come from scratch, which may be read past its end.
+            loaded = 1 << max(count - 1, unroll > 1).bit_length() if format.dot else count
+            positions = first * format.pack + E.lane(loaded * format.pack)
+            step = E.flatten(tap, E.exprs(self.taps)) * steps + first
+            self.weights.prefetch(step, count, turn)
             inputs: dict[int, Expr] = {}
-            for n in range(unroll):
+            for n in range(count):
                 loads = [self.weights.load(step + n, v, once=self.tile.rows == 1) for v in vectors]
                 weights = [builder.let("w", w) for w in loads]
                 for row, sums in enumerate(totals):
                     if row not in inputs:
-                        loaded = rows(row, tap, positions)
-                        inputs[row] = builder.let(
-                            "x", format.words(loaded) if format.dot else loaded
-                        )
-                    # Widening comes last, where it can be part of the multiply.
-                    x = ir.splat(ir.shuffle(inputs[row], [n]), lanes).cast(format.total)
+                        x = rows(row, tap, positions)
+                        inputs[row] = builder.let("x", format.words(x) if format.dot else x)
+                    x = format.broadcast(inputs[row], n, lanes)
                     for total, w in zip(sums, weights, strict=True):
                         builder.assign(total, format.accumulate(total, x, w))
+
+        with builder.loops("tap", self.taps) as tap:
+            with builder.loop("k", steps // unroll) as k:
+                add(tap, k * unroll, unroll)
+            rest = int((steps % unroll).value)
+            while rest:
+                count = rest if format.dot else 1 << rest.bit_length() - 1
+                add(tap, steps - rest, count)
+                rest -= count
         return totals
 
     def _multiply_pairs(self, rows: Rows, firsts: list[list[Expr]], turn: Turn) -> list[list[Expr]]:

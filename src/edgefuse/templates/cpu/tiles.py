@@ -82,11 +82,21 @@ def choose_tile(
     lanes = max(target.vector_bytes // max(format.total.itemsize, 4), 1)
     vectors = -(-columns // lanes)
     spare = 1 + (format.total.is_integer and not target.has_dot4) * (1 + by_lane(target))
+    spare += 2 * format.is_long
 
     def step(height: int, count: int) -> float:
         # Two multiplies and two loads a cycle, four cycles of latency, and the cache's traffic.
         height += height % 2 * format.paired
         bound = max(height * count / 2, (height + count) / 1.8, 4)
+        if format.is_long:  # The broadcasts of the input share a pipe with the widening sums.
+            bound = max(bound, height * (count + 2.5) / 4)
+        elif format.dot == "s8s8" and not format.paired:
+            # A Cortex-A76 takes in few instructions a cycle, so loads hold up a small tile's dots.
+            return (
+                max(bound, 0.37 * (height * count + height / 2 + 1.5 * count + 1.5)) + 0.3
+                if count
+                else 0
+            )
         return bound + 0.05 * height + 0.2 * count + 0.3 if count else 0
 
     def cycles(tile: Tile) -> float:
@@ -106,6 +116,7 @@ def choose_tile(
         for height in heights
         for count in range(1, min(vectors, 8) + 1)
         if height <= rows and registers(height, count) <= target.vector_registers
+        if count % format.joined == 0 or count == vectors
     ]
     best = min(candidates, key=cycles)
     if not large:

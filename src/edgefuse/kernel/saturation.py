@@ -1,0 +1,80 @@
+"""A clamp that ends in a narrow integer, as NEON's saturating narrows. No bit changes.
+
+Before, every four lanes take each step in 32 bits:
+
+    int8(min(max(rescale(sum) - 128, -128), 127))
+
+After, narrowing does the clamp, and what is left of the work takes eight or sixteen lanes at once:
+
+    saturate(saturate(rescale(sum), int16), uint8) - 128
+"""
+
+from __future__ import annotations
+
+import math
+
+from edgefuse import expr as E
+from edgefuse.dtypes import I16, I32, U8, U16, DType
+from edgefuse.expr import Expr
+from edgefuse.kernel import ir, rescaling
+
+
+def narrow(cast: Expr) -> Expr | None:
+    """What replaces the cast of an int32 vector, if that is clamped to fit."""
+    x, low, high, offset = _as_clamp(cast.args[0])
+    dtype, lanes = cast.dtype, cast.lanes
+    if not (
+        dtype.lowest <= low + offset <= high + offset <= dtype.highest
+        and I16.lowest <= min(low, offset) <= max(high, offset) <= I16.highest
+    ):
+        return None
+    low, high = int(low), int(high)
+    if x.op == "rescale" and low >= 0:  # How a negative sum is rounded makes no difference.
+        scaled = rescaling.by_doubling(x.args[0], x.args[1], x.args[2], x.attr, negatives=False)
+        x = x if scaled is None else scaled
+    if dtype.bits == 16:
+        y = E.clamp(_saturated(x, U16 if low >= 0 else I16), low, high) + offset
+    elif low >= 0 and high <= U8.highest:
+        y = E.clamp(_saturated(_saturated(x, I16), U8), low, high) + offset
+    else:
+        moved = _saturated(x, I16)
+        if offset:
+            term = E.const(offset, I16)
+            moved = ir.by_registers(lambda a: E.make("saturating_add", I16, (a, term)), 8, moved)
+        y = E.clamp(_saturated(moved, dtype), low + offset, high + offset)
+    if lanes * dtype.itemsize == 4:  # LLVM would hold four bytes as four halves.
+        y = ir.shuffle(E.bitcast(y, I32), [0])
+    return ir.shuffle(E.bitcast(y, dtype), range(lanes))
+
+
+def _saturated(x: Expr, dtype: DType) -> Expr:
+    """In a type of half the width. Lanes are added up to a whole register."""
+    lanes = 16 // x.dtype.itemsize
+    return ir.by_registers(lambda part: E.make("saturate", dtype, (part,)), lanes, x)
+
+
+def _as_clamp(x: Expr) -> tuple[Expr, float, float, int]:
+    """`x` as `clamp(value, low, high) + offset`."""
+    low, high, offset = -math.inf, math.inf, 0
+    while x.op in ("add", "sub", "min", "max") and x.args[1].is_const:
+        inner, number = x.args[0], x.args[1].value
+        if x.op in ("add", "sub"):
+            if _reach(inner) + abs(number) > I32.highest:
+                break
+            number = number if x.op == "add" else -number
+            low, high, offset = low - number, high - number, offset + number
+        elif x.op == "min" and number >= low:
+            high = min(high, number)
+        elif x.op == "max" and number <= high:
+            low = max(low, number)
+        else:
+            break
+        x = inner
+    return x, low, high, offset
+
+
+def _reach(x: Expr) -> int:
+    """A bound of the magnitude."""
+    if x.op == "rescale" and x.args[2].lo > 0:
+        return (_reach(x.args[0]) * int(x.args[1].hi) >> int(x.args[2].lo)) + 2
+    return int(max(-x.lo, x.hi))
