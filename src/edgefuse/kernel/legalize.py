@@ -59,6 +59,11 @@ class _Legalizer:
             return saturation.narrow(x) if saturates else None
         if x.dtype is not I32 or not self.target.triple:
             return None
+        if x.op == "cast" and x.args[0].dtype is INDEX and x.lanes > 1:
+            # A vector of positions is built in 32 bits, and not narrowed from two of 64.
+            line = E.lane_stride(x.args[0])
+            if line is not None and not line[0].is_const:
+                return line[0].cast(I32) + (x.args[0] - line[0]).cast(I32)
         if x.op == "max":
             return rescaling.clamp_first(x)
         if x.op == "add" and x.args[0].op == "min" and x.args[1].is_const:

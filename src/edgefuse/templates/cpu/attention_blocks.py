@@ -126,7 +126,10 @@ class Blocks:
     def _start_rows(self, count: Expr) -> None:
         builder, chain, lanes, scratch = self.builder, self.chain, self.lanes, self.scratch
         with builder.loop("row", count * self.height) as row:
-            point = self._point(row)
+            point, later = self._point(row), self._point(row + lanes)
+            self.softmax.prefetch(
+                lambda at: self.context.load(chain.q, (*later, at)), 0, chain.depth
+            )
             with builder.loop("at", self.depth // lanes) as n:
                 at = n * lanes + E.lane(lanes)
                 q = self.context.load_padded(chain.q, (*point, at), at < chain.depth)
@@ -179,6 +182,10 @@ class Blocks:
             with builder.loop("line", lanes) as number:
                 key, feature = line(number, along_keys=along_keys)
                 at, exists = keys.first + key, softmax.exists(keys.first + key)
+                if not along_keys:
+                    softmax.prefetch_row(
+                        self._head, at + lanes, part, size // lanes, of_keys=of_keys
+                    )
                 x = softmax.element(
                     of_keys=of_keys, head=self._head, key=at, feature=feature, exists=exists
                 )

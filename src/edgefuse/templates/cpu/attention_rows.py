@@ -11,17 +11,20 @@ both ends, and notes where the visible keys start and stop, once for all the hea
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from edgefuse import expr as E
 from edgefuse.dtypes import F32, I32, INDEX
-from edgefuse.expr import Expr
+from edgefuse.expr import Dim, Expr
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.kernel.functions import softmax_power
 from edgefuse.templates.attention import LOWEST_PEAK, Chain
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.sweep import sweep
+
+_LINE_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -140,6 +143,33 @@ class Softmax:
             return self.context.load_padded(chain.k, (head, key, feature), valid)
         valid = exists & (feature < chain.columns)
         return self.context.load_padded(chain.v, (head, feature, key), valid)
+
+    def prefetch(self, element: Callable[[Expr], Expr], first: E.Operand, count: Dim) -> None:
+        """Asks for the memory that `element` reads, for `count` features from `first` on."""
+        for offset in range(0, int(count), _LINE_BYTES // F32.itemsize):
+            at = E.as_expr(first) + offset
+            others = ir.loads(element(at + 1))
+            for load in ir.loads(element(at)):
+                is_direct = load not in others and not ir.loads(load.args[0])
+                if is_direct and offset * load.dtype.itemsize % _LINE_BYTES == 0:
+                    self.context.builder.prefetch(load.attr, load.args[0])
+
+    def prefetch_row(
+        self, head: Expr, key: Expr, part: E.Operand = 0, parts: int = 1, *, of_keys: bool
+    ) -> None:
+        """Asks for one key or value, or for one of its `parts`. Past the end, for the last."""
+        if self.lies_along_keys(of_keys=of_keys):
+            return
+        chain, load = self.chain, self.context.load
+        key = self.context.builder.let("later", E.minimum(key, chain.keys - 1), below=chain.keys)
+        count = E.ceil_div(chain.depth if of_keys else chain.columns, parts)
+        self.prefetch(
+            lambda at: (
+                load(chain.k, (head, key, at)) if of_keys else load(chain.v, (head, at, key))
+            ),
+            E.as_expr(part) * count,
+            count,
+        )
 
     def lies_along_keys(self, *, of_keys: bool) -> bool:
         """Whether the keys, or the values, are stored transposed."""

@@ -8,6 +8,7 @@ The keys are cut into spans of a fixed length, so that threads can share one lon
         peak[span] = max(logits); powers = exp(logits - peak[span]); total[span] = sum(powers)
         for key, member: mixed[span, member] += powers[member, key] * v[key]
 
+Memory is kept busy throughout: the first loop prefetches the values, and the second the next keys.
 A second kernel joins the spans, always in their order:
 
     fade = exp(peak - max(peak))
@@ -33,9 +34,6 @@ MOST_QUERIES = 3
 """With more, register tiles save more than it costs to copy the keys into panels."""
 _SPAN = 128
 _MOST_MEMBERS = 8
-_AHEAD = 32
-"""How many keys before its use a key is prefetched."""
-_LINE_BYTES = 64
 _ZERO = E.const(0, F32)
 
 
@@ -63,11 +61,14 @@ class Spans:
         vectors = (self.members + 4) * (self.depth + self.columns) // self.lanes
         tasks = count_tasks(context, teams * chain.queries * chain.keys * vectors, E.volume(units))
         with task_loop(builder, "unit", tasks, E.volume(units)) as unit:
-            span, team, self._query = (
-                builder.let("at", n, below=extent)
-                for n, extent in zip(E.unflatten(unit, E.exprs(units)), units, strict=True)
-            )
-            self._head = team * self.members
+
+            def place(number: Expr) -> tuple[Expr, Expr, Expr]:
+                parts = zip(E.unflatten(number, E.exprs(units)), units, strict=True)
+                span, team, query = (builder.let("at", n, below=extent) for n, extent in parts)
+                return span, team * self.members, query
+
+            span, self._head, self._query = place(unit)
+            self._next = place(E.minimum(unit + 1, E.volume(units) - 1))[:2]
             self._attend(span)
         comment = (
             f"scores of {shape_text((chain.heads, chain.queries, chain.keys))}, "
@@ -135,7 +136,7 @@ class Spans:
         start = first + vector * lanes
         with builder.loop("key", E.minimum(self.chain.keys - start, lanes)) as n:
             key, sums = builder.let("key", start + n, below=self.chain.keys), self._sums()
-            self._prefetch(key)
+            self.softmax.prefetch_row(self._head, key, of_keys=False)
             with builder.loop("at", self.depth // lanes) as part:
                 at = self._vector(part)
                 self._accumulate(sums, self._element(key, at, of_keys=True), self.q, at)
@@ -144,19 +145,6 @@ class Spans:
         with builder.loop("member", self.members) as member:
             lines = [ir.load(dots, self._vector(member * lanes + n)) for n in range(lanes)]
             builder.store(self.scores, member * _SPAN + self._vector(vector), _totals(lines))
-
-    def _prefetch(self, key: Expr) -> None:
-        """This key's values, which are needed once the span is weighed, and a later key."""
-        chain, head = self.chain, self._head
-        later = E.minimum(key + _AHEAD, chain.keys - 1)
-        wanted = [(chain.k, chain.depth, lambda at: (head, later, at))]
-        if not self.softmax.lies_along_keys(of_keys=False):
-            wanted.append((chain.v, chain.columns, lambda at: (head, at, key)))
-        for value, size, index in wanted:
-            for at in range(0, int(size), _LINE_BYTES // F32.itemsize):
-                for load in ir.loads(self.context.load(value, index(E.const(at)))):
-                    if key in E.variables(load) and at * load.dtype.itemsize % _LINE_BYTES == 0:
-                        self.context.builder.prefetch(load.attr, load.args[0])
 
     def _score_transposed(self, first: Expr, vector: Expr) -> None:
         builder, sums, keys = self.context.builder, self._sums(), self._vector(vector)
@@ -173,6 +161,10 @@ class Spans:
             columns = {self._vector(panel * count + n): self._sums() for n in range(count)}
             with builder.loop("key", stop, start=start) as n:
                 key = builder.let("key", first + n, below=self.chain.keys)
+                later = self._next[0] * _SPAN + n
+                self.softmax.prefetch_row(
+                    self._next[1], later, panel, vectors // count, of_keys=True
+                )
                 for at, sums in columns.items():
                     self._accumulate(sums, self._element(key, at, of_keys=False), self.scores, n)
             for at, sums in columns.items():
