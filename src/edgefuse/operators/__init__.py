@@ -77,6 +77,7 @@ from edgefuse.operators.movement import (
 )
 from edgefuse.operators.pooling import average_pool, pool, window_counts
 from edgefuse.operators.quantization import dequantize, quantize, rescale, saturate
+from edgefuse.operators.recurrent import Gate, gru_cell, lstm_cell, over_time, split_gates
 from edgefuse.operators.reduction import (
     arg_extreme,
     argsort,
@@ -103,18 +104,19 @@ from edgefuse.operators.sizes import (
 from edgefuse.operators.windows import channels_first, channels_last, sliding_window
 
 __all__ = [
-    "BlockWeights", "Growth", "Sight", "arg_extreme", "argsort", "attention", "average_pool",
-    "axes_in", "axis_of", "binary", "bitcast", "block_gather", "block_matmul", "bounds_of",
-    "broadcast_to", "cast", "channels_first", "channels_last", "check", "checked_index", "clip",
-    "concat", "cond", "continue_tokens", "conv", "conv_transpose", "data_of", "dequantize",
-    "device_loop", "elu", "equal", "example", "expand_dims", "expanded_block_matmul", "flip",
-    "for_both_of_a_pair", "from_sizes", "full", "gather", "gather_nd", "gelu", "generate",
-    "hard_sigmoid", "hard_swish", "host", "iota", "is_known", "leaky_relu", "log_of_sum",
-    "log_softmax", "log_sum_exp", "loop", "matmul", "maximum", "mean", "minimum", "move_axis",
-    "narrow", "normalize", "overwrite_tokens", "pad", "pad_from_border", "pool", "quantize",
-    "read_extent", "reduce", "relu", "repeat_blocks", "resample", "rescale", "reshape", "rotate",
-    "saturate", "scan", "scatter", "scatter_along", "scatter_nd", "sign", "sizes_of", "slice_axis",
-    "sliding_slice", "sliding_window", "softmax", "softplus", "split", "squeeze", "stack",
+    "BlockWeights", "Gate", "Growth", "Sight", "arg_extreme", "argsort", "attention",
+    "average_pool", "axes_in", "axis_of", "binary", "bitcast", "block_gather", "block_matmul",
+    "bounds_of", "broadcast_to", "cast", "channels_first", "channels_last", "check",
+    "checked_index", "clip", "concat", "cond", "continue_tokens", "conv", "conv_transpose",
+    "data_of", "dequantize", "device_loop", "elu", "equal", "example", "expand_dims",
+    "expanded_block_matmul", "flip", "for_both_of_a_pair", "from_sizes", "full", "gather",
+    "gather_nd", "gelu", "generate", "gru_cell", "hard_sigmoid", "hard_swish", "host", "iota",
+    "is_known", "leaky_relu", "log_of_sum", "log_softmax", "log_sum_exp", "loop", "lstm_cell",
+    "matmul", "maximum", "mean", "minimum", "move_axis", "narrow", "normalize", "over_time",
+    "overwrite_tokens", "pad", "pad_from_border", "pool", "quantize", "read_extent", "reduce",
+    "relu", "repeat_blocks", "resample", "rescale", "reshape", "rotate", "saturate", "scan",
+    "scatter", "scatter_along", "scatter_nd", "sign", "sizes_of", "slice_axis", "sliding_slice",
+    "sliding_window", "softmax", "softplus", "split", "split_gates", "squeeze", "stack",
     "steps_between", "strided_slice", "table", "take", "take_along", "take_packed", "tile",
     "transpose", "unary", "unpack_codes", "unrolled_loop", "unstack", "variable", "where",
     "widened", "window_counts", "with_axis",

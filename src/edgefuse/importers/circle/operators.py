@@ -10,7 +10,7 @@ from edgefuse.graph import Value
 from edgefuse.importers.expectations import exactly, shape_as
 from edgefuse.importers.tflite import products
 from edgefuse.importers.tflite.quantization import Activation, activate, real_value
-from edgefuse.importers.tflite.recurrence import GateWeights, over_time, state_activation
+from edgefuse.importers.tflite.recurrence import GateWeights, state_activation
 from edgefuse.importers.tflite.registry import FLOAT, FLOAT_OR_QUANTIZED, Options, operator
 from edgefuse.importers.tflite.tracer import Node
 
@@ -85,15 +85,17 @@ def gru(node: Node, *inputs: Value | None) -> Value:
     activation = node.options.fused_activation_function or Activation.TANH
 
     def step(given: Value, state: Sequence[Value]) -> list[Value]:
-        (h,) = state
-        update, reset, new = ops.split(given, [h.shape[-1]] * 3, -1)
-        fed_back = products.add_bias(from_state.times(h), recurrent_bias)
-        old_update, old_reset, old_new = ops.split(fed_back, [h.shape[-1]] * 3, -1)
-        kept = ops.unary("sigmoid", update + old_update)
-        candidate = new + ops.unary("sigmoid", reset + old_reset) * old_new
-        return [kept * h + (1 - kept) * state_activation(candidate, activation)]
+        h = ops.gru_cell(
+            given,
+            state[0],
+            lambda h, _: products.add_bias(from_state.times(h), recurrent_bias),
+            opening=lambda total: ops.unary("sigmoid", total),
+            squash=lambda total: state_activation(total, activation),
+            linear_before_reset=True,
+        )
+        return [h]
 
-    steps, (last,) = over_time(step, products.add_bias(from_input.times(x), bias), [first])
+    steps, (last,) = ops.over_time(step, products.add_bias(from_input.times(x), bias), [first])
     return steps if node.options.return_sequences else ops.expand_dims(last, [0])
 
 

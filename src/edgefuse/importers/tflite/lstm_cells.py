@@ -10,7 +10,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 
 import numpy as np
 
@@ -25,31 +24,22 @@ from edgefuse.importers.tflite.quantization import Multiplier, rescale
 from edgefuse.importers.tflite.recurrence import (
     GateWeights,
     Inputs,
-    Step,
-    over_time,
     real_weights,
     required,
     state_activation,
 )
 from edgefuse.importers.tflite.tracer import Node
+from edgefuse.operators.recurrent import Gate, Step
 
 _NORM_EPSILON = 1e-8
 _CACHED_WEIGHTS = 1 << 17
 """Bytes of weights that stay in the cache from one step to the next."""
 
 
-class Gate(IntEnum):
-    """In the order of an operator's inputs."""
-
-    INPUT = 0
-    FORGET = 1
-    CELL = 2
-    OUTPUT = 3
-
-
 @dataclass(frozen=True)
 class Positions:
-    """Where one direction's tensors are among the inputs. Most are runs with one for each gate."""
+    """Where one direction's tensors are among the inputs. Most are runs with one for each
+    `Gate`, in its order."""
 
     weights: int
     output_state: int
@@ -93,7 +83,7 @@ class Cell(ABC):
             step = self._whole_step
         else:
             x = self.from_input(x, auxiliary)
-        outputs, last = over_time(step, x, first, axis=axis, backward=backward)
+        outputs, last = ops.over_time(step, x, first, axis=axis, backward=backward)
         for position, value in zip(positions, last, strict=True):
             self.node.assign(position, value)
         return outputs
@@ -129,8 +119,7 @@ class Cell(ABC):
         return ops.concat([self.input(first + gate) for gate in self.gates], 0)
 
     def by_gate(self, totals: Value) -> dict[Gate, Value]:
-        sizes = [totals.shape[-1] // len(self.gates)] * len(self.gates)
-        return dict(zip(self.gates, ops.split(totals, sizes, -1), strict=True))
+        return dict(zip(self.gates, ops.split_gates(totals, len(self.gates)), strict=True))
 
 
 class FloatCell(Cell):
@@ -142,17 +131,19 @@ class FloatCell(Cell):
 
     def step(self, given: Value, state: Sequence[Value]) -> Sequence[Value]:
         (output, cell), options = state, self.node.options
-        totals = self.by_gate(given + self._from_output(output))
-
-        def opening(gate: Gate, cell: Value) -> Value:
-            return ops.unary("sigmoid", self._finished(gate, totals[gate], cell))
-
-        forget = opening(Gate.FORGET, cell)
-        admit = opening(Gate.INPUT, cell) if Gate.INPUT in totals else 1 - forget
-        activation = options.fused_activation_function
-        new = state_activation(self._finished(Gate.CELL, totals[Gate.CELL], cell), activation)
-        cell = _clipped(forget * cell + admit * new, options.cell_clip)
-        output = opening(Gate.OUTPUT, cell) * state_activation(cell, activation)
+        places = {gate: self.at.peephole(gate) for gate in self.gates}
+        output, cell = ops.lstm_cell(
+            self.by_gate(given + self._from_output(output)),
+            cell,
+            activate=self._activate,
+            squash=self._squash,
+            peepholes={
+                gate: real_weights(self.node, self.inputs, place)
+                for gate, place in places.items()
+                if place is not None and self.has(place)
+            },
+            limit=options.cell_clip if options.cell_clip > 0 else None,
+        )
         if self.has(self.at.projection):
             asymmetric = options.asymmetric_quantize_inputs
             w = GateWeights.of(self.node, self.inputs, [self.at.projection], asymmetric=asymmetric)
@@ -167,14 +158,14 @@ class FloatCell(Cell):
         diagonals = [real_weights(self.node, self.inputs, first + gate) for gate in self.gates]
         return ops.concat([output * diagonal for diagonal in diagonals], -1)
 
-    def _finished(self, gate: Gate, total: Value, cell: Value) -> Value:
-        peephole = self.at.peephole(gate)
-        if peephole is not None and self.has(peephole):
-            total += cell * real_weights(self.node, self.inputs, peephole)
-        if self.at.norms is None or not self.is_normalized:
-            return total
-        total = ops.normalize(total, [-1], _NORM_EPSILON) * self.input(self.at.norms + gate)
-        return total + self.input(self.at.biases + gate)
+    def _squash(self, x: Value) -> Value:
+        return state_activation(x, self.node.options.fused_activation_function)
+
+    def _activate(self, gate: Gate, total: Value) -> Value:
+        if self.at.norms is not None and self.is_normalized:
+            total = ops.normalize(total, [-1], _NORM_EPSILON) * self.input(self.at.norms + gate)
+            total += self.input(self.at.biases + gate)
+        return self._squash(total) if gate is Gate.CELL else ops.unary("sigmoid", total)
 
 
 def _clipped(x: Value, limit: float) -> Value:

@@ -1,13 +1,12 @@
-"""What recurrent layers share: the loop over time, and products with the weights of all gates."""
+"""What recurrent layers share: activations, and products with the weights of all gates."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.dtypes import F32, I32, Array
 from edgefuse.errors import ModelError
@@ -17,8 +16,6 @@ from edgefuse.importers.tflite.quantization import Activation, activate
 from edgefuse.importers.tflite.tracer import Node
 
 Inputs = Sequence["Value | None"]
-Step = Callable[[Value, Sequence[Value]], Sequence[Value]]
-"""From one step's input and the state: the next state, whose first part is the step's output."""
 
 
 def required(inputs: Inputs, position: int) -> Value:
@@ -26,24 +23,6 @@ def required(inputs: Inputs, position: int) -> Value:
     if x is None:
         raise ModelError(f"input {position} is missing")
     return x
-
-
-def over_time(
-    step: Step, x: Value, state: Sequence[Value], *, axis: int = 0, backward: bool = False
-) -> tuple[Value, Sequence[Value]]:
-    """Every step's output along `axis`, in the order of `x`, and the last state."""
-    count = x.shape[axis]
-    if E.same(count, 1):
-        state = step(ops.squeeze(x, [axis]), state)
-        return ops.expand_dims(state[0], [axis]), state
-
-    def body(n: Value, carried: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
-        time = count - 1 - n if backward else n
-        following = step(ops.take(x, time, axis, negative="clamp"), carried)
-        return following, following[:1]
-
-    last, (outputs,) = ops.loop(body, state, count=count)
-    return ops.move_axis(ops.flip(outputs, [0] * backward), 0, axis), last
 
 
 def state_activation(x: Value, activation: int) -> Value:

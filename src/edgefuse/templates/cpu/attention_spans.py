@@ -143,7 +143,7 @@ class Spans:
             for member, total in enumerate(sums):
                 builder.store(dots, self._vector(member * lanes + n), total)
         with builder.loop("member", self.members) as member:
-            lines = [ir.load(dots, self._vector(member * lanes + n)) for n in range(lanes)]
+            lines = [ir.load(dots, self._vector(member * lanes + k)) for k in range(lanes)]
             builder.store(self.scores, member * _SPAN + self._vector(vector), _totals(lines))
 
     def _score_transposed(self, first: Expr, vector: Expr) -> None:

@@ -120,8 +120,12 @@ def trilu(x: Value, k: Value | None, *, upper: int = 1) -> Value:
     )
 
 
-def reversed_prefixes(x: Value, lengths: Value, batch_axis: int, time_axis: int) -> Value:
-    """`x` with the first `lengths[n]` steps of each batch entry `n` in reverse."""
+@operator("ReverseSequence")
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    if {batch_axis, time_axis} != {0, 1}:
+        raise ModelError("batch_axis and time_axis must be 0 and 1, in either order")
+    shape_as(x, "time batch ..." if batch_axis else "batch time ...")
+    ops.check((lengths < 0) | (lengths > x.shape[time_axis]), "a sequence length is out of range")
     line = ops.with_axis((1,) * x.ndim, batch_axis, x.shape[batch_axis])
     source = apply(
         lambda step, length: E.select(step < length, length - 1 - step, step),
@@ -131,12 +135,3 @@ def reversed_prefixes(x: Value, lengths: Value, batch_axis: int, time_axis: int)
     return ops.gather(
         x, x.shape, [source], lambda at, n: (*at[:time_axis], n[0], *at[time_axis + 1 :])
     )
-
-
-@operator("ReverseSequence")
-def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
-    if {batch_axis, time_axis} != {0, 1}:
-        raise ModelError("batch_axis and time_axis must be 0 and 1, in either order")
-    shape_as(x, "time batch ..." if batch_axis else "batch time ...")
-    ops.check((lengths < 0) | (lengths > x.shape[time_axis]), "a sequence length is out of range")
-    return reversed_prefixes(x, lengths, batch_axis, time_axis)

@@ -9,19 +9,13 @@ from typing import Any
 
 from edgefuse import expr as E
 from edgefuse import operators as ops
-from edgefuse.dtypes import I32
 from edgefuse.errors import ModelError
 from edgefuse.expr import Shape
-from edgefuse.graph import Value, constant
+from edgefuse.graph import Value
 from edgefuse.importers.expectations import shape_as
 from edgefuse.importers.onnx.registry import Floats, Strings, choose, one_of, operator
 from edgefuse.importers.onnx.standard.activations import BY_NAME, parameters_of
-from edgefuse.importers.onnx.standard.indexing import reversed_prefixes
-from edgefuse.operators.control import Results
-
-Activation = Callable[[Value], Value]
-Cell = Callable[[Value, Sequence[Value]], list[Value]]
-"""From one step's projected input and the state: the next state, whose first part is the output."""
+from edgefuse.operators.recurrent import Activation, Gate, Step
 
 
 def _activations(names: Strings, alphas: Floats, betas: Floats) -> list[Activation]:
@@ -75,11 +69,12 @@ def float_weights(w: Value) -> GateMatrices:
 class _Kind:
     gates: int
     activations: tuple[str, ...]
-    build: Callable[[Direction], tuple[Value, Cell]]
+    build: Callable[[Direction], tuple[Value, Step]]
     """The bias to add to the projected inputs, and the cell."""
 
 
 _ALL = slice(None)
+_LSTM_GATES = Gate.INPUT, Gate.OUTPUT, Gate.FORGET, Gate.CELL
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
@@ -130,45 +125,17 @@ def layer(
     ]
     results = []
     for n, reverse in enumerate(backwards):
-        input_bias, state_bias = _gates(biases[n], 2)
+        input_bias, state_bias = ops.split_gates(biases[n], 2)
         own = functions[n * each : (n + 1) * each]
         offset, cell = kind.build(Direction(n, r, input_bias, state_bias, own, clip))
         projected = w.multiply(x, n, _ALL) + offset
-        results.append(_run(cell, projected, [state[n] for state in states], lengths, reverse))
+        first = [state[n] for state in states]
+        outputs, ending = ops.over_time(cell, projected, first, backward=reverse, lengths=lengths)
+        if lengths is not None:  # An empty sequence ends in zeros, and not in its first state.
+            ending = [ops.where(ops.reshape(lengths, (x.shape[1], 1)) > 0, y, 0) for y in ending]
+        results.append([outputs, *ending])
     y, *last = (ops.cast(ops.stack(column, 0), dtype) for column in zip(*results, strict=True))
     return ops.transpose(y, (2, 1, 0, 3) if layout else (1, 0, 2, 3)), *map(time_first, last)
-
-
-def _run(
-    cell: Cell, inputs: Value, first: list[Value], lengths: Value | None, reverse: bool
-) -> list[Value]:
-    """The output of every step, and then the last state."""
-
-    def oriented(x: Value) -> Value:
-        if not reverse:
-            return x
-        return ops.flip(x, [0]) if lengths is None else reversed_prefixes(x, lengths, 1, 0)
-
-    inputs, (steps, batch, _) = oriented(inputs), inputs.shape
-    ends = None if lengths is None else ops.reshape(ops.cast(lengths, I32), (batch, 1))
-
-    def step(number: Value, state: Sequence[Value]) -> Results:
-        following = cell(ops.take(inputs, number, 0, negative="clamp"), state)
-        if ends is None:
-            return following, following[:1]
-        kept = [ops.where(number < ends, *pair) for pair in zip(following, state, strict=True)]
-        return kept, [ops.where(number < ends, following[0], 0)]
-
-    if E.same(steps, 1):
-        last, (row,) = step(constant(0, I32), first)
-        y = ops.expand_dims(row, [0])
-    else:
-        last, (y,) = ops.loop(step, first, count=steps)
-    return [oriented(y), *(x if ends is None else ops.where(ends > 0, x, 0) for x in last)]
-
-
-def _gates(x: Value, count: int) -> list[Value]:
-    return ops.split(x, [x.shape[-1] // count] * count, -1)
 
 
 @operator("RNN", attributes_of=layer)
@@ -181,7 +148,7 @@ def rnn(
     first: Value | None,
     **attributes: Any,
 ) -> tuple[Value, ...]:
-    def build(p: Direction) -> tuple[Value, Cell]:
+    def build(p: Direction) -> tuple[Value, Step]:
         def cell(row: Value, state: Sequence[Value]) -> list[Value]:
             return [p.activations[0](p.clip(p.recur(state[0], _ALL) + row))]
 
@@ -203,20 +170,19 @@ def gru(
     linear_before_reset: int = 0,
     **attributes: Any,
 ) -> tuple[Value, ...]:
-    def build(p: Direction) -> tuple[Value, Cell]:
+    def build(p: Direction) -> tuple[Value, Step]:
         f, g = p.activations
 
         def cell(row: Value, state: Sequence[Value]) -> list[Value]:
-            (h,), (update, reset, new) = state, _gates(row, 3)
-            gated = slice(None if linear_before_reset else 2 * h.shape[1])
-            sums = p.recur(h, gated) + ops.strided_slice(p.state_bias, [gated])
-            parts = _gates(sums, 3 if linear_before_reset else 2)
-            update, reset = f(p.clip(update + parts[0])), f(p.clip(reset + parts[1]))
-            if linear_before_reset:
-                new += reset * parts[2]
-            else:
-                new += p.recur(reset * h, slice(gated.stop, None)) + _gates(p.state_bias, 3)[2]
-            return [(1 - update) * g(p.clip(new)) + update * h]
+            h = ops.gru_cell(
+                row,
+                state[0],
+                lambda h, rows: p.recur(h, rows) + ops.strided_slice(p.state_bias, [rows]),
+                opening=lambda total: f(p.clip(total)),
+                squash=lambda total: g(p.clip(total)),
+                linear_before_reset=bool(linear_before_reset),
+            )
+            return [h]
 
         return p.input_bias, cell
 
@@ -225,24 +191,28 @@ def gru(
 
 
 def lstm_kind(peepholes: Value | None, input_forget: int) -> _Kind:
-    def build(p: Direction) -> tuple[Value, Cell]:
+    def build(p: Direction) -> tuple[Value, Step]:
         f, g, squash = p.activations
+        looking: dict[Gate, Value] = {}
+        if peepholes is not None:
+            if shape_as(peepholes, "directions weights")[0] <= p.number:
+                raise ModelError(f"its peepholes {peepholes} lack a direction")
+            own = ops.unstack(ops.widened(peepholes), 0)[p.number]
+            looking.update(zip(_LSTM_GATES, ops.split_gates(own, 3), strict=False))
 
-        def gate(total: Value, memory: Value, position: int) -> Value:
-            if peepholes is not None:
-                if shape_as(peepholes, "directions weights")[0] <= p.number:
-                    raise ModelError(f"its peepholes {peepholes} lack a direction")
-                own = ops.unstack(ops.widened(peepholes), 0)[p.number]
-                total += memory * _gates(own, 3)[position]
-            return f(p.clip(total))
-
-        def cell(row: Value, state: Sequence[Value]) -> list[Value]:
-            h, memory = state
-            write, read, keep, new = _gates(p.recur(h, _ALL) + row, 4)
-            write = gate(write, memory, 0)
-            keep = 1 - write if input_forget else gate(keep, memory, 2)
-            memory = keep * memory + write * g(p.clip(new))
-            return [gate(read, memory, 1) * squash(memory), memory]
+        def cell(row: Value, state: Sequence[Value]) -> Sequence[Value]:
+            sums = dict(
+                zip(_LSTM_GATES, ops.split_gates(p.recur(state[0], _ALL) + row, 4), strict=True)
+            )
+            if input_forget:
+                del sums[Gate.FORGET]
+            return ops.lstm_cell(
+                sums,
+                state[1],
+                activate=lambda gate, total: (g if gate is Gate.CELL else f)(p.clip(total)),
+                squash=squash,
+                peepholes=looking,
+            )
 
         return p.input_bias + p.state_bias, cell
 

@@ -15,7 +15,6 @@ from edgefuse.importers.tflite.quantization import requantize, rescale
 from edgefuse.importers.tflite.recurrence import (
     GateWeights,
     Inputs,
-    over_time,
     real_weights,
     required,
     state_activation,
@@ -120,7 +119,7 @@ def _rnn(
         return [state_activation(total, node.options.fused_activation_function)]
 
     given, state = products.add_bias(given, inputs[first + 1]), required(inputs, first + 2)
-    outputs, (last,) = over_time(step, given, [state], axis=axis, backward=backward)
+    outputs, (last,) = ops.over_time(step, given, [state], axis=axis, backward=backward)
     node.assign(first + 2, last)
     return outputs
 
