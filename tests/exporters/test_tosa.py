@@ -14,6 +14,7 @@ from tests.arm import as_signed, run_in_arm
 from tests.backends import assert_matches
 from tests.graphs import FunctionFile, load_function, noise
 from tests.importers.tflite.oracle import LiteRT
+from tests.templates.cpu.test_blocks import product
 
 
 def opened(data, **request):
@@ -33,6 +34,16 @@ def assert_same_results(data, runs, expected):
         for a, b, y in zip(theirs, ours, wanted, strict=True):
             assert_matches(a.astype(np.int64) if y.dtype == np.int64 else a, as_signed(y))
             assert_matches(b, a)
+
+
+@pytest.mark.parametrize("rounds", [False, True])
+def test_block_quantized_weights_are_written_as_floats(rounds):
+    def function(x):
+        return [product(x, 5, rounds=rounds, zeros="codes")]
+
+    arrays = [noise(3, 70)]
+    expected = load_function(function, arrays, "reference").run(arrays).values()
+    assert_same_results(export_function(function, arrays), [arrays], [expected])
 
 
 @pytest.mark.parametrize(

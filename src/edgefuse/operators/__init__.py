@@ -10,7 +10,6 @@ from edgefuse.operators.blocks import (
     block_matmul,
     expanded_block_matmul,
     repeat_blocks,
-    take_packed,
     unpack_codes,
 )
 from edgefuse.operators.branches import cond
@@ -117,7 +116,7 @@ __all__ = [
     "relu", "repeat_blocks", "resample", "rescale", "reshape", "rotate", "saturate", "scan",
     "scatter", "scatter_along", "scatter_nd", "sign", "sizes_of", "slice_axis", "sliding_slice",
     "sliding_window", "softmax", "softplus", "split", "split_gates", "squeeze", "stack",
-    "steps_between", "strided_slice", "table", "take", "take_along", "take_packed", "tile",
-    "transpose", "unary", "unpack_codes", "unrolled_loop", "unstack", "variable", "where",
-    "widened", "window_counts", "with_axis",
+    "steps_between", "strided_slice", "table", "take", "take_along", "tile", "transpose", "unary",
+    "unpack_codes", "unrolled_loop", "unstack", "variable", "where", "widened", "window_counts",
+    "with_axis",
 ]  # fmt: skip

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from dataclasses import dataclass
 from functools import reduce as fold_left
@@ -27,6 +28,8 @@ from edgefuse.operators.movement import (
 )
 from edgefuse.operators.reduction import reduce
 
+_USUAL_BLOCK, _LONG_BLOCK = 32, 256
+
 
 def _pad_rows(x: Value, length: Dim) -> Value:
     return pad(x, [*[(0, 0)] * (x.ndim - 1), (0, length - x.shape[-1])])
@@ -45,14 +48,14 @@ def _code(byte: Expr, place: Expr, bits: int) -> Expr:
     return (byte.cast(I32) >> (place * bits)) & ((1 << bits) - 1)
 
 
-def as_codes(x: Value, bits: int) -> Value:
+def _as_codes(x: Value, bits: int) -> Value:
     """Integers of `bits` bits as uint8 codes: signed ones are raised by half their range."""
     if x.dtype.kind == "uint":
         return cast(x, U8)
     return apply(lambda a: E.bitcast(a, U8) + (1 << (bits - 1)), cast(x, I8))
 
 
-def pack_codes(codes: Value, bits: int) -> Value:
+def _pack_codes(codes: Value, bits: int) -> Value:
     """The inverse of `unpack_codes`. Zeros fill a row's last byte."""
     per_byte = 8 // bits
     if per_byte == 1:
@@ -90,15 +93,19 @@ class BlockWeights:
     block: int
 
     @staticmethod
-    def of(integers: Value, scales: Value, zeros: Value | None, block: int) -> BlockWeights:
-        """From an `(outputs, depth)` matrix of an integer type of up to 8 bits.
+    def of(
+        integers: Value, scales: Value, zeros: Value | None, *, block: int = 0, bits: int = 0
+    ) -> BlockWeights:
+        """From an `(outputs, depth)` matrix of integers of `bits` bits, by default their type's.
 
         `scales` and `zeros` broadcast to one for each block, and `zeros` have the matrix's type.
+        Where they are the same along a row, leave out `block`.
         """
-        bits, (outputs, depth) = integers.dtype.bits, integers.shape
+        bits, (outputs, depth) = bits or integers.dtype.bits, integers.shape
+        block = block or math.gcd(int(E.ceil_div(depth, _USUAL_BLOCK)) * _USUAL_BLOCK, _LONG_BLOCK)
         shape = outputs, E.ceil_div(depth, block)
-        codes = pack_codes(_pad_rows(as_codes(integers, bits), shape[1] * block), bits)
-        zeros = as_codes(full((), 0, integers.dtype) if zeros is None else zeros, bits)
+        codes = _pack_codes(_pad_rows(_as_codes(integers, bits), shape[1] * block), bits)
+        zeros = _as_codes(full((), 0, integers.dtype) if zeros is None else zeros, bits)
         return BlockWeights(
             codes, broadcast_to(scales, shape), broadcast_to(zeros, shape), bits, block
         )
@@ -144,7 +151,7 @@ def expanded_block_matmul(x: Value, w: BlockWeights, *, rounds_input: bool) -> V
     return matmul(x, transpose(w.dequantized()))
 
 
-def take_packed(table: Value, index: Value, axis: int) -> Value:
+def _take_packed(table: Value, index: Value, axis: int) -> Value:
     """`take` from a constant table of 2-bit or 4-bit integers, which is then held packed.
 
     `index` is in range.
@@ -152,7 +159,7 @@ def take_packed(table: Value, index: Value, axis: int) -> Value:
     dtype, bits = table.dtype, table.dtype.bits
     if not (table.is_constant and dtype.is_integer and bits < 8 and axis < table.ndim - 1):
         return take(table, index, axis, negative="clamp")
-    rows = take(pack_codes(as_codes(table, bits), bits), index, axis, negative="clamp")
+    rows = take(_pack_codes(_as_codes(table, bits), bits), index, axis, negative="clamp")
     codes = cast(unpack_codes(rows, bits, table.shape[-1]), I32)
     return cast(codes + int(dtype.lowest), dtype.wide)
 
@@ -178,7 +185,7 @@ def block_gather(
         raise ModelError("cannot gather along the axis that is packed")
 
     def picked(x: Value, at: Value, count: Dim | None) -> Value:
-        rows = take_packed(x, at, axis)
+        rows = _take_packed(x, at, axis)
         return cast(
             unpack_codes(rows, bits, count) if count and is_packed and bits < 8 else rows, wide
         )

@@ -18,6 +18,7 @@ from edgefuse.passes.merge_duplicates import merge_duplicates
 from edgefuse.passes.merge_siblings import merge_siblings
 from edgefuse.passes.multiply_by_reciprocals import multiply_by_reciprocals
 from edgefuse.passes.nest_concats import nest_concats
+from edgefuse.passes.pack_weights import pack_weights
 from edgefuse.passes.requantize_in_float import requantize_in_float
 from edgefuse.passes.tabulate import tabulate
 
@@ -32,6 +33,7 @@ def simplify(graph: Graph, options: Options) -> Graph:
 
     graph = rewrite(graph, inside_loops)
     graph = keep_exact_sums(graph)
+    graph = pack_weights(graph)
     if not options.fuse:
         return graph
     graph = merge_duplicates(graph)

@@ -197,6 +197,66 @@ def test_weights_of_four_bits_stay_small(rows):
     assert 0 < sum(x.nbytes for x in tensors if x.role == "constant") < 256 * 256
 
 
+def dequantized(g, shape, dtype, axis, block, zeros):
+    limits = ml_dtypes.iinfo(dtype)
+
+    def codes(*shape):
+        return integers(np.int16, *shape, low=limits.min, high=limits.max).astype(dtype)
+
+    blocked = [-(-n // max(block, 1)) if own == axis else n for own, n in enumerate(shape)]
+    sizes = blocked if block else [] if axis is None else [shape[axis]]
+    scale, zero = abs(normal(*sizes)) / 16 + np.float32(0.01), codes(*sizes) if zeros else None
+    return g.DequantizeLinear(codes(*shape), scale, zero, axis=axis or 0, block_size=block)
+
+
+def constant_bytes(model):
+    return sum(x.nbytes for x in model.plan.tensors if x.role == "constant")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "axis", "block", "zeros"),
+    [
+        (ml_dtypes.int4, 0, 32, False),
+        (ml_dtypes.uint4, 0, 64, True),
+        (ml_dtypes.int4, 1, 0, True),
+        (ml_dtypes.uint4, None, 0, False),
+        (np.int8, 0, 32, True),
+    ],
+)
+def test_dequantized_weights_stay_packed(quick_backend, dtype, axis, block, zeros):
+    g = Graph()
+    w = dequantized(g, (250, 96), dtype, axis, block, zeros)
+    x = g.input(normal(5, 250))
+    results = g.MatMul(x, w), g.Gemm(g.Transpose(x), g.Transpose(w), normal(96), transA=1, transB=1)
+    model = g.check(quick_backend, *results)
+    if quick_backend == "cpu":
+        assert {kernel.name for kernel in model.plan.kernels} == {"block_matmul"}
+        assert constant_bytes(model) < 2 * 256 * 96 * (ml_dtypes.iinfo(dtype).bits + 2) / 8
+
+
+@pytest.mark.parametrize(("axis", "block"), [(1, 16), (0, 0), (0, 5), (0, 24)])
+def test_weights_in_other_blocks_are_multiplied_too(quick_backend, axis, block):
+    g = Graph()
+    w = dequantized(g, (45, 32), ml_dtypes.int4, axis, block, True)
+    g.check(quick_backend, g.MatMul(g.input(normal(3, 45)), w))
+
+
+@pytest.mark.parametrize(("axis", "block"), [(1, 32), (0, 0), (0, 16)])
+def test_a_dequantized_table_stays_packed(quick_backend, axis, block):
+    g = Graph()
+    table = dequantized(g, (300, 127), ml_dtypes.int4, axis, block, True)
+    model = g.check(quick_backend, g.Gather(table, g.input(np.array([[299, -1], [0, 17]]))))
+    assert quick_backend != "cpu" or constant_bytes(model) < 0.85 * 300 * 127
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4])
+def test_an_integer_product_keeps_narrow_weights_packed(quick_backend, dtype):
+    g = Graph()
+    x = g.DequantizeLinear(g.input(integers(np.uint8, 3, 256)), np.float32(0.1), np.uint8(100))
+    model = g.check(quick_backend, g.MatMul(x, dequantized(g, (256, 96), dtype, None, 0, True)))
+    assert quick_backend != "cpu" or constant_bytes(model) < 0.6 * 256 * 96
+
+
 @pytest.mark.parametrize(("bits", "zeros"), [(4, False), (4, True), (8, True)])
 def test_gather_of_packed_rows(quick_backend, bits, zeros):
     g = Graph()

@@ -112,7 +112,15 @@ def test_custom_operators_get_their_attributes():
 
 @pytest.mark.parametrize(
     ("scheme", "width"),
-    [("uint8", 1), ("per-channel", 1), ("int4", 1), ("hybrid", 1), ("int16", 2)],
+    [
+        ("uint8", 1),
+        ("per-channel", 1),
+        ("hybrid", 1),
+        ("int16", 2),
+        ("int4", 0.5),
+        ("hybrid-int4", 0.5),
+        ("int2", 0.3),
+    ],
 )
 def test_quantized_weights_are_no_wider_than_what_they_multiply(scheme, width, kernel_backend):
     plan = ef.load(dense_layer(scheme, 512, 256).build(), kernel_backend).plan

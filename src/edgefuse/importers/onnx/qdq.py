@@ -17,6 +17,7 @@ from edgefuse import operators as ops
 from edgefuse.dtypes import F32, I32, I64
 from edgefuse.expr import Dim
 from edgefuse.graph import Value, as_value
+from edgefuse.importers.onnx.qdq_blocks import BlockPatterns
 from edgefuse.importers.onnx.standard import integers
 from edgefuse.importers.onnx.standard.convolution import with_bias
 from edgefuse.importers.onnx.standard.integers import Grid, Quantized
@@ -79,6 +80,7 @@ class Patterns:
     def __init__(self) -> None:
         self._integers: dict[Value, Quantized] = {}
         self._roundings: dict[Value, Rounding] = {}
+        self._blocks = BlockPatterns()
 
     def apply(
         self,
@@ -89,6 +91,20 @@ class Patterns:
     ) -> Sequence[Any]:
         """The results of a node, whose operator `trace` applies to some inputs."""
         results = trace(inputs)
+        exact = self._on_integers(op_type, inputs, attributes, trace, results)
+        if not exact or (exact is not results and op_type != "Transpose"):
+            return exact
+        packed = self._blocks.apply(op_type, inputs, attributes, exact[0])
+        return exact if packed is None else [packed]
+
+    def _on_integers(
+        self,
+        op_type: str,
+        inputs: Sequence[Any],
+        attributes: Attributes,
+        trace: Callable[[Sequence[Any]], Sequence[Any]],
+        results: Sequence[Any],
+    ) -> Sequence[Any]:
         if not self._integers and op_type != "DequantizeLinear":
             return results
         padded: list[Any] = [*inputs, None, None, None]

@@ -48,17 +48,39 @@ def test_fully_connected_ties(graph, dtype):
         )
 
 
-@cases(kernels={"reference": False})
-def test_blockwise_weights(graph):
-    x, units, depth = graph.operand((3, 96), "float32"), 8, 96
+@cases(scheme=["int4", "int2", "hybrid-int4"])
+def test_layers_large_enough_to_stay_packed(graph, scheme):
+    for shape, units in [((7, 300), 61), ((1, 1024), 16)]:
+        *operands, output = layer_operands(graph, scheme, shape, (units, shape[-1]))
+        table = options("FullyConnected", asymmetric_quantize_inputs=units == 61)
+        graph.case("FULLY_CONNECTED", operands, table=table, label=units, version=9, **output)
+
+
+def blockwise(graph, units, depth):
     scales = graph.constant(graph.random((units, depth // 32), "float16", 0.01, 0.2))
     w = graph.constant(graph.random((units, depth), "int8", -7, 7), "int4")
     graph.graph.tensors[w].quantization = schema.QuantizationParametersT(
         detailsType=schema.QuantizationDetails.BlockwiseQuantization,
         details=schema.BlockwiseQuantizationT(scales=scales, zeroPoints=-1, blockSize=32),
     )
-    operands = [x, w, graph.constant(graph.random((units,)))]
+    return w
+
+
+@cases(kernels={"reference": False})
+def test_blockwise_weights(graph):
+    x, bias = graph.operand((3, 96), "float32"), graph.constant(graph.random((8,)))
+    operands = [x, blockwise(graph, 8, 96), bias]
     graph.case("FULLY_CONNECTED", operands, "float32", options("FullyConnected"), version=12)
+
+
+@pytest.mark.parametrize("name", ["FULLY_CONNECTED", "EMBEDDING_LOOKUP"])
+def test_blockwise_weights_stay_packed(name, kernel_backend):
+    graph, is_table = Cases(), name == "EMBEDDING_LOOKUP"
+    x = graph.input(np.int32([3, 0])) if is_table else graph.operand((1, 256), "float32")
+    table = None if is_table else options("FullyConnected")
+    graph.case(name, [x, blockwise(graph, 512, 256)], "float32", table)
+    plan = ef.load(graph.build(), kernel_backend).plan
+    assert 0 < sum(x.nbytes for x in plan.tensors if x.role == "constant") < 0.65 * 512 * 256
 
 
 @cases(

@@ -68,16 +68,17 @@ def _quantized(node: Node, x: Value, w: Value, bias: Value | None) -> Value:
 
 
 def _blockwise(node: Node, blocks: Blocks, x: Value, w: Value) -> Value:
-    """Each block of the depth is a product of its own, with one scale for each output."""
+    """Each row of `x` is quantized by its own range. The weights have a scale for each block."""
     units, depth = w.shape
-    scales = ops.expand_dims(ops.transpose(node.block_scales(blocks, units, depth)), [1])
-    count = depth // blocks.size
-    w = ops.transpose(ops.reshape(w, (units, count, blocks.size)), (1, 2, 0))
-    rows = products.Dynamic.of(ops.reshape(x, (-1, depth)), range(1, 2), asymmetric=True)
-    pieces = ops.transpose(ops.reshape(rows.integers, (-1, count, blocks.size)), (1, 0, 2))
-    sums = ops.reduce("add", ops.cast(w, I32), [1])
-    partial = rows.real_product(ops.matmul(pieces, w), sums, ops.cast(scales, F32))
-    return ops.reshape(ops.reduce("add", partial, [0]), (*x.shape[:-1], units))
+    if not w.dtype.is_integer or w.dtype.bits > 8:
+        raise ModelError(f"blockwise weights must be integers of up to 8 bits, not {w}")
+    scales = ops.cast(node.block_scales(blocks, units, depth), F32)
+    rows = products.Dynamic.of(x, range(x.ndim - 1, x.ndim), asymmetric=True)
+    assert rows.zero_point is not None
+    total = ops.block_matmul(rows.integers, ops.BlockWeights.of(w, scales, None, block=blocks.size))
+    sums = ops.reduce("add", ops.cast(ops.reshape(w, (units, -1, blocks.size)), I32), [2])
+    sums = ops.reduce("add", ops.cast(ops.squeeze(sums, [2]), F32) * scales, [1], keepdims=False)
+    return (total - ops.cast(rows.zero_point, F32) * sums) * rows.scale
 
 
 @operator(
