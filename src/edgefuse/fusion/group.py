@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeAlias
 
 from edgefuse import expr as E
 from edgefuse.expr import Dim, Shape
+from edgefuse.fusion.ranges import beyond_half
 from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
 from edgefuse.graph.elements import Load
@@ -90,6 +92,11 @@ class Fused:
     """Every node, those of loop bodies included, each after its inputs."""
     largest_layer_bytes: int = 0
     """The bytes that the model would need at least, if it ran a layer at a time."""
+
+    @cached_property
+    def beyond_half(self) -> set[Value]:
+        """The tensors, virtual ones too, that float16 may not hold. Ask once fusion is done."""
+        return beyond_half(self.nodes)
 
     def root(self, value: Value) -> Value:
         """The tensor that owns the memory of `value`."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from edgefuse.dtypes import F32
 from edgefuse.fusion.group import Fused
-from edgefuse.fusion.ranges import beyond_half
 from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.graph.elements import INLINABLE
@@ -17,7 +16,7 @@ def stored_as_half(fused: Fused, options: Options) -> set[Value]:
     allowed = fused.in_memory if options.precision == "fp16" else _halves_in_file(fused)
     if not allowed:
         return set()
-    kept = (*beyond_half(fused.nodes), *_suppressed(fused), *fused.inputs, *fused.outputs)
+    kept = (*fused.beyond_half, *_suppressed(fused), *fused.inputs, *fused.outputs)
     full = {fused.root(x) for x in kept}
     return {x for x in allowed if x.dtype is F32 and x not in fused.sub_tensors and x not in full}
 

@@ -48,7 +48,9 @@ class Target:
     # Types and arithmetic
     vector_bytes: int = 16
     has_float16: bool = False
-    """Whether there are conversions between float16 and float32. Arithmetic is in float32."""
+    """Whether there are conversions between float16 and float32."""
+    has_half_arithmetic: bool = False
+    """Whether float16 can be multiplied and added as it is, at twice the rate of float32."""
     has_float64: bool = True
     has_int64: bool = True
     """OpenCL's embedded profile may lack it."""

@@ -23,6 +23,7 @@ def processor_target(triple: str, cpu: str, features: str) -> Target:
         vector_bytes=vector_bytes,
         vector_registers=32 if wide or "neon" in has else 16,
         has_float16="f16c" in has or "neon" in has,
+        has_half_arithmetic="fullfp16" in has,
         dot4="u8s8" if vnni else "s8s8" if "dotprod" in has else "",
         triple=triple,
         cpu=cpu,

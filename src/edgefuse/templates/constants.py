@@ -35,6 +35,11 @@ def is_widened(value: Value) -> bool:
     return all(x.is_float for x in types) and min(x.bits for x in types) == 16
 
 
+def fits_half(weights: Array) -> bool:
+    """Whether float16 holds the largest of them, with all but a few of its bits."""
+    return bool(2.0**-10 <= max(weights.max(), -weights.min()) <= np.finfo(np.float16).max)
+
+
 def empty_aligned(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     nbytes = math.prod(shape) * dtype.itemsize
     raw = np.empty(nbytes + 64, np.uint8)

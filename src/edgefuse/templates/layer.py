@@ -14,13 +14,14 @@ from functools import cached_property
 import numpy as np
 
 from edgefuse import expr as E
-from edgefuse.dtypes import Array
+from edgefuse.dtypes import F32, Array
 from edgefuse.expr import Dim, Expr
 from edgefuse.fusion import Group
 from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
 from edgefuse.graph.elements import by_channel
 from edgefuse.reference import fold
+from edgefuse.templates.constants import fits_half, is_expanded, is_widened
 from edgefuse.templates.context import KernelContext
 
 Sink = Callable[[P.Index, Expr], None]
@@ -97,6 +98,20 @@ class Layer:
     def depth(self) -> Dim:
         """Terms in each sum."""
         return self.taps * (1 if self.is_pool else self.x.shape[-1])
+
+    def may_use_halves(self, context: KernelContext) -> bool:
+        """Whether its operands may be rounded to float16, multiplied so, and added so in short
+        runs. A pooling may then find its extremes in float16."""
+        options, op, w = context.options, self.op, self.w
+        is_asked = options.precision == "fp16" and options.fast_math
+        if not (is_asked and context.target.has_half_arithmetic and self.dtype is F32):
+            return False
+        if not context.storage.fused.beyond_half.isdisjoint((self.x, w)):
+            return False
+        if isinstance(op, P.Pool):
+            return op.kind in ("min", "max")
+        stays_quantized = w.is_constant and is_expanded(w) and not is_widened(w)
+        return not (op.is_exact or stays_quantized) and (not w.is_constant or fits_half(fold(w)))
 
     def position(self, row: Expr) -> P.Index:
         """The batch and spatial coordinates of one of `rows`."""

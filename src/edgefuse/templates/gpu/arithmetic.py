@@ -14,6 +14,7 @@ from edgefuse import expr as E
 from edgefuse.dtypes import F16, F32, I8, I32, U8, Array, DType
 from edgefuse.options import Options
 from edgefuse.target import Target, gpus
+from edgefuse.templates.constants import fits_half
 from edgefuse.templates.layer import Layer
 
 
@@ -88,5 +89,4 @@ def as_half(data: Array, options: Options) -> Array | None:
                 return None
             half = data.astype(np.float16)
             return half if np.array_equal(half, data) else None
-        largest = max(data.max(), -data.min())
-        return data.astype(np.float16) if 2.0**-10 <= largest <= np.finfo(np.float16).max else None
+        return data.astype(np.float16) if fits_half(data) else None
