@@ -86,6 +86,14 @@ def test_queries_keys_and_values_are_one_product():
     assert count(simplified(attention), P.Contract) == 3
 
 
+def test_keys_without_a_bias_join_queries_that_have_one():
+    def scores(x):
+        k = ops.matmul(x, constant(noise(4, 3, seed=1)))
+        return ops.matmul(layer(x, 3), ops.move_axis(k, -1, -2))
+
+    assert count(simplified(scores), P.Contract) == 2
+
+
 def test_products_with_quantized_weights_stay_apart():
     def scores(x):
         weights = (constant(noise(4, 3, dtype=np.int8, seed=seed)) for seed in range(2))

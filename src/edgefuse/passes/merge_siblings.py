@@ -11,10 +11,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.dtypes import F32
-from edgefuse.graph import Graph, Node, Value, add_node, ancestors, rewrite
+from edgefuse.graph import Graph, Node, Value, add_node, ancestors, constant, rewrite
 from edgefuse.graph import primitives as P
 
 _ADD_BIAS = P.Map(P.operand(0, F32) + P.operand(1, F32))
@@ -26,6 +28,12 @@ class _Layer:
     last: Node
     """The contraction, or the addition of its bias."""
 
+    @property
+    def bias(self) -> Value:
+        if self.last is self.contract:
+            return constant(np.zeros(E.hints(self.contract.inputs[1].shape[:2]), np.float32))
+        return self.last.inputs[1]
+
 
 def merge_siblings(graph: Graph) -> Graph:
     """Expects biases as `fold_affine` leaves them."""
@@ -33,7 +41,7 @@ def merge_siblings(graph: Graph) -> Graph:
     for node in graph.nodes:
         if layer := _layer(node, graph):
             x, w = node.inputs
-            key = (x, node.op, E.exprs(node.output.shape[:-1]), w.shape[2:], layer.last is node)
+            key = (x, node.op, E.exprs(node.output.shape[:-1]), w.shape[2:])
             families.setdefault(key, []).append(layer)
         elif isinstance(node.op, P.BlockProduct) and not node.output.is_constant:
             alike = (node.inputs[0], node.op, node.inputs[3].dtype)
@@ -93,7 +101,7 @@ def _merged(x: Value, family: Sequence[_Layer]) -> list[Value]:
     weights = [ops.concat(parts, axis) for parts in constants]
     spec = [((*first.last.output.shape[:-1], weights[0].shape[axis]), F32)]
     y = add_node(first.contract.op, [x, *weights], spec, origin).output
-    if first.last is not first.contract:
-        bias = ops.concat([layer.last.inputs[1] for layer in family], 1)
+    if any(layer.last is not layer.contract for layer in family):
+        bias = ops.concat([layer.bias for layer in family], 1)
         y = add_node(_ADD_BIAS, [y, bias], spec, origin).output
     return ops.split(y, [layer.last.output.shape[-1] for layer in family], -1)
