@@ -2,8 +2,10 @@
 
     python benchmarks/gpu.py [--backends cuda opencl] [--networks resnet50] [--tune] [--profile]
 
-Batch 1 is timed from host arrays to host arrays. Batch 32 has its input on the device. Expected
-answers are ONNX Runtime's on the CPU. `--model` adds a file, which is checked against `cpu`.
+Batch 1 is timed from host arrays to host arrays. Batch 32 has its input on the device, and with
+`--resident` every input and output is there. Expected answers are ONNX Runtime's on the CPU.
+`--model` adds a file, which is checked against `cpu`. `--compile` adds `torch.compile` under a CUDA
+graph, and compares with that.
 """
 
 import argparse
@@ -67,20 +69,24 @@ def median_times(runners, rounds=7, seconds=0.04):
     return {label: 1e3 * statistics.median(times) for label, times in samples.items()}
 
 
-def peers(name, precision, batch, feeds):
+def peers(name, precision, batch, feeds, args):
     import gpu_peer
 
     dtype, array = gpu_peer.DTYPES[precision], next(iter(feeds.values()))
-    if name == "encoder":
-        forward = gpu_peer.encoder(dtype)
+    if name in ("encoder", "whisper"):
+        forward = getattr(gpu_peer, name)(dtype)
     else:
         forward = gpu_peer.convolutional(model_file(name, batch), dtype)
+    forwards = {"compiled": gpu_peer.compiled(forward)} if args.compile else {}
+    places = {"on_device": batch > 1 or args.resident, "stays": args.resident}
     return {
-        f"PyTorch {mode}": gpu_peer.runner(
-            forward, array, graphed=mode == "graph", on_device=batch > 1
-        )
-        for mode in ("graph", "eager")
+        f"PyTorch {mode}": gpu_peer.runner(function, array, graphed=mode != "eager", **places)
+        for mode, function in (forwards | {"graph": forward, "eager": forward}).items()
     }
+
+
+def peer_of(args):
+    return "PyTorch compiled" if args.compile else "PyTorch graph"
 
 
 def first_output(model, feeds):
@@ -94,33 +100,48 @@ def on_device(backend, feeds):
     return tensors
 
 
-def measure(name, precision, batch, variants, show_profile):
+def resident(model, backend, feeds):
+    """A function that runs the model on the device, and returns one that fetches its output."""
+    inputs, out = on_device(backend, feeds), on_device(backend, model.run(feeds))
+    fetch = next(iter(out.values())).numpy
+
+    def run():
+        model.run(inputs, out=out)
+        return fetch
+
+    return run
+
+
+def measure(name, precision, batch, variants, args):
     data, runners, models = model_file(name, batch), {}, {}
     for label, (backend, options) in variants.items():
         model = models[label] = ef.load(data, backend, precision=precision, **options)
         feeds = feeds_for(model)
-        runners[label] = partial(
-            first_output, model, on_device(backend, feeds) if batch > 1 else feeds
-        )
+        if args.resident:
+            runners[label] = resident(model, backend, feeds)
+        else:
+            inputs = on_device(backend, feeds) if batch > 1 else feeds
+            runners[label] = partial(first_output, model, inputs)
     if Path(name).suffix:
         expected = first_output(ef.load(data, "cpu"), feeds)
     else:
         expected = onnxruntime.InferenceSession(data).run(None, feeds)[0]
-        runners |= peers(name, precision, batch, feeds)
+        runners |= peers(name, precision, batch, feeds, args)
+    answers = {label: run()() if args.resident else run() for label, run in runners.items()}
     errors = {
-        label: np.abs(run().astype(float) - expected).max() / np.abs(expected.astype(float)).max()
-        for label, run in runners.items()
+        label: np.abs(y.astype(float) - expected).max() / np.abs(expected.astype(float)).max()
+        for label, y in answers.items()
         if label in models or name != "encoder"
     }
     limit = TOLERANCE[precision] * (expected.dtype.kind == "f")
-    times = median_times(runners)
+    times, peer = median_times(runners), peer_of(args)
     for label, spent in times.items():
-        share = f"{spent / times['PyTorch graph']:.2f}" if "PyTorch graph" in times else ""
+        share = f"{spent / times[peer]:.2f}" if peer in times else ""
         kernels = len(models[label].plan.kernels) if label in models else ""
         error = f"{errors[label]:.0e}" if label in errors else ""
         cells = (Path(name).stem, precision, batch, label, f"{spent:.3f}", share, kernels, error)
         print("|", " | ".join(map(str, cells)), "|", flush=True)
-    for label, model in models.items() if show_profile else ():
+    for label, model in models.items() if args.profile else ():
         for row in [profile(model, feeds) for _ in range(3)][-1]:
             heading = "; ".join(re.findall("^// (.*)", row.kernel.source, re.MULTILINE))
             print(f"  {label} {1e6 * row.seconds:7.1f} us  {row.kernel.name}: {heading}")
@@ -135,6 +156,8 @@ def main():
     parser.add_argument("--model", action="append", default=[], help="a .tflite or .onnx file")
     parser.add_argument("--tune", action="store_true", help="also time tune=True")
     parser.add_argument("--unfused", action="store_true", help="also time fuse=False")
+    parser.add_argument("--compile", action="store_true", help="also time torch.compile")
+    parser.add_argument("--resident", action="store_true", help="keep all tensors on the device")
     parser.add_argument("--profile", action="store_true", help="list each kernel's time")
     args = parser.parse_args()
     variants = {backend: (backend, {}) for backend in args.backends}
@@ -142,7 +165,7 @@ def main():
     if args.unfused:
         variants[f"{first} unfused"] = (first, {"fuse": False})
     cases = [(name, *SETTINGS[key]) for name in args.networks for key in args.settings]
-    cases = [case for case in cases if case[0] != "encoder" or case[2] == 1]
+    cases = [case for case in cases if case[0] not in ("encoder", "whisper") or case[2] == 1]
     cases += [(path, "fp32", 1) for path in args.model]
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         jobs = [pool.submit(compile_ahead, *c, *v) for c in cases for v in variants.values()]
@@ -151,9 +174,9 @@ def main():
     if args.tune:
         variants[f"{first} tuned"] = (first, {"tune": True})
     print(*(f"{backend}: {ef.device(backend).name}" for backend in args.backends), sep="\n")
-    print("| Model | Precision | Batch | Runtime | ms | Of PyTorch graph | Kernels | Error |")
+    print(f"| Model | Precision | Batch | Runtime | ms | Of {peer_of(args)} | Kernels | Error |")
     print("|---" * 8 + "|")
-    if not all([measure(*case, variants, args.profile) for case in cases]):  # noqa: C419
+    if not all([measure(*case, variants, args) for case in cases]):  # noqa: C419
         raise SystemExit("an answer is outside its tolerance")
 
 

@@ -1,8 +1,9 @@
-"""The benchmark networks in PyTorch, set up as well as it allows without a compiler:
-batch norm folded, channels last, cuDNN choosing by measurement, and TF32 off."""
+"""The benchmark networks in PyTorch, set up as well as it allows: batch norm folded, channels last,
+cuDNN choosing by measurement, and TF32 off."""
 
 from functools import partial
 
+import networks
 import onnx
 import torch
 from torch.nn import functional
@@ -76,8 +77,50 @@ def encoder(dtype):
     return lambda tokens: layers(embedding(tokens)).float()
 
 
-def runner(forward, array, *, graphed, on_device):
-    """A function that runs `forward` to its end, and returns the output."""
+def _on_device(weights, dtype):
+    """Nested lists, tuples and dictionaries of arrays, as tensors."""
+    if isinstance(weights, dict):
+        return {name: _on_device(part, dtype) for name, part in weights.items()}
+    if isinstance(weights, list | tuple):
+        return [_on_device(part, dtype) for part in weights]
+    return None if weights is None else torch.tensor(weights).to("cuda", dtype)
+
+
+def whisper(dtype):
+    """With the file's weights, one product for queries, keys and values, and fused attention."""
+    convolutions, positions, layers, last = _on_device(networks.whisper_weights(), dtype)
+    width = positions.shape[1]
+    for layer in layers:
+        layer["key"][1] = torch.zeros_like(layer["query"][1])
+        parts = zip(layer["query"], layer["key"], layer["value"], strict=True)
+        layer["all"] = [torch.cat(part) for part in parts]
+
+    def forward(x):
+        x = x.to(dtype)
+        for stride, weights in enumerate(convolutions, 1):
+            x = functional.gelu(functional.conv1d(x, *weights, stride=stride, padding=1))
+        x = x.transpose(1, 2).contiguous() + positions
+        for layer in layers:
+            y = functional.layer_norm(x, [width], *layer["first norm"])
+            y = functional.linear(y, *layer["all"]).unflatten(2, (3, networks.WHISPER_HEADS, -1))
+            y = functional.scaled_dot_product_attention(*y.permute(2, 0, 3, 1, 4).unbind())
+            x = x + functional.linear(y.transpose(1, 2).flatten(2), *layer["out"])
+            y = functional.layer_norm(x, [width], *layer["second norm"])
+            y = functional.gelu(functional.linear(y, *layer["up"]))
+            x = x + functional.linear(y, *layer["down"])
+        return functional.layer_norm(x, [width], *last).float()
+
+    return forward
+
+
+def compiled(forward):
+    """With the weights frozen into constants."""
+    return torch.compile(forward, options={"freezing": True})
+
+
+def runner(forward, array, *, graphed, on_device, stays=False):
+    """A function that runs `forward` to its end, and returns the output: as an array or, if it
+    `stays` on the device, as a function that fetches it."""
     resident, source = torch.tensor(array, device="cuda"), torch.from_numpy(array)
     pinned = source.pin_memory()
     for _ in range(3):
@@ -93,6 +136,10 @@ def runner(forward, array, *, graphed, on_device):
             resident.copy_(pinned, non_blocking=True)
         if graphed:
             graph.replay()
-        return (result if graphed else forward(resident)).cpu().numpy()
+        output = result if graphed else forward(resident)
+        if stays:
+            torch.cuda.synchronize()
+            return lambda: output.cpu().numpy()
+        return output.cpu().numpy()
 
     return run

@@ -1,4 +1,4 @@
-"""MobileNetV2, ResNet-50 and a MiniLM-shaped encoder, as ONNX files with seeded weights.
+"""MobileNetV2, ResNet-50, and MiniLM's and Whisper's encoders, as ONNX files with seeded weights.
 
 The weights keep every layer's activations near unit size, so answers are worth comparing, in
 half precision too.
@@ -181,3 +181,62 @@ def encoder(tokens=64):
         for name in ("input_ids", "attention_mask", "token_type_ids")
     ]
     return net.serialize(inputs, "last_hidden_state", [1, tokens, _WIDTH], opset=11)
+
+
+WHISPER_HEADS, _WHISPER_LAYERS, _MELS, _FRAMES = 6, 4, 80, 3000
+
+
+def whisper_weights():
+    """For Whisper-tiny's encoder: its two convolutions, its positions, its layers and its last
+    norm. A layer has a pair of weights and bias for each of its parts."""
+    net = Network()
+
+    def affine(outputs, *inputs):
+        return net.normal((outputs, *inputs), math.prod(inputs) ** -0.5), net.normal(outputs, 0.05)
+
+    def norm():
+        return net.near_one(_WIDTH).astype(np.float32), net.normal(_WIDTH, 0.05)
+
+    def layer():
+        parts = {name: affine(_WIDTH, _WIDTH) for name in ("query", "key", "value", "out")}
+        parts |= {"up": affine(4 * _WIDTH, _WIDTH), "down": affine(_WIDTH, 4 * _WIDTH)}
+        return parts | {"key": (parts["key"][0], None), "first norm": norm(), "second norm": norm()}
+
+    convolutions = affine(_WIDTH, _MELS, 3), affine(_WIDTH, _WIDTH, 3)
+    positions = net.normal((_FRAMES // 2, _WIDTH), 0.5)
+    return convolutions, positions, [layer() for _ in range(_WHISPER_LAYERS)], norm()
+
+
+def whisper(batch=1):
+    """Whisper-tiny's encoder, spelled as optimum exports it. It makes 1,500 tokens of 30 s."""
+    net, (convolutions, positions, layers, last) = Network(), whisper_weights()
+    size = _WIDTH // WHISPER_HEADS
+
+    def gelu(x):
+        gate = net.node("Add", net.node("Erf", net.node("Div", x, math.sqrt(2))), 1.0)
+        return net.node("Mul", net.node("Mul", x, gate), 0.5)
+
+    def linear(x, weights, bias):
+        y = net.node("MatMul", x, weights.T)
+        return y if bias is None else net.node("Add", bias, y)
+
+    def heads(x, perm):
+        return net.node("Transpose", net.node("Reshape", x, [0, 0, WHISPER_HEADS, size]), perm=perm)
+
+    x = "input"
+    for stride, weights in enumerate(convolutions, 1):
+        x = gelu(net.node("Conv", x, *weights, pads=[1, 1], strides=[stride]))
+    x = net.node("Add", net.node("Transpose", x, perm=[0, 2, 1]), positions)
+    for layer in layers:
+        y = net.node("LayerNormalization", x, *layer["first norm"])
+        q = heads(net.node("Mul", linear(y, *layer["query"]), size**-0.5), [0, 2, 1, 3])
+        scores = net.node("MatMul", q, heads(linear(y, *layer["key"]), [0, 2, 3, 1]))
+        v = heads(linear(y, *layer["value"]), [0, 2, 1, 3])
+        y = net.node("MatMul", net.node("Softmax", scores, axis=-1), v)
+        y = net.node("Reshape", net.node("Transpose", y, perm=[0, 2, 1, 3]), [0, 0, _WIDTH])
+        x = net.node("Add", x, linear(y, *layer["out"]))
+        y = gelu(linear(net.node("LayerNormalization", x, *layer["second norm"]), *layer["up"]))
+        x = net.node("Add", x, linear(y, *layer["down"]))
+    net.node("LayerNormalization", x, *last)
+    features = helper.make_tensor_value_info("input", TensorProto.FLOAT, [batch, _MELS, _FRAMES])
+    return net.serialize([features], "hidden", [batch, _FRAMES // 2, _WIDTH], opset=17)
