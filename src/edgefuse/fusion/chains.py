@@ -20,6 +20,8 @@ class Chaining:
     """Whether the first group can run inside the second, passing it this tensor."""
     scratch: Callable[[Group], int]
     """About how many bytes the chain that ends in this group needs, beside its tensors."""
+    completes: Callable[[Group], bool] = lambda _: True
+    """Whether a chain may end in this group."""
 
 
 def link_chains(
@@ -30,7 +32,9 @@ def link_chains(
         first = group.upstream
         assert first is not None and first.result is not None
         # Only a whole chain shows what it needs: a last layer that shrinks its input may save it.
-        if group.result is None and _outgrows_arena(group, first, reads, fused, chaining):
+        if group.result is None and (
+            not chaining.completes(group) or _outgrows_arena(group, first, reads, fused, chaining)
+        ):
             group.upstream, group.reads = None, reads
             first.stored, first.result = [first.result], None
         else:

@@ -144,6 +144,12 @@ def pair_sums(x: Expr) -> Expr:
     return E.make("pair_sums", I32, (E.bitcast(x, I32),))
 
 
+def quick(op: Literal["fmax", "exp2"], *args: Expr) -> Expr:
+    """One instruction of a GPU, on float32. `fmax` ignores a NaN, and `exp2` may give zero for a
+    subnormal result."""
+    return E.make(op, args[0].dtype, args)
+
+
 def group_id(axis: int, count: Expr) -> Expr:
     """The work-group's place in the grid; on a CPU, the task's."""
     return E.coordinate(f"group{axis}", count)

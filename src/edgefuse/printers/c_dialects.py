@@ -72,6 +72,11 @@ class Dialect(ABC):
             convert = "vstore_half_rte(x, 0, (half *)&bits);"
         return self.define("ushort", "to_half", "float x", "ushort bits;", convert, "return bits;")
 
+    def quick_exp2(self) -> str:
+        """NVIDIA's own `exp2` spends three more instructions on subnormal results."""
+        power = 'asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));'
+        return self.define("float", "quick_exp2", "float x", power, "return x;")
+
     def refined(self, op: str) -> str:
         """A float32 `div` or `sqrt` that is exact wherever the true result is a float, as it is at
         the ties of quantization."""

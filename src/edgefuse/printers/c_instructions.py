@@ -52,8 +52,12 @@ def spell_instruction(
         return f"{{ const {'float' if kind == 'f' else 'int'}4 texel = {read}; {lanes} }}"
     if name == "await_inputs":
         return AWAIT_INPUTS
-    assert name == "copy_async", name
     address = dialect.local_address(f"{buffers[0].name} + {args[0]}")
+    if name in ("load_matrices", "load_transposed"):
+        form = "m8n8.x4" + ".trans" * (name == "load_transposed")
+        text = f"ldmatrix.sync.aligned.{form}.shared.b16 {_registers(0, 4)}, [%4];"
+        return f'asm volatile("{text}" : {_operands("=r", results)} : "r"({address}) : "memory");'
+    assert name == "copy_async", name
     text = "cp.async.cg.shared.global [%0], [%1], 16, %2;"
     operands = f'"r"({address}), "l"({buffers[1].name} + {args[1]}), "r"({args[2]} ? 16 : 0)'
     return f'asm volatile("{text}" :: {operands} : "memory");'

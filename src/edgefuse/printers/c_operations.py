@@ -173,6 +173,8 @@ class Operations:
         if node.op in _ARITHMETIC and node.op != "rem":
             symbol, level = _ARITHMETIC[node.op]
             return _infix(args[0], symbol, args[1], level)
+        if node.op == "exp2" and self.dialect.target.ptx:
+            return _call(self.dialect.quick_exp2(), args)
         name = _FLOAT_FUNCTIONS.get(node.op, node.op)
         return _call(self.dialect.function(name, node.dtype), args)
 

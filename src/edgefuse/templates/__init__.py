@@ -20,7 +20,7 @@ def chaining(target: Target, options: Options) -> Chaining:
         return gpu.accepts(first, second, tensor, target, _options_for([first, second], options))
 
     if target.has_work_groups:  # Chains pass their tensors in registers and local memory.
-        return Chaining(on_gpu, lambda _: 0)
+        return Chaining(on_gpu, lambda _: 0, gpu.completes)
     return Chaining(
         partial(cpu.accepts, target=target, options=options),
         partial(cpu.chain_scratch, target=target, options=options),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -63,6 +64,32 @@ def attention(q, k, v, mask):
 def self_attention(x, mask):
     heads = ops.reshape(ops.matmul(x, weights(16, 96)), (*x.shape[:2], 3, 2, 16))
     return attention(*ops.unstack(ops.transpose(heads, (2, 0, 3, 1, 4)), 0), mask)
+
+
+def in_memory(x):
+    """A bounded result of a kernel: in half precision, a tensor of halves."""
+    return ops.pool("max", ops.unary("tanh", x) * 2, [1] * (x.ndim - 2))
+
+
+def decoder_attention(q, k, v, behind=None, **options):
+    """Causal, over a cache of `(tokens, batch, heads, size)` whose last tokens are the queries'."""
+    q, k, v = (ops.transpose(in_memory(x), (1, 2, 0, 3)) for x in (q, k, v))
+    sight = ops.Sight(k.shape[2] - q.shape[2], behind, 0)
+    return ops.attention(q, k, v, sight=sight, zero_if_blind=True, **options).y
+
+
+def padded_attention(q, k, v, lengths):
+    """A cache of a fixed length, with a softmax that is capped and has sinks."""
+    lengths = ops.cast(lengths, I32)
+    sight = ops.Sight(lengths - q.shape[2], None, 0, lengths)
+    options = {"softcap": 3.0, "sinks": weights(int(q.shape[1])), "zero_if_blind": True}
+    return ops.attention(q, k, v, sight=sight, **options).y
+
+
+def heads_of(queries, keys, heads, shared, depth, columns):
+    """For `decoder_attention`."""
+    shapes = [(queries, heads * shared, depth), (keys, heads, depth), (keys, heads, columns)]
+    return [noise(tokens, 1, *rest, seed=n) for n, (tokens, *rest) in enumerate(shapes)]
 
 
 def dequantized(*shape):
@@ -149,15 +176,29 @@ OTHERS = {
     "suppression": (suppressed, [noise(1, 600, 2), noise(1, 2, 600)]),
     "compaction": (lambda x: emit(P.Compact(), [x], [int(MASK.sum())], I32), [MASK]),
     "arg-max": (lambda x: ops.arg_extreme("max", x, 0), [integers(90, 3)]),
+    "scores": (lambda q, k: ops.softmax(scores(q, k)), [noise(1, 2, 5, 8), noise(1, 2, 72, 8)]),
+    "scores read twice": (transposed_rows, [noise(1, 2, 6, 4), noise(1, 2, 6, 4, seed=2)]),
+}
+ATTENTIONS = {
     "attention": (
         attention,
         [noise(2, 2, 9, 8), noise(2, 2, 13, 8), noise(2, 2, 13, 12), noise(2, 1, 1, 13)],
     ),
     "self-attention": (self_attention, [noise(1, 12, 16), noise(1, 1, 1, 12)]),
-    "scores": (lambda q, k: ops.softmax(scores(q, k)), [noise(1, 2, 5, 8), noise(1, 2, 72, 8)]),
-    "scores read twice": (transposed_rows, [noise(1, 2, 6, 4), noise(1, 2, 6, 4, seed=2)]),
+    "unmasked attention": (
+        lambda *qkv: ops.attention(*map(in_memory, qkv)).y,
+        [noise(1, 1, count, 24, seed=n) for n, count in enumerate((18, 70, 70))],
+    ),
+    "windowed attention": (partial(decoder_attention, behind=37), heads_of(6, 75, 1, 3, 16, 16)),
+    "odd heads": (decoder_attention, heads_of(7, 5, 2, 1, 5, 19)),
+    "one query": (decoder_attention, heads_of(1, 21, 2, 2, 16, 8)),
+    "long cache": (decoder_attention, heads_of(2, 390, 1, 2, 8, 6)),
+    "padded cache": (
+        padded_attention,
+        [noise(2, 2, 1, 8), noise(2, 1, 400, 8), noise(2, 1, 400, 4), np.int16([0, 150])],
+    ),
 }
-CASES = PRODUCTS | OTHERS
+CASES = PRODUCTS | OTHERS | ATTENTIONS
 
 
 @dataclass(frozen=True)
@@ -237,6 +278,12 @@ RESIZED = {
         HEADS,
         [(256, 70), (257, 70), (5001, 1), (300, 4200)],
     ),
+    "decoder attention": Resized(
+        decoder_attention,
+        [("queries", "batch", 6, 16), ("keys", "batch", 2, 16), ("keys", "batch", 2, 16)],
+        [(1, 9, 9), (0, 3, 3), (1, 0, 2), (1, 3, 0), (2, 1, 1), (1, 30, 4), (1, 385, 1)],
+        [(1, 384, 1), (3, 5000, 3), (1, 1500, 1500), (40, 70, 5)],
+    ),
     "scores": Resized(
         OTHERS["scores"][0], [(1, 2, "queries", 8), (1, 2, "keys", 8)], HEADS, [(1000, 33)]
     ),
@@ -249,4 +296,5 @@ RESIZED_PRODUCTS = (
     "four bits",
     "batched",
     "attention",
+    "decoder attention",
 )

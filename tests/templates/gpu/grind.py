@@ -15,26 +15,32 @@ from tests.templates.gpu import cases
 from tests.templates.gpu.simulation import KINDS, simulating, tiling
 
 SHARES = {
-    "mali-g610": {"best": ["residual", "depthwise", "softmax", "gemv"], "image": ["int8"]},
+    "mali-g610": {
+        "best": ["residual", "depthwise", "softmax", "gemv", "padded cache"],
+        "image": ["int8"],
+    },
     "mali-g52": {"best": ["int8 by int8", "small weights", "global pool"], "direct": ["stem"]},
-    "adreno-6xx": {"best": ["uint8", "pool", "norm", "wide depthwise"], "image": ["grouped"]},
+    "adreno-6xx": {
+        "best": ["uint8", "pool", "norm", "wide depthwise", "windowed attention"],
+        "image": ["grouped"],
+    },
     "rusticl": {"best": ["int8", "batched", "arg-max", "softmax", "suppression", "compaction"]},
     "opencl-desktop": {
-        "best": ["separable", "quantized separable", "attention", "scores", "scores read twice"],
+        "best": ["separable", "quantized separable", "attention", "scores read twice"],
         "direct": ["instance norm", "shifted separable"],
-        "staged": ["batched", "int16", "stem", "int8 by int8"],
+        "staged": ["batched", "int16", "stem", "int8 by int8", "odd heads"],
         "sliced": ["small weights by row", "uint8"],
     },
     "h100": {
-        "best": ["separable", "self-attention", "norm"],
+        "best": ["separable", "self-attention", "norm", "attention", "one query"],
         "staged": ["residual", "batched", "int8"],
-        "sliced": ["uint8"],
+        "sliced": ["uint8", "windowed attention"],
         "direct": ["stem"],
     },
 }
 RESIZED = {
-    "mali-g610": {"best": ["uint8", "top"]},
-    "opencl-desktop": {"best": ["softmax", "separable", "attention"], "staged": ["batched"]},
+    "mali-g610": {"best": ["uint8", "top", "attention"]},
+    "opencl-desktop": {"best": ["softmax", "separable"], "staged": ["batched"]},
 }
 SHARED = {
     "mali-g52": [("grouped", "sliced", "image")],

@@ -6,7 +6,7 @@ NVIDIA's warp instructions become exchanges through local memory, written from t
 
 import math
 import random
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -16,6 +16,7 @@ from edgefuse.printers import c
 from edgefuse.printers.c_instructions import spell_instruction
 from edgefuse.runtime.discovery import drivers
 from edgefuse.templates.gpu import contraction, tiles
+from edgefuse.templates.gpu.attention import tiles as attention_tiles
 from edgefuse.templates.gpu.tilings import Tiling
 
 _STAND_INS = """
@@ -45,6 +46,19 @@ static inline float half_at(int word, int n) { return vload_half(n, (const half 
   return sum; \\
 }
 MMA(f16, float) MMA(tf32, float) MMA(s8, int)
+__attribute__((noinline))
+int4 load_matrices(__local int8 *all, __local ushort *halves, int at, int transposed) {
+  const int me = get_local_id(0), g = me % 32 / 4, t = me % 4;
+  int words[4] = {0, 0, 0, 0};
+  all[me].s0 = at;
+  barrier(CLK_LOCAL_MEM_FENCE);
+  for (int m = 0; m < 4; m++) for (int n = 0; n < 2; n++) {
+    const int row = transposed ? 2 * t + n : g, column = transposed ? g : 2 * t + n;
+    words[m] |= (uint)halves[2 * all[(me & -32) + 8 * m + row].s0 + column] << 16 * n;
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+  return vload4(0, words);
+}
 """
 _BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
 
@@ -59,6 +73,11 @@ def _spell(instruction, results, args, dialect):
         publish = f"warps[get_local_id(0)].s0 = as_int({args[0]}); {_BARRIER}"
         other = f"as_{kind}(warps[get_local_id(0) ^ {args[1]}].s0)"
         return f"{publish} {results[0]} = {other}; {_BARRIER}"
+    if name in ("load_matrices", "load_transposed"):
+        local = f"(__local ushort *){instruction.buffers[0].name}"
+        words = f"load_matrices(warps, {local}, {args[0]}, {int(name == 'load_transposed')})"
+        lanes = " ".join(f"{x} = loaded.s{n};" for n, x in enumerate(results))
+        return f"{{ int4 loaded = {words}; {lanes} }}"
     if name == "copy_async":
         local, source = (buffer.name for buffer in instruction.buffers)
         value = f"{args[2]} ? *(__global const int4 *)({source} + {args[1]}) : (int4)(0)"
@@ -98,12 +117,17 @@ KINDS = {
     "staged": lambda tile: tile.stages,
     "image": lambda tile: tile.image,
 }
+_ATTENTION_KINDS = {
+    "direct": lambda tile: tile.slices == 1 and (tile.form == "matrix" or not tile.staged),
+    "sliced": lambda tile: tile.slices > 1,
+    "staged": lambda tile: tile.staged,
+}
 
 
 @contextmanager
 def tiling(kind, seed=0, largest=64, packed_for=None):
-    """Within it, contractions take a random tile of this kind, where they have one. Their weights
-    are packed for that tile, or for one of the kind `packed_for`."""
+    """Within it, contractions and attention take a random tile of this kind, where they have one.
+    Weights are packed for that tile, or for one of the kind `packed_for`."""
 
     def pick(kind, problem, target, seed):
         found = [
@@ -120,5 +144,17 @@ def tiling(kind, seed=0, largest=64, packed_for=None):
             return [running]
         return [Tiling(problem, pick(packed_for, problem, target, seed + 1), E.FALSE), running]
 
-    with patch.object(contraction, "tilings", picked) if KINDS[kind] else nullcontext():
+    def for_attention(problem):
+        found = attention_tiles.candidates(problem.sizes)
+        suited = [tile for tile in found if _ATTENTION_KINDS[kind](tile)] or found
+        small = [
+            tile for tile in suited if tile.items * tile.item_rows * tile.item_keys <= 256 * largest
+        ]
+        return [random.Random(seed).choice(small or suited)]
+
+    with ExitStack() as stack:
+        if KINDS[kind]:
+            stack.enter_context(patch.object(contraction, "tilings", picked))
+        if kind in _ATTENTION_KINDS:
+            stack.enter_context(patch.object(attention_tiles, "ranked", for_attention))
         yield

@@ -32,7 +32,7 @@ def check(function, arrays, backend, precision="fp32", **options):
 @pytest.mark.parametrize("precision", TOLERANCE)
 @pytest.mark.parametrize("name", cases.CASES)
 def test_every_kind_of_tile(gpu, name, precision):
-    for kind in ["best", *["direct", "sliced", "staged"] * (name in cases.PRODUCTS)]:
+    for kind in ["best", *["direct", "sliced", "staged"] * (name not in cases.OTHERS)]:
         with tiling(kind, seed=len(name)):
             check(*cases.CASES[name], gpu, precision)
 

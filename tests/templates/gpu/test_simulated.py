@@ -89,11 +89,11 @@ def test_cuda_kernels_compile(capability):
     target = replace(cuda_target(capability), compute_units=132, local_memory_bytes=48 << 10)
     codes = {}
     with tiling("staged", largest=8):
-        for name in ("residual", "separable", "uint8", "self-attention"):
+        for name in ("residual", "separable", "uint8", "self-attention", "one query"):
             program = program_of(cases.CASES[name], target, precision="fp16")
             codes.update(dict.fromkeys(program.codes))
     source = link(tuple(codes))
-    for word in ("m16n8k16", "m16n8k32", "m16n8k8", "cp.async"):
+    for word in ("m16n8k16", "m16n8k32", "m16n8k8", "cp.async", "ldmatrix"):
         assert (word in source) == (capability >= 80)
     assert ("griddepcontrol" in source) == (capability >= 90)
     assert gpus.compile_with_nvrtc(codes, target).startswith(b"\x7fELF")
@@ -156,7 +156,7 @@ def test_each_gpu_uses_its_dot_product(name, word):
         ("shifted separable", ["depthwise", "conv"]),
         ("attention", ["attention"]),
         ("self-attention", ["matmul", "attention"]),
-        ("scores", ["matmul_rows"]),
+        ("scores", ["matmul", "rows"]),
         ("scores read twice", ["matmul", "rows"]),
     ],
 )

@@ -2,11 +2,14 @@
 order of its time."""
 
 import numpy as np
+import onnx
 import pytest
 
+import edgefuse as ef
 from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.compiler.pipeline import compile_model
+from edgefuse.compiler.plan import describe
 from edgefuse.compiler.sizes import extents_by_key, holds_at, sizes_at
 from edgefuse.options import Options
 from edgefuse.target import NAMED
@@ -92,11 +95,47 @@ def test_a_sort_merges_as_often_as_its_length_needs(length, merges):
     assert General("top").names((1, length)) == ["rank_sort", *["merge_runs"] * merges]
 
 
-def test_attention_is_one_kernel_while_its_keys_are_few():
-    general = General("attention")
-    assert general.names((128, 64)) == general.names((64, 1)) == ["attention"]
-    assert general.names((129, 64)) == ["matmul", "rows", "matmul"]
-    assert len(general.names((65, 1))) == 3
+@pytest.mark.parametrize("target", ["h100", "opencl-desktop", "mali-g610"])
+def test_attention_is_one_launch_unless_a_few_queries_have_many_keys(target):
+    general = General("attention", target)
+    for sizes in ((64, 1), (64, 64), (5000, 5), (5000, 5000)):
+        assert general.names(sizes) == ["attention"]
+    assert general.names((5000, 1)) == ["attention", "attention_merge"]
+
+
+def test_the_grids_of_a_decoding_step_seldom_change():
+    general = General("decoder attention")
+    launches = {
+        tuple(x for x in general.running((1, keys, 1)) if "attention" in x[0].name)
+        for keys in range(1, 3000, 7)
+    }
+    assert len(launches) == 2
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+@pytest.mark.parametrize(
+    ("target", "precision"),
+    [("h100", "fp16"), ("opencl-desktop", "fp32"), ("mali-g610", "fp32"), ("rusticl", "fp16")],
+)
+def test_the_arena_for_attention_is_linear_in_the_length(target, precision, fixed):
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 23]>
+        twice (float[1, 8, tokens, 64] q, float[1, 2, tokens, 64] k, float[1, 2, tokens, 64] v)
+            => (float[1, 8, tokens, 64] y) {
+            first = Attention<is_causal = 1>(q, k, v)
+            y = Attention(first, k, v)
+        }
+    """).SerializeToString()
+
+    def arena(tokens):
+        shapes = {name: (1, 8 if name == "q" else 2, tokens, 64) for name in "qkv"}
+        module = ef.compile(model, target, precision=precision, shapes=shapes if fixed else None)
+        sizes = sizes_at(module.schedule, extents_by_key(shapes.values()))
+        return describe(module.schedule, module.targets, ["y"], sizes, ()).arena_bytes
+
+    first = 8 * 4096 * 64 * 4  # The scores would be 64 times as large.
+    assert first // 2 <= arena(4096) <= 1.1 * first
+    assert arena(8192) <= 2 * arena(4096)
 
 
 @pytest.fixture(params=[*GPU_BACKENDS, "mali-g610"])

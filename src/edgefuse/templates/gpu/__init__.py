@@ -23,10 +23,14 @@ from edgefuse.templates.links import ends_attention
 
 
 def accepts(first: Group, second: Group, tensor: Value, target: Target, options: Options) -> bool:
-    return target.fast_local_memory and (
-        accepts_depthwise(first, second, tensor, target, options)
-        or accepts_attention(first, second, tensor, target, options)
+    return accepts_attention(first, second, tensor, target) or (
+        target.fast_local_memory and accepts_depthwise(first, second, tensor, target, options)
     )
+
+
+def completes(group: Group) -> bool:
+    """A product and its softmax share a kernel only with a second product."""
+    return not isinstance(group.op, P.Reduce)
 
 
 def emit(context: KernelContext) -> bool:

@@ -44,6 +44,8 @@ DOT4 = Arithmetic("dot4", I8, I32)
 MMA_S8 = Arithmetic("mma.s8", I8, I32)
 MMA_F16 = Arithmetic("mma.f16", F16, F32)
 MMA_TF32 = Arithmetic("mma.tf32", F32, F32)
+TF32_NUDGE = 1 + 0.72 * 2.0**-11
+"""Tensor cores cut a float short. Growing it first by half a step, on average, rounds it."""
 
 _FEWEST_MATRIX_ROWS = 4
 

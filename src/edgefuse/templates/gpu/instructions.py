@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from edgefuse import expr as E
+from edgefuse.dtypes import I32
 from edgefuse.expr import Expr
 from edgefuse.kernel import ir
 from edgefuse.kernel.builder import Builder
@@ -17,6 +18,18 @@ def multiply_matrices(builder: Builder, name: str, total: Expr, a: Expr, b: Expr
     in `total`, columns `2 * t` and `2 * t + 1` of row `g`, and then of row `g + 8`.
     """
     builder.emit(ir.Instruction(name, (total,), (a, b)))
+
+
+def load_matrices(builder: Builder, local: ir.Buffer, at: Expr, *, transposed: bool) -> Expr:
+    """Four matrices of eight rows of 16 bytes, across a warp.
+
+    Work-item `8 * m + r` says `at` which word row `r` of matrix `m` starts. Work-item `4 * g + t`
+    gets, of each matrix, word `t` of row `g`; `transposed`, half `g` of rows `2 * t` and the next.
+    """
+    words = builder.register("words", E.const(0, I32), 4)
+    name = "load_transposed" if transposed else "load_matrices"
+    builder.emit(ir.Instruction(name, (words,), (at,), (local,)))
+    return words
 
 
 def exchange(builder: Builder, value: Expr, distance: int) -> Expr:

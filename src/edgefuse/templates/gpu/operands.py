@@ -18,16 +18,21 @@ from edgefuse.expr import Dim, Expr
 from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
+from edgefuse.options import Options
 from edgefuse.reference import fold
 from edgefuse.templates.constants import is_expanded
 from edgefuse.templates.context import KernelContext
-from edgefuse.templates.gpu.arithmetic import MMA_TF32, as_half, choose_arithmetic, signed_zero
+from edgefuse.templates.gpu.arithmetic import (
+    MMA_TF32,
+    TF32_NUDGE,
+    as_half,
+    choose_arithmetic,
+    signed_zero,
+)
 from edgefuse.templates.gpu.grid import typical
 from edgefuse.templates.gpu.tiles import Problem
 from edgefuse.templates.layer import Layer
 
-_TF32_NUDGE = 1 + 0.72 * 2.0**-11
-"""Tensor cores cut a float short. Growing it first by half a step, on average, rounds it."""
 _LARGEST_TRIAL = 1 << 22
 """Elements of expanded weights that are worth computing, to see whether they are just halves."""
 
@@ -53,9 +58,17 @@ def join(parts: Sequence[Expr]) -> Expr:
     return result
 
 
-def _narrowed(x: Expr, dtype: DType) -> Expr:
+def narrowed(x: Expr, dtype: DType) -> Expr:
     """`x` as `dtype`, undoing a cast from it."""
     return x.args[0] if x.op == "cast" and x.args[0].dtype is dtype else x.cast(dtype)
+
+
+def is_half(x: Expr, options: Options) -> bool:
+    """Whether a product may take this element as a float16."""
+    if x.op == "cast" and x.args[0].dtype is F16:
+        return True
+    kinds = {load.dtype for load in ir.loads(x)}
+    return options.precision == "fp16" and F32 not in kinds and bool(kinds)
 
 
 class Operands:
@@ -70,11 +83,13 @@ class Operands:
         """The weights, if they are to be packed."""
         x_sample = None if upstream else self._sample(self.x, -1)
         if self.data is None:
-            w_halves = self._is_half(self._sample(self.w, -1))
+            w_halves = is_half(self._sample(self.w, -1), context.options)
         else:
             w_halves = self.data.dtype == np.float16
         x_halves = (
-            context.options.precision == "fp16" if x_sample is None else self._is_half(x_sample)
+            context.options.precision == "fp16"
+            if x_sample is None
+            else is_half(x_sample, context.options)
         )
         self.arithmetic = choose_arithmetic(
             layer,
@@ -119,12 +134,6 @@ class Operands:
         if isinstance(size := value.shape[axis], E.Size) or size >= 4:
             index[axis] = E.coordinate("sample", E.as_expr(size // 4)) * 4 + E.lane(4)
         return self.context.load(value, index)
-
-    def _is_half(self, x: Expr) -> bool:
-        if x.op == "cast" and x.args[0].dtype is F16:
-            return True
-        kinds = {load.dtype for load in ir.loads(x)}
-        return self.context.options.precision == "fp16" and F32 not in kinds and bool(kinds)
 
     def _count_loads(self, sample: Expr | None) -> int:
         pieces = self.arithmetic.chunk // self.piece
@@ -212,7 +221,7 @@ class Operands:
                         one = {E.lane(self.piece): E.const(n)} if self.piece > 1 else {}
                         channel, exists = (E.substitute(x, one) for x in (channels, valid))
                         line = self.context.load(self.w, (group, across, *taps, channel), exists)
-                        lines.append(_narrowed(line, self._held(self.w)))
+                        lines.append(narrowed(line, self._held(self.w)))
                     values = [join([ir.shuffle(x, [n]) for x in lines]) for n in range(width)]
                 for part, value in zip(parts, values, strict=True):
                     part.append(self._piece(value, valid, self.layer.w_zero, 0))
@@ -229,9 +238,9 @@ class Operands:
         if element is I8:
             flip = 0x80 * (x.dtype is U8)
         else:
-            x, fill = _narrowed(x, element) if element is F16 else x.cast(element) - zero, 0
+            x, fill = narrowed(x, element) if element is F16 else x.cast(element) - zero, 0
         if self.arithmetic is MMA_TF32:
-            x *= _TF32_NUDGE
+            x *= TF32_NUDGE
         plain = x.args[0] if x.op == "cast" else x
         if plain.op == "load" and plain.args[1] is valid and not fill and not flip:
             valid = E.TRUE

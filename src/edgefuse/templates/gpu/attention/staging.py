@@ -1,0 +1,73 @@
+"""Passes each round's keys and values through local memory, one while the other is in use.
+
+for round:
+    start to fetch the values
+    scores = queries @ transpose(local keys); barrier
+    start to fetch the next keys
+    totals += weights @ local values; barrier
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from edgefuse import expr as E
+from edgefuse.dtypes import DType
+from edgefuse.expr import Expr
+from edgefuse.kernel import ir
+from edgefuse.templates.context import KernelContext
+from edgefuse.templates.gpu import instructions
+from edgefuse.templates.gpu.attention.tiles import Tile, stage_words
+from edgefuse.templates.gpu.operands import as_copy
+
+Chunk = Callable[[Expr, Expr, Expr], Expr]
+"""Takes a key, a vector of channels, and whether the key exists. Gives zeros where not."""
+
+
+class Stage:
+    """The keys, or the values, of one round. Each has `chunks` of 16 bytes."""
+
+    def __init__(
+        self,
+        context: KernelContext,
+        tile: Tile,
+        local: ir.Buffer,
+        offset: int,
+        chunks: int,
+        element: DType,
+    ) -> None:
+        self.context, self.tile, self.local, self.offset = context, tile, local, offset
+        self.chunks, self.element = chunks, element
+        self._fetched: list[tuple[Expr, Expr, Expr]] = []
+        self._copies = False
+
+    def position(self, key: Expr, chunk: E.Operand) -> Expr:
+        """In words."""
+        return key * stage_words(1, self.chunks) + chunk * 4 + self.offset
+
+    def fetch(self, source: Chunk, first: Expr, stop: Expr) -> None:
+        builder, tile, lanes = self.context.builder, self.tile, 16 // self.element.itemsize
+        item = ir.item_id(0, tile.items)
+        for start in range(0, tile.keys * self.chunks, tile.items):
+            key, chunk = (item + start) // self.chunks, (item + start) % self.chunks
+            takes_part, to = key < tile.keys, self.position(key, chunk)
+            valid = takes_part & (first + key < stop)
+            value = source(first + key, chunk * lanes + E.lane(lanes), valid)
+            if self.context.target.has_async_copies and (copy := as_copy(value)):
+                self._copies = True
+                with builder.when(takes_part):
+                    instructions.copy_chunk(builder, self.local, to, *copy)
+            else:
+                self._fetched.append((takes_part, to, builder.let("v", value)))
+        if self._copies:
+            instructions.commit_copies(builder)
+
+    def land(self) -> None:
+        """Finishes this work-item's share of the last `fetch`."""
+        builder, lanes = self.context.builder, 16 // self.element.itemsize
+        for takes_part, to, value in self._fetched:
+            with builder.when(takes_part):
+                builder.store(self.local, to * (lanes // 4) + E.lane(lanes), value)
+        self._fetched = []
+        if self._copies:
+            instructions.await_copies(builder, 0)
