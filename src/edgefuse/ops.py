@@ -6,6 +6,7 @@ have NumPy's arithmetic, comparisons and basic indexing.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -15,20 +16,24 @@ from numpy.typing import DTypeLike
 from edgefuse import expr as E
 from edgefuse import operators as library
 from edgefuse.arguments import checked_dtype
-from edgefuse.dtypes import F32, I32, dtype_of
+from edgefuse.dtypes import F32, I32, I64, U8, dtype_of
 from edgefuse.errors import InputError
-from edgefuse.graph import Value, as_value
+from edgefuse.graph import Value, as_value, broadcast_shapes
+from edgefuse.operators import colours, sampling, selection
 from edgefuse.sketch.values import operand, operation
 
 __all__ = [
     "argmax", "average_pool2d", "cast", "clip", "concat", "conv2d", "dense", "dequantize", "equal",
-    "exp", "gelu", "layer_norm", "log", "matmul", "max", "max_pool2d", "maximum", "mean", "minimum",
-    "pad", "quantize", "relu", "reshape", "resize", "sigmoid", "softmax", "split", "sqrt", "sum",
-    "take", "tanh", "transpose", "where",
+    "exp", "gelu", "i420_to_rgb", "layer_norm", "log", "matmul", "max", "max_pool2d", "maximum",
+    "mean", "minimum", "non_max_suppression", "nv12_to_rgb", "pad", "quantize", "relu", "reshape",
+    "resize", "sigmoid", "softmax", "split", "sqrt", "sum", "take", "tanh", "top_k", "transpose",
+    "warp_affine", "where",
 ]  # fmt: skip
 
 _Pair = int | Sequence[int]
 _Padding = Literal["same", "valid"] | int | Sequence[int | Sequence[int]]
+_Interpolation = Literal["bilinear", "nearest"]
+_Standard = Literal["bt601", "bt709", "bt2020"]
 _Axes = int | Sequence[int] | None
 
 
@@ -118,10 +123,9 @@ def average_pool2d(
 
 
 @operation
-def resize(x: Any, *, size: _Pair, mode: Literal["bilinear", "nearest"] = "bilinear") -> Any:
+def resize(x: Any, *, size: _Pair, mode: _Interpolation = "bilinear") -> Any:
     """To `size` (height, width), with pixel centres at half-integers and no antialiasing."""
-    if mode not in ("bilinear", "nearest"):
-        raise InputError(f'mode must be "bilinear" or "nearest", not {mode!r}')
+    _check_mode(mode)
     x = _image(x if mode == "nearest" else _floats(x))
     for axis, new in zip((1, 2), _pair(size), strict=True):
         if new < 1 or x.shape[axis] < 1:
@@ -149,6 +153,66 @@ def _resize_axis(x: Value, axis: int, new: E.Dim, mode: str) -> Value:
         library.generate([new], lambda n: (source(n) % unit).cast(F32)) / unit, x.dtype
     )
     return library.resample(x, axis, [low, low + 1], [1 - share, share])
+
+
+@operation
+def warp_affine(
+    x: Any, matrix: Any, *, size: _Pair, mode: _Interpolation = "bilinear", value: float = 0
+) -> Any:
+    """Pixel (column, row) of the result is `x` at `matrix @ (column, row, 1)`, or `value` outside.
+
+    `matrix` is (2, 3), or (N, 2, 3) for N images or for N warps of one image.
+    """
+    x, matrices = _image(_floats(x)), library.cast(_tensor(matrix), F32)
+    _check_mode(mode)
+    matrices = library.expand_dims(matrices, [0]) if matrices.ndim == 2 else matrices
+    if matrices.ndim != 3 or matrices.shape[1:] != (2, 3):
+        raise InputError(f"the matrix must be (2, 3) or (N, 2, 3), not {matrices.shape}")
+    (count,) = broadcast_shapes(x.shape[:1], matrices.shape[:1])
+    points = (count, *_pair(size), 1)
+    if len(points) != 4 or not all(n >= 1 for n in points[1:]):
+        raise InputError(f"cannot warp {x.shape} to {size}")
+    rows, columns = (library.iota(points, axis, F32) for axis in (1, 2))
+    taps = []
+    for line in reversed(library.unstack(library.expand_dims(matrices, [1, 2, 3]), 4)):
+        across, down, shift = library.unstack(line, 4)
+        position = across * columns + down * rows + shift
+        taps.append(sampling.linear(position) if mode == "bilinear" else sampling.nearest(position))
+    image = library.iota(points, 0, I32)  # It is clamped, so one image serves every matrix.
+    return library.cast(
+        sampling.sample(library.cast(x, F32) - value, [image], taps) + value, x.dtype
+    )
+
+
+def _check_mode(mode: str) -> None:
+    if mode not in ("bilinear", "nearest"):
+        raise InputError(f'mode must be "bilinear" or "nearest", not {mode!r}')
+
+
+@operation
+def nv12_to_rgb(frames: Any, *, standard: _Standard = "bt601", full_range: bool = False) -> Any:
+    """From bytes (N, 3 * H / 2, W), which are rows of Y and then of U and V in turn, to NHWC."""
+    return _rgb(_tensor(frames), False, standard, full_range)
+
+
+@operation
+def i420_to_rgb(frames: Any, *, standard: _Standard = "bt601", full_range: bool = False) -> Any:
+    """From bytes (N, 3 * H / 2, W), which are the planes of Y, U and V, to NHWC."""
+    return _rgb(_tensor(frames), True, standard, full_range)
+
+
+def _rgb(frames: Value, planar: bool, standard: str, full_range: bool) -> Value:
+    if standard not in colours.LUMA_WEIGHTS:
+        raise InputError(f"standard must be one of {list(colours.LUMA_WEIGHTS)}, not {standard!r}")
+    expected = "frames must be uint8 of shape (N, 3 * H / 2, W), with H and W even"
+    if frames.dtype is not U8 or frames.ndim != 3:
+        raise InputError(f"{expected}, not {frames.dtype} of shape {frames.shape}")
+    for excess in (frames.shape[1] % 3, frames.shape[2] % 2):
+        if not isinstance(excess, int):
+            library.check(as_value(excess, I32) > 0, expected)
+        elif excess:
+            raise InputError(f"{expected}, not {frames.shape}")
+    return colours.yuv420_to_rgb(frames, planar=planar, standard=standard, full_range=full_range)
 
 
 @operation
@@ -270,6 +334,52 @@ def max(x: Any, *, axis: _Axes = None, keepdims: bool = False) -> Any:
 @operation
 def argmax(x: Any, *, axis: int = -1, keepdims: bool = False) -> Any:
     return library.arg_extreme("max", _tensor(x), axis, keepdims=keepdims)
+
+
+@operation
+def top_k(x: Any, k: int, *, axis: int = -1, largest: bool = True) -> Any:
+    """The `k` largest or smallest in order, and their int64 indices. Ties keep their order."""
+    x = _tensor(x)
+    places = library.argsort(x, axis, descending=largest, count=k)
+    return [library.take_along(x, places, axis, negative="clamp"), library.cast(places, I64)]
+
+
+@operation
+def non_max_suppression(
+    boxes: Any, scores: Any, *, limit: int, overlap: Any = 0.5, threshold: Any = None
+) -> Any:
+    """The int64 indices, the int64 classes and the scores of the best `limit` boxes, best first.
+
+    `boxes` is (B, 4), two opposite corners each. `scores` is (B,), or (B, classes). A box is
+    dropped if its intersection over union with a better one of its class is above `overlap`, or
+    if its score is not above `threshold`. The three are padded with -1, -1 and 0.
+    """
+    boxes, scores = library.cast(_floats(boxes), F32), _floats(scores)
+    if scores.ndim not in (1, 2) or not E.shapes_agree(boxes.shape, (scores.shape[0], 4)):
+        raise InputError(f"boxes of shape {boxes.shape} do not fit scores of {scores.shape}")
+    if not isinstance(limit, int | np.integer) or limit < 1:
+        raise InputError(f"limit must be a positive integer, not {limit!r}")
+    limit = int(limit)
+    rows = library.cast(library.transpose(scores) if scores.ndim == 2 else scores, F32)
+    rows = library.expand_dims(rows, range(3 - rows.ndim))
+    if threshold is not None:
+        rows = selection.candidates(rows, rows > _scalar(threshold))
+    corners = selection.ordered_corners(library.expand_dims(boxes, [0]))
+    kept = selection.suppress(corners, rows, _scalar(overlap), limit)
+    found = library.gather(rows, kept.shape, [kept], lambda at, n: (*at[:2], n[0]))
+    kept, found = (library.reshape(x, [x.size]) for x in (kept, found))
+    ranks = library.where(
+        kept < 0, -math.inf, library.maximum(found, float(np.finfo(np.float32).min))
+    )
+    best = library.argsort(ranks, 0, descending=True, count=limit)
+    indices, found = (library.take(x, best, 0, negative="clamp") for x in (kept, found))
+    classes = library.where(indices < 0, -1, best // limit)
+    found = library.cast(library.where(indices < 0, 0, found), scores.dtype)
+    return [library.cast(indices, I64), library.cast(classes, I64), found]
+
+
+def _scalar(x: Any) -> Value:
+    return library.reshape(library.cast(_tensor(x), F32), ())
 
 
 @operation

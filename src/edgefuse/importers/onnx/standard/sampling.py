@@ -3,73 +3,25 @@
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 
 from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.dtypes import F32, I32, I64
 from edgefuse.errors import ModelError
 from edgefuse.expr import Dim, Expr
-from edgefuse.graph import Value, apply, broadcast_shapes
+from edgefuse.graph import Value, apply
 from edgefuse.importers.expectations import exactly, shape_as
 from edgefuse.importers.onnx.registry import Ints, choose, one_of, operator
 from edgefuse.importers.onnx.standard.convolution import check_kernel, padding_of, with_bias
 from edgefuse.importers.onnx.standard.resize import cubic_weight
-
-_Tap = tuple[Value, Value]
-"""A whole-numbered float position along one axis, and its weight."""
-_FARTHEST = float(1 << 30)
-_MOST_TAPS = 256
+from edgefuse.operators import sampling
 
 
-def _integer(position: Value) -> Value:
-    """A NaN, or a float beyond int32, would cast to anything."""
-    return apply(
-        lambda a: E.select(a > -_FARTHEST, E.minimum(a, _FARTHEST), -1).cast(I32), position
-    )
-
-
-def _nearest(position: Value) -> list[_Tap]:
-    return [(ops.unary("rint", position), ops.full((), 1, position.dtype))]
-
-
-def _linear(position: Value) -> list[_Tap]:
-    first = ops.unary("floor", position)
-    return [(first, 1 - (position - first)), (first + 1, position - first)]
-
-
-def _cubic(position: Value) -> list[_Tap]:
+def _cubic(position: Value) -> list[sampling.Tap]:
     first = ops.unary("floor", position)
     places = [first + n for n in range(-1, 3)]
     return [(n, apply(lambda a, b: cubic_weight(a - b, -0.75), position, n)) for n in places]
-
-
-def _terms(
-    image: Value, leading: Sequence[Value], taps: Sequence[Sequence[_Tap]]
-) -> Iterator[Value]:
-    """For each combination of taps, the weighted pixels of a channels-last image, or 0 outside it.
-
-    `leading` picks along the axes before the spatial ones. All tensors end in an axis of one.
-    """
-    if E.volume(map(len, taps)) > _MOST_TAPS:
-        raise ModelError(f"a sample would read over {_MOST_TAPS} pixels, which is the limit")
-    extents = image.shape[len(leading) : -1]
-    prepared = []
-    for line, extent in zip(taps, extents, strict=True):
-        places = [(_integer(place), weight) for place, weight in line]
-        prepared.append([(n, weight, (n >= 0) & (n < extent)) for n, weight in places])
-    for corner in itertools.product(*prepared):
-        indices, weights, insides = zip(*corner, strict=True)
-        inside = functools.reduce(Value.__and__, insides)
-        points = broadcast_shapes(*(x.shape for x in (*leading, *indices)))
-        shape = (*points[:-1], image.shape[-1])
-        pixels = ops.gather(image, shape, [*leading, *indices], lambda at, n: (*n, at[-1]))
-        yield ops.where(inside, pixels * functools.reduce(Value.__mul__, weights), 0)
-
-
-def _sample(image: Value, leading: Sequence[Value], taps: Sequence[Sequence[_Tap]]) -> Value:
-    return functools.reduce(Value.__add__, _terms(image, leading, taps))
 
 
 def _reflected(position: Value, extent: Dim, align_corners: int) -> Value:
@@ -82,9 +34,9 @@ def _reflected(position: Value, extent: Dim, align_corners: int) -> Value:
     return apply(fold, position, span)
 
 
-_INTERPOLATIONS: dict[str, Callable[[Value], list[_Tap]]] = {
-    "nearest": _nearest,
-    **dict.fromkeys(("linear", "bilinear"), _linear),
+_INTERPOLATIONS: dict[str, Callable[[Value], list[sampling.Tap]]] = {
+    "nearest": sampling.nearest,
+    **dict.fromkeys(("linear", "bilinear"), sampling.linear),
     **dict.fromkeys(("cubic", "bicubic"), _cubic),
 }
 
@@ -138,7 +90,7 @@ def grid_sample(
             taps.append([(padded(place, extent), weight) for place, weight in _cubic(position)])
         else:
             taps.append(interpolate(padded(position, extent)))
-    y = _sample(image, [ops.iota(grid.shape, 0, I32)], taps)
+    y = sampling.sample(image, [ops.iota(grid.shape, 0, I32)], taps)
     return ops.channels_first(ops.cast(y, x.dtype))
 
 
@@ -174,12 +126,12 @@ def deformable_convolution(
         return window.position(axis, at[1 + axis], tap).cast(x.dtype.wide)
 
     taps = [
-        _linear(ops.generate(points, functools.partial(regular, axis)) + offset)
+        sampling.linear(ops.generate(points, functools.partial(regular, axis)) + offset)
         for axis, offset in enumerate(per_point(offsets, rank))
     ]
     image = ops.reshape(ops.widened(x), (batch, offset_group, channels // offset_group, *extents))
     leading = [ops.iota(points, axis, I32) for axis in (0, -2)]
-    columns = _sample(ops.move_axis(image, 2, -1), leading, taps)
+    columns = sampling.sample(ops.move_axis(image, 2, -1), leading, taps)
     if mask is not None:
         columns *= per_point(mask, 1)[0]
     # Each output's samples are a short signal, which one window of the filter covers.
@@ -202,7 +154,7 @@ def _along(axis: int, size: Dim, like: Value) -> Value:
 
 def _most(counts: Value) -> Dim:
     """The largest number of samples in a bin, which sets the size of the work."""
-    largest = ops.reduce("max", ops.cast(_integer(counts), I64), keepdims=False)
+    largest = ops.reduce("max", ops.cast(sampling.whole(counts), I64), keepdims=False)
     return ops.sizes_of(ops.maximum(largest, 1))[0]
 
 
@@ -236,12 +188,12 @@ def roi_align(
         count = ops.full((), sampling_ratio, start.dtype) if fixed else ops.unary("ceil", pitch)
         sample = _along(3 + axis, sampling_ratio if fixed else _most(count), start)
         position = start + _along(1 + axis, bins, start) * pitch + (sample + 0.5) * pitch / count
-        taps.append(_linear(ops.clip(position, 0, extent - 1)))
+        taps.append(sampling.linear(ops.clip(position, 0, extent - 1)))
         counted.append(sample < count)
         used.append(counted[-1] & (position >= -1) & (position <= extent))
         counts.append(count)
     which = ops.reshape(ops.checked_index(images, x.shape[0], "error"), left.shape)
-    terms = _terms(ops.channels_last(ops.widened(x)), [which], taps)
+    terms = sampling.terms(ops.channels_last(ops.widened(x)), [which], taps)
     combined = functools.reduce(Value.__add__ if mode == "avg" else ops.maximum, terms)
     samples = ops.where(used[0] & used[1], combined, 0)
     if mode == "avg":
@@ -269,8 +221,10 @@ def max_roi_pool(x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: fl
         bounds = ops.unary("floor", number * pitch), ops.unary("ceil", (number + 1) * pitch)
         first, last = (ops.clip(bound + start, 0, x.shape[2 + axis]) for bound in bounds)
         position = first + _along(3 + axis, _most(last - first), start)
-        taps.append(_nearest(position))
+        taps.append(sampling.nearest(position))
         counted.append(position < last)
-    which = ops.checked_index(_integer(images), x.shape[0], "error")
-    y = _peak(_sample(ops.channels_last(ops.widened(x)), [which], taps), counted[0] & counted[1])
+    which = ops.checked_index(sampling.whole(images), x.shape[0], "error")
+    y = _peak(
+        sampling.sample(ops.channels_last(ops.widened(x)), [which], taps), counted[0] & counted[1]
+    )
     return ops.channels_first(ops.cast(ops.squeeze(y, [3, 4]), x.dtype))
