@@ -184,6 +184,41 @@ def test_a_host_function_s_sizes_may_depend_on_the_data(backend):
         model.run([x * np.nan])
 
 
+def scaled_model(source, scale, rows="rows"):
+    b = ef.Builder()
+    y = b.call(source, [b.input("x", (rows, WIDTH)) * scale])["y"]
+    b.output("y", y + y[:, :1])
+    return b.graph()
+
+
+@pytest.mark.parametrize("rows", [3, "rows"])
+def test_a_cached_sketch_is_neither_parsed_nor_compiled(rows, monkeypatch):
+    (source, function), x, scale = perceptron_bytes(seed=5), noise(3, WIDTH), noise(WIDTH)
+    cold = ef.load(scaled_model(source, scale, rows), "cpu")
+    monkeypatch.setattr("edgefuse.source.origin.Origin._parse", None)
+    monkeypatch.setattr("edgefuse.session.loader.Loader._compile", None)
+    warm, y = ef.load(scaled_model(source, scale.copy(), rows), "cpu"), function(x * scale)
+    assert warm.outputs == cold.outputs
+    assert_matches(warm.run([x])["y"], y + y[:, :1])
+
+
+def test_the_cache_tells_sketches_apart():
+    x = noise(3, WIDTH)
+    for seed, scale in [(5, 2.0), (6, 2.0), (6, 3.0), (6, noise(WIDTH)), (6, -noise(WIDTH))]:
+        source, function = perceptron_bytes(seed=seed)
+        y = function(x * scale)
+        assert_matches(ef.load(scaled_model(source, scale, 3), "cpu").run([x])["y"], y + y[:, :1])
+
+
+def test_a_host_function_sees_real_results_of_a_cached_call():
+    (source, function), seen = perceptron_bytes(1), []
+    for _ in range(2):
+        b = ef.Builder()
+        y = b.call(source, [b.input("x", (1, WIDTH))])["y"]
+        ef.host_op(lambda y: seen.append(y) or y)(y)
+        assert_matches(seen.pop(), function(np.ones((1, WIDTH), np.float32)))
+
+
 MISTAKES = {
     "do not broadcast": lambda b, x: x + noise(3),
     "conv2d.*do not fit": lambda b, x: ops.conv2d(x, W[..., :3]),
@@ -199,6 +234,9 @@ MISTAKES = {
     'an input "x" already': lambda b, x: b.input("x", (1,)),
     "must not be negative": lambda b, x: b.input("z", (-1,)),
     "value of this Builder": lambda b, x: b.output("y", X),
+    "matrix must be": lambda b, x: ops.warp_affine(x, np.eye(3), size=4),
+    "do not fit scores": lambda b, x: ops.non_max_suppression(x[0, 0], x[0, :, 0, 0], limit=1),
+    "cannot take 5 of 4": lambda b, x: ops.top_k(x, 5),
     "no output": lambda b, x: b.graph(),
     '"x" must have shape': lambda b, x: b.call(perceptron_bytes()[0], [x]),
 }

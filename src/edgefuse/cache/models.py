@@ -88,9 +88,9 @@ class ModelCache:
     def interface(self) -> Interface:
         """Call this first. It parses the file only if the cache does not know it."""
         origin, request = self._origin, self._origin.request
-        if self.store is None or origin.content is None or request.custom_ops:
+        if self.store is None or (digest := origin.digest()) is None:
             return Interface.of(origin.open())
-        key = key_of(origin.content.digest, request.signature, request.outputs, request.state)
+        key = key_of(digest, request.signature, request.outputs, request.state)
         interface, external = self._read("programs", key) or (None, {})
         if interface is None or external != self._external_digests(list(external)):
             origin.external.clear()

@@ -86,6 +86,10 @@ class ModelFile(ABC):
     external_files: tuple[Path, ...] = ()
     """Other files that hold part of the model."""
 
+    def fingerprint(self) -> str | None:
+        """For a model that is not a file: what only an equal model has, if that can be said."""
+        return None
+
     @abstractmethod
     def trace(self, feeds: Mapping[str, Value]) -> Sequence[Value]:
         """Builds the graph for inputs of these shapes, and returns one Value for each output.

@@ -6,6 +6,8 @@ sketch makes the calls again, so a sketch has dynamic shapes and state as any mo
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,14 +18,18 @@ from numpy.typing import DTypeLike
 from edgefuse import expr as E
 from edgefuse import graph as G
 from edgefuse.arguments import checked_dtype, checked_quantization, checked_shape
-from edgefuse.dtypes import dtype_of
+from edgefuse.cache import Store, open_store
+from edgefuse.cache.models import ModelCache
+from edgefuse.dtypes import Array, dtype_named, dtype_of
 from edgefuse.errors import Error, InputError
 from edgefuse.importers import ModelFile, Request, TensorSpec
+from edgefuse.operators.sizes import example
 from edgefuse.quotas import needing_memory
+from edgefuse.sketch.fingerprints import fingerprint_of
 from edgefuse.sketch.request import CustomOps, request_for
 from edgefuse.sketch.values import Value, invoke, leaves, map_leaves, operand, unwrapped
-from edgefuse.source.content import Source
-from edgefuse.source.interface import Interface, by_name, check_dtype, check_shape, fed_specs
+from edgefuse.source.content import Source, file_digest
+from edgefuse.source.interface import by_name, check_dtype, check_shape, fed_specs
 from edgefuse.source.origin import Origin
 
 _STAND_IN_BATCH, _STAND_IN_EXTENT = 2, 224
@@ -74,6 +80,10 @@ class Sketch(ModelFile):
             values += results
         return [values[n] for n in self._results]
 
+    def fingerprint(self) -> str | None:
+        results = [(spec.name, spec.quantization) for spec in self.outputs]
+        return fingerprint_of((self._steps, self._results, results))
+
     def layers(self) -> list[str]:
         return [spec.name for spec in self.outputs]
 
@@ -87,9 +97,18 @@ class _Call:
 
     __name__ = "call"
 
-    def __init__(self, source: Source, request: Request, prefix: str) -> None:
+    def __init__(
+        self, source: Source, request: Request, prefix: str, store: Store | None = None
+    ) -> None:
         self._origin, self._request, self._prefix = Origin(source, request), request, prefix
-        self.interface = Interface.of(self._origin.open())
+        self.cache = ModelCache(store, self._origin)
+        self.interface = self.cache.interface()
+
+    def fingerprint(self) -> str | None:
+        origin, request = self._origin, self._request
+        digest, external = origin.digest(), list(map(file_digest, origin.external))
+        origin.check_unchanged()
+        return digest and fingerprint_of((digest, external, request.signature, request.outputs))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Call, (self._origin.portable(), self._request, self._prefix)
@@ -121,11 +140,27 @@ class _Call:
         return {spec.name: y for spec, y in zip(self.interface.outputs, results, strict=True)}
 
 
-class Builder:
-    """Collects inputs, operators and outputs into a graph that `ef.load` compiles and fuses."""
+class _Examples(dict[G.Value, Array]):
+    """The data of stand-ins. That of a model's result is worked out only if a step needs it."""
 
     def __init__(self) -> None:
-        self._trace = G.Trace(examples={})
+        self.traced: dict[G.Value, tuple[Callable[[], Mapping[str, G.Value]], str]] = {}
+
+    def __missing__(self, x: G.Value) -> Array:
+        results, name = self.traced[x]
+        return example(results()[name])
+
+
+class Builder:
+    """Collects inputs, operators and outputs into a graph that `ef.load` compiles and fuses.
+
+    `cache` is as for `ef.load`. It keeps the shapes that each `call` gives, which spares parsing.
+    """
+
+    def __init__(self, *, cache: bool | str | os.PathLike[str] = True) -> None:
+        self._cache, self._examples = cache, _Examples()
+        self._trace = G.Trace(examples=self._examples)
+        self._calls_read_sizes = False
         self._steps: list[_Step | TensorSpec] = []
         self._count = 0
         self._outputs: dict[str, tuple[TensorSpec, int]] = {}
@@ -154,10 +189,7 @@ class Builder:
             ArithmeticError,
         ) as error:
             raise InputError(f"{_kind(replay, args)}: {error}") from error
-        noted = map_leaves(
-            lambda x: _Number(x._number) if isinstance(x, Value) else x, (args, keywords)
-        )
-        self._steps.append(_Step(replay, *noted))
+        self._steps.append(_Step(replay, *_numbered((args, keywords))))
         return map_leaves(self._new, results)
 
     def input(
@@ -187,8 +219,7 @@ class Builder:
             x = G.Value(extents, dtype_of(dtype), name)
         except Error as error:
             raise InputError(f'input "{name}": {error}') from error
-        assert self._trace.examples is not None
-        self._trace.examples[x] = np.broadcast_to(np.ones((), dtype), E.hints(extents))
+        self._examples[x] = np.broadcast_to(np.ones((), dtype), E.hints(extents))
         quantization = checked_quantization(quantization, declared, dtype)
         self._steps.append(TensorSpec(name, dtype, declared, quantization))
         return self._new(x)
@@ -198,7 +229,7 @@ class Builder:
         if not isinstance(value, Value) or value._builder is not self:
             raise InputError(f'output "{name}" must be a value of this Builder, not {value!r}')
         read_from_data = set(self._trace.effects) & set(G.ancestors([value._inner]))
-        binds = any(not node.outputs for node in self._trace.effects)
+        binds = self._calls_read_sizes or any(not node.outputs for node in self._trace.effects)
         shape = (None,) * value.ndim if read_from_data or binds else value.shape
         quantization = checked_quantization(quantization, shape, value.dtype)
         self._outputs[name] = (TensorSpec(name, value.dtype, shape, quantization), value._number)
@@ -215,11 +246,39 @@ class Builder:
     ) -> dict[str, Value]:
         """A model's outputs, by name, for inputs that are values of the sketch or arrays."""
         request = request_for(signature, outputs, custom_ops)
-        call = _Call(source, request, f"call_{len(self._steps)}/")
+        call = _Call(source, request, f"call_{len(self._steps)}/", open_store(self._cache))
         named = dict(by_name(call.interface.inputs, feeds))
         if any(isinstance(x, Value) and x._builder is not self for x in named.values()):
             raise InputError("the feeds come from another Builder")
-        results: dict[str, Value] = self._record(call._trace, (named,), {}, call)
+        key = fingerprint_of((self._steps, call, _numbered(named)))
+        results: dict[str, Value] = self._record(
+            functools.partial(self._results, call, key), (named,), {}, call
+        )
+        return results
+
+    def _results(self, call: _Call, key: str | None, feeds: Mapping[str, Any]) -> Any:
+        """Stand-ins for a model's results. Their shapes follow from the sketch so far: `key`."""
+        trace, traced = self._trace, functools.cache(functools.partial(call._trace, feeds))
+
+        def describe() -> Any:
+            results = traced()
+            kinds = [
+                (name, y.dtype.name, E.hints(y.shape), tuple(type(n) is int for n in y.shape))
+                for name, y in results.items()
+            ]
+            return tuple(kinds), any(not node.outputs for node in trace.effects)
+
+        if key is None:
+            return traced()
+        kinds, self._calls_read_sizes = call.cache.remembered("programs", key, describe)
+        results = {}
+        for name, dtype, sizes, are_fixed in kinds:
+            shape = [
+                size if is_fixed else trace.symbols.declare(f"{key}.{name}.{axis}", size)
+                for axis, (size, is_fixed) in enumerate(zip(sizes, are_fixed, strict=True))
+            ]
+            results[name] = G.Value(shape, dtype_named(dtype), name)
+            self._examples.traced[results[name]] = traced, name
         return results
 
     def graph(self) -> Sketch:
@@ -227,6 +286,10 @@ class Builder:
         if not self._outputs:
             raise InputError("the sketch has no output; name one with output()")
         return Sketch(self._steps, self._outputs)
+
+
+def _numbered(arguments: Any) -> Any:
+    return map_leaves(lambda x: _Number(x._number) if isinstance(x, Value) else x, arguments)
 
 
 def _check_name(name: object, taken: Sequence[str], kind: str) -> None:

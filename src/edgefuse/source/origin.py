@@ -32,6 +32,12 @@ class Origin:
         self.external: dict[Path, tuple[int, int]] = {}
         """The other files that hold part of the model, with their size and time."""
 
+    def digest(self) -> str | None:
+        """Of the model, without its external data. None if it is partly the caller's Python."""
+        if self.request.custom_ops:
+            return None
+        return self._sketch.fingerprint() if self._sketch else self.content and self.content.digest
+
     def watch(self, paths: Iterable[Path]) -> None:
         for path in paths:
             self.external.setdefault(path, stamp_of(path.stat()))
