@@ -11,14 +11,14 @@ from importlib.resources import files
 from edgefuse.locks import once
 from edgefuse.native.jit import Library, generate
 from edgefuse.native.processor import host_target
-from edgefuse.target import processor_target
+from edgefuse.target import Target, processor_target
 
+POOL_WORDS = 64 + 8 * 2048
+"""Of a pool of threads, with a claim for each of a kernel's tasks."""
 _LINUX_MONOTONIC = 1
 
 
-@cache
-def machine_code(triple: str) -> bytes:
-    """It uses no optional instruction, so it suits every processor of the triple."""
+def source_for(triple: str) -> str:
     source = "\n".join(
         files(__package__).joinpath(name).read_text(encoding="utf-8")
         for name in ("walker.ll", "formulas.ll")
@@ -26,9 +26,18 @@ def machine_code(triple: str) -> bytes:
     relax = "llvm.x86.sse2.pause()" if triple.startswith("x86") else "llvm.donothing()"
     clock = _LINUX_MONOTONIC if "linux" in triple else time.CLOCK_MONOTONIC
     source = source.replace("  RELAX", f"  call void @{relax}").replace("MONOTONIC", str(clock))
+    return f"{source}\ndeclare void @{relax}"
+
+
+def baseline(triple: str) -> Target:
+    """It uses no optional instruction, so its code suits every processor of the triple."""
     # Atomics would otherwise be calls into libgcc, which a process need not have loaded.
-    features = "-outline-atomics" if triple.startswith("aarch64") else ""
-    return generate(f"{source}\ndeclare void @{relax}", processor_target(triple, "", features))
+    return processor_target(triple, "", "-outline-atomics" if triple.startswith("aarch64") else "")
+
+
+@cache
+def machine_code(triple: str) -> bytes:
+    return generate(source_for(triple), baseline(triple))
 
 
 @once

@@ -4,7 +4,7 @@
 ;     0   taken by a run
 ;     8   the job: serial << 20 | threads << 11 | tasks, and at 9 its step
 ;    16   tasks done
-;    24   sleeping workers
+;    24   sleeping workers, and at 25 whether the pool is closed
 ;    32   a mutex, and at 48 a condition
 ;    64 + 8 * n   the serial of the last job in which task n was claimed
 ;
@@ -13,6 +13,8 @@
 
 declare i32 @sched_yield()
 declare i32 @clock_gettime(i32, ptr)
+declare i32 @pthread_mutex_init(ptr, ptr)
+declare i32 @pthread_cond_init(ptr, ptr)
 declare i32 @pthread_mutex_lock(ptr)
 declare i32 @pthread_mutex_unlock(ptr)
 declare i32 @pthread_cond_wait(ptr, ptr)
@@ -113,7 +115,7 @@ leave:
   ret void
 }
 
-; A worker's whole life. `self` holds the pool and the thread's number.
+; A worker's whole life, which ends with `close_pool`. `self` holds the pool and the thread's number.
 define ptr @worker(ptr %self) {
 entry:
   %pool = load ptr, ptr %self
@@ -134,17 +136,45 @@ take:
   br label %watch
 wait:
   %patient = icmp ult i64 %spins, 3000
-  br i1 %patient, label %spin, label %sleep
+  br i1 %patient, label %spin, label %tire
 spin:
   call void @pause(i64 %spins)
   %spins.next = add i64 %spins, 1
   br label %watch
-sleep:
+tire:
   call i32 @pthread_mutex_lock(ptr %mutex)
+  %closed = call i64 @word(ptr %pool, i64 25)
+  %is.open = icmp eq i64 %closed, 0
+  br i1 %is.open, label %sleep, label %leave
+sleep:
   store atomic i64 1, ptr %sleepers monotonic, align 8
   call i32 @pthread_cond_wait(ptr %condition, ptr %mutex)
   call i32 @pthread_mutex_unlock(ptr %mutex)
   br label %watch
+leave:
+  call i32 @pthread_mutex_unlock(ptr %mutex)
+  ret ptr null
+}
+
+; Makes a pool of zeroed memory ready for its workers.
+define void @open_pool(ptr %pool) {
+  %mutex = getelementptr i64, ptr %pool, i64 32
+  %condition = getelementptr i64, ptr %pool, i64 48
+  call i32 @pthread_mutex_init(ptr %mutex, ptr null)
+  call i32 @pthread_cond_init(ptr %condition, ptr null)
+  ret void
+}
+
+; Each worker ends when it would next go to sleep.
+define void @close_pool(ptr %pool) {
+  %closed = getelementptr i64, ptr %pool, i64 25
+  %mutex = getelementptr i64, ptr %pool, i64 32
+  %condition = getelementptr i64, ptr %pool, i64 48
+  call i32 @pthread_mutex_lock(ptr %mutex)
+  store i64 1, ptr %closed
+  call i32 @pthread_mutex_unlock(ptr %mutex)
+  call i32 @pthread_cond_broadcast(ptr %condition)
+  ret void
 }
 
 define internal void @share(ptr %pool, ptr %step, i64 %tasks, i64 %threads) {

@@ -10,11 +10,8 @@ import numpy as np
 
 from edgefuse.errors import DeviceError
 from edgefuse.locks import once
-from edgefuse.native.support import library
+from edgefuse.native.support import POOL_WORDS, library
 from edgefuse.quotas import MAX_THREADS
-
-_MAX_TASKS = 2048
-_MUTEX, _CONDITION, _CLAIMS = 32, 48, 64
 
 
 class Walker:
@@ -22,7 +19,7 @@ class Walker:
         self._library = library()
         self.walk = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(self._library.address("walk"))
         self._libc = ctypes.CDLL(None)
-        self._words = np.zeros(_CLAIMS + 8 * _MAX_TASKS + 8, np.int64)
+        self._words = np.zeros(POOL_WORDS + 8, np.int64)
         self._selves = np.zeros((MAX_THREADS, 2), np.int64)
         self.pool = self._words.ctypes.data + -self._words.ctypes.data % 64
         # Workers watch this object's memory until the process is gone.
@@ -35,8 +32,7 @@ class Walker:
         """How many can work now, the caller's included."""
         self._lock = threading.Lock()
         self._words[:] = 0
-        self._libc.pthread_mutex_init(ctypes.c_void_p(self.pool + 8 * _MUTEX), None)
-        self._libc.pthread_cond_init(ctypes.c_void_p(self.pool + 8 * _CONDITION), None)
+        ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self._library.address("open_pool"))(self.pool)
 
     def grow(self, threads: int) -> None:
         with self._lock:
