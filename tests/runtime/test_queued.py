@@ -210,3 +210,19 @@ def test_small_and_large_ports_cross_through_pinned_memory(driver, monkeypatch):
     calls = [add(ports[0], ports[4], 1), add(ports[2], ports[5], 2), add(ports[3], ports[6], 3)]
     driver.record(load_kernel(driver, adder()), calls, ports, 1).run(arrays)
     assert [array[0] for array in arrays[4:]] == [1, 22, 33]
+
+
+def test_a_port_whose_length_varies_gets_memory_only_for_host_arrays(driver, monkeypatch):
+    b = ef.Builder()
+    b.output("y0", b.input("x", (None,)) + 1)
+    model = ef.load(b.graph(), driver.backend)
+    device, x = ef.Device(driver), noise(1 << 18)
+    source, result = (device.empty(x.shape, x.dtype) for _ in range(2))
+    source.copy_from(x)
+    allocate, lengths = driver.allocate, []
+    monkeypatch.setattr(driver, "allocate", lambda n: (lengths.append(n), allocate(n))[1])
+    model.run([source], {"y0": result})
+    assert sum(lengths) < x.nbytes
+    np.testing.assert_array_equal(result.numpy(), x + 1)
+    for length in (3, 5000, 2000):
+        np.testing.assert_array_equal(model.run([x[:length]])["y0"], x[:length] + 1)

@@ -82,7 +82,8 @@ class Replay(ABC):
 
     @abstractmethod
     def run(self, arguments: Sequence[Argument]) -> None:
-        """Runs every call, and returns once the outputs are complete. Allocates nothing."""
+        """Runs every call, and returns once the outputs are complete. It allocates only to copy
+        a host array that is longer than its port has had before."""
 
     @abstractmethod
     def profile(self, arguments: Sequence[Argument]) -> list[float]:

@@ -19,7 +19,6 @@ from edgefuse.runtime.driver import (
     Buffers,
     Call,
     Number,
-    Numbers,
     Port,
     Replay,
     Slice,
@@ -98,9 +97,7 @@ class QueuedReplay(Replay):
         self._bindings = Bindings(self._calls, self._table, launches)
         self._inputs = Transfers(driver, [port for port in ports if not port.is_output])
         self._outputs = Transfers(driver, [port for port in ports if port.is_output])
-        self._lengths = Numbers([port.nbytes for port in ports])
-        if all(isinstance(port.nbytes, int) for port in ports):
-            self._reserve()
+        self._ports = ports
 
     def _number(self, steps: Sequence[Step]) -> list[_Numbered]:
         """Numbers the calls, and unrolls the loops that need no decision."""
@@ -118,15 +115,7 @@ class QueuedReplay(Replay):
                 result.append(Loop(body, rounds, step.condition))
         return result
 
-    def _reserve(self) -> None:
-        lengths = self._lengths.values.tolist()
-        self._inputs.reserve(lengths)
-        self._outputs.reserve(lengths)
-
     def resize(self, registers: Array, arena: Buffers) -> None:
-        self._lengths.update(registers)
-        with self.driver.calling():
-            self._reserve()
         self._table.resize(registers)
         self._bindings.resize(registers, arena)
         self._registers.values, self._registers.address = registers, self._bindings.sizing.address
@@ -157,8 +146,14 @@ class QueuedReplay(Replay):
         return seconds
 
     def _places(self, arguments: Sequence[Argument]) -> list[Address]:
-        own = self._inputs.addresses | self._outputs.addresses
-        return [x if isinstance(x, Address) else own[n] for n, x in enumerate(arguments)]
+        places: list[Any] = list(arguments)
+        hosted = [n for n, x in enumerate(places) if type(x) is not Address]
+        for transfers, is_output in ((self._inputs, False), (self._outputs, True)):
+            lengths = {n: places[n].nbytes for n in hosted if self._ports[n].is_output == is_output}
+            transfers.reserve(lengths)
+            for n in lengths:
+                places[n] = transfers.addresses[n]
+        return places
 
     def _around(self, play: Play, arguments: Sequence[Argument]) -> None:
         """Puts the inputs in place, plays, and brings the outputs back."""

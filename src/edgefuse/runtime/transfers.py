@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from edgefuse.dtypes import Array
@@ -15,7 +15,10 @@ _PORT_ALIGNMENT = 256
 _PIECE = 1 << 20
 """Bytes. One piece of a large input travels while the host stages the next."""
 _SMALL_PORT = 1 << 17
-"""Bytes. Ports up to this size lie side by side, so that one copy carries them all."""
+"""Bytes. Ports up to this size lie side by side, before the next larger one, so that one copy
+carries them all."""
+_LEAST_ROOM = 4096
+"""Bytes for a port whose length varies, since growing moves every port."""
 _GROWTH = 1.5
 
 
@@ -37,28 +40,35 @@ class _Batch:
 
 
 class Transfers:
-    """Device memory for all of a program's inputs, or all of its outputs. It only ever grows."""
+    """Device memory for a program's inputs, or for its outputs. It only ever grows. A port whose
+    length varies has none until it is given a host array, which a model's cache never is."""
 
     def __init__(self, queue: Queue, ports: Sequence[Port]) -> None:
-        self._queue = queue
-        self._room = {port.position: -1 for port in ports}
-        self._batches: list[_Batch] = []
+        self._queue, self._batches = queue, list[_Batch]()
+        self._room: dict[int, int] = {}
         self.addresses: dict[int, Address] = {}
         """Where each port is when its argument is a host array."""
+        self._allocate({x.position: x.nbytes for x in ports if isinstance(x.nbytes, int)})
 
-    def reserve(self, lengths: Sequence[int]) -> None:
-        """`lengths` holds the bytes of every port, by position."""
-        if all(lengths[n] <= nbytes for n, nbytes in self._room.items()):
-            return
-        most = self._queue.target.max_allocation
-        room = {
-            n: nbytes if lengths[n] <= nbytes else max(lengths[n], min(int(nbytes * _GROWTH), most))
-            for n, nbytes in self._room.items()
+    def reserve(self, lengths: Mapping[int, int]) -> None:
+        """Makes room for these bytes, by position."""
+        room, most = self._room, self._queue.target.max_allocation
+        grown = {
+            n: max(nbytes, min(max(int(room.get(n, 0) * _GROWTH), _LEAST_ROOM), most))
+            for n, nbytes in lengths.items()
+            if nbytes > room.get(n, -1)
         }
+        if grown:
+            self._allocate(room | grown)
+
+    def _allocate(self, room: dict[int, int]) -> None:
         # The old memory goes before the new comes.
-        self._room, self._batches, self.addresses = dict.fromkeys(room, -1), [], {}
-        small = [n for n in room if room[n] <= _SMALL_PORT]
-        for together in filter(None, [small, *([n] for n in room if room[n] > _SMALL_PORT)]):
+        self._room, self._batches, self.addresses = {}, [], {}
+        order = sorted(room, key=room.__getitem__)
+        count = sum(nbytes <= _SMALL_PORT for nbytes in room.values())
+        padded = sum(room[n] + _PORT_ALIGNMENT for n in order[: count + 1])
+        count += padded <= self._queue.target.max_allocation
+        for together in filter(None, [order[:count], *([n] for n in order[count:])]):
             end, ports = 0, []
             for n in together:
                 ports.append((n, -(-end // _PORT_ALIGNMENT) * _PORT_ALIGNMENT))
@@ -75,16 +85,16 @@ class Transfers:
             if staging is None:
                 for offset, data in parts:
                     queue.send(data, Address(batch.memory, offset))
-            elif len(batch.ports) > 1 and parts:
+            elif parts:
+                sent = end = parts[0][0]
                 for offset, data in parts:
-                    staging[offset : (end := offset + len(data))] = data
-                queue.send(staging[:end], Address(batch.memory))
-            else:
-                for _, data in parts:
                     for start in range(0, len(data), _PIECE):
-                        piece = staging[start : min(start + _PIECE, len(data))]
-                        piece[:] = data[start : start + _PIECE]
-                        queue.send(piece, Address(batch.memory, start))
+                        if start:
+                            queue.send(staging[sent:end], Address(batch.memory, sent))
+                            sent = end
+                        end = offset + min(start + _PIECE, len(data))
+                        staging[offset + start : end] = data[start : start + _PIECE]
+                queue.send(staging[sent:end], Address(batch.memory, sent))
 
     def fetch(self, arguments: Sequence[Argument]) -> list[tuple[Array, Array]]:
         """Gives the arrays that are still to be filled, each with where its data will be."""
