@@ -94,6 +94,21 @@ class _Inliner:
             if narrowest < E.hint(y.nbytes):
                 self._narrowest[y] = narrowest
 
+    def _is_term(self, node: Node) -> bool:
+        """Whether it is a member that only other groups' reductions read, and that follows from
+        one member which they read too, as a norm's squares do."""
+        owner, readers = self.anchored.owner, self.placement.graph.readers
+        group, (x, *others) = owner.get(node.output), node.inputs or (node.output,)
+        if group is None or not isinstance(node.op, P.Map) or any(y is not x for y in others):
+            return False
+        leaving = [reader for reader in readers[node.output] if owner.get(reader.output) != group]
+        return (
+            owner.get(x) is group
+            and all(isinstance(reader.op, P.Reduce) for reader in readers[node.output])
+            and leaving == list(readers[node.output])
+            and any(owner.get(reader.output) not in (group, None) for reader in readers[x])
+        )
+
     def _cost(self, node: Node) -> tuple[int, int]:
         """The operations for an element, and the bytes loaded in all, of a node and of the work
         that exists only for it. If that work needs a kernel, the node is the place to end it."""
@@ -130,8 +145,8 @@ class _Inliner:
         demand = self._demands[y]
         if group is not None and isinstance(node.op, P.Broadcast):
             self._ask(node, demand)  # Other groups broadcast for themselves.
-        elif y in self._narrowest and self._inlines(node, demand):
-            self._ask(node, demand)  # And they widen for themselves, so that less is stored.
+        elif (y in self._narrowest or self._is_term(node)) and self._inlines(node, demand):
+            self._ask(node, demand)  # And they widen or square for themselves, to store less.
         elif group is not None and not isinstance(node.op, P.View):
             for value in node.outputs:
                 readers = {reader for reader, _ in self._demands[value].times}
@@ -197,7 +212,9 @@ class _Inliner:
             return (() if E.exprs(x.shape) == E.exprs(y.shape) else step), _ratio(y, x)
         if isinstance(op, P.Slice | P.Broadcast | P.Gather):
             return step, _ratio(y, x)
-        if isinstance(op, P.Contract | P.BlockProduct | P.Pool):
+        if isinstance(op, P.BlockProduct):  # It prepares its input once, for all of its group.
+            return ("prepared",), 1
+        if isinstance(op, P.Contract | P.Pool):
             # CPU templates copy each operand to scratch once; a GPU loads it for every tile.
             return step, 4 if self.target.has_work_groups else 1
         if isinstance(op, P.Suppress):

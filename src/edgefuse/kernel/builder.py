@@ -74,7 +74,8 @@ class Builder:
         self.emit(ir.Instruction("barrier"))
 
     @contextmanager
-    def _nested(self) -> Iterator[list[ir.Statement]]:
+    def withheld(self) -> Iterator[list[ir.Statement]]:
+        """What is written within it goes to this list, for the caller to emit."""
         outer, self._block = self._block, []
         try:
             yield self._block
@@ -93,7 +94,7 @@ class Builder:
             return
         bounds = (first.lo, max(first.lo, last.hi - 1))
         name = E.var(self.name(stem), bounds=bounds, below=None if last.is_const else last)
-        with self._nested() as body:
+        with self.withheld() as body:
             yield name
         if span.hi > 0 and body:
             self.emit(ir.For(name, first, last, step, tuple(body), unroll))
@@ -109,20 +110,20 @@ class Builder:
 
     @contextmanager
     def repeat_while(self, condition: Expr) -> Iterator[None]:
-        with self._nested() as body:
+        with self.withheld() as body:
             yield
         self.emit(ir.While(condition, tuple(body)))
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
-        with self._nested() as body:
+        with self.withheld() as body:
             yield
         self.emit(ir.If(condition, tuple(body)))
 
     @contextmanager
     def otherwise(self) -> Iterator[None]:
         """The else of the `when` just before."""
-        with self._nested() as body:
+        with self.withheld() as body:
             yield
         branch = self._block.pop()
         assert isinstance(branch, ir.If)

@@ -43,8 +43,7 @@ def indices_read(
 def feeds_input(first: Group, second: Group, tensor: Value, point: P.Index) -> bool:
     """Whether the contraction `second` reads `tensor` only through its input, and at
     `axes_of` that input reads what `first` computes at `point`."""
-    anchor = second.anchors[0]
-    x, w = anchor.inputs
+    x, w, *_ = second.anchors[0].inputs
     others = [(y, second.members[y]) for y in second.stored] + [(w, P.axes_of(w.shape))]
     return (
         tensor in first.members

@@ -105,6 +105,29 @@ def four_bit_product(x, columns):
     return matmul_n_bits(x, packed, scales, None, None, None, K=depth, N=columns, block_size=32)
 
 
+def block_product(x, columns=44, *, bits=4, block=32, zeros="middle", rounds_input=True, seed=0):
+    random, count = np.random.default_rng(seed), -(-int(x.shape[-1]) // block)
+    codes = random.integers(0, 256, (columns, count * block * bits // 8), np.uint8)
+    scales = random.standard_normal((columns, count), np.float32) / (5 << bits)
+    points = {
+        "middle": np.full(scales.shape, 1 << bits - 1, np.uint8),
+        "codes": random.integers(0, 1 << bits, scales.shape, np.uint8),
+        "floats": random.uniform(0, 1 << bits, scales.shape).astype(np.float32),
+    }[zeros]
+    if zeros == "middle":
+        scales = scales.astype(np.float16).astype(np.float32)
+    w = ops.BlockWeights(*map(constant, (codes, scales, points)), bits, block)
+    return ops.block_matmul(x, w, rounds_input=rounds_input)
+
+
+def gated_layer(x, rounds_input=False):
+    """Rounding makes a last bit of the norm count, so exact comparisons go without it."""
+    normed = ops.normalize(x, [x.ndim - 1], 1e-5) * (weights(int(x.shape[-1])) + 1)
+    gate, up = (block_product(normed, 160, rounds_input=rounds_input, seed=n) for n in (1, 2))
+    y = gate * ops.unary("sigmoid", gate) * up
+    return x + block_product(y, int(x.shape[-1]), rounds_input=rounds_input)
+
+
 def transposed_rows(q, k):
     """Reads the scores at two places, so they cannot stay in one group's local memory."""
     s = scores(q, k)
@@ -298,3 +321,26 @@ RESIZED_PRODUCTS = (
     "attention",
     "decoder attention",
 )
+
+
+def _blocks(depth=160, dtype=np.float32, **form):
+    shapes = [("length", depth)]
+    return Resized(
+        partial(block_product, **form), shapes, [2, 0, 17], [1, 70, 4_000_000 // depth], dtype
+    )
+
+
+BLOCKS = {
+    "int4": _blocks(),
+    "zero points": _blocks(zeros="codes", block=64, columns=21),
+    "bytes": _blocks(256, bits=8, zeros="codes", block=128),
+    "two bits": _blocks(90, bits=2),
+    "short blocks": _blocks(144, block=48),
+    "long rows": _blocks(4800, columns=8),
+    "floats": _blocks(rounds_input=False, zeros="floats"),
+    "float bytes": _blocks(48, rounds_input=False, bits=8, block=16, columns=3),
+    "float two bits": _blocks(rounds_input=False, bits=2, zeros="codes"),
+    "int8 input": _blocks(dtype=np.int8, rounds_input=False),
+    "gated": Resized(gated_layer, [("batch", "length", 96)], [(2, 3), (0, 2), (1, 2)], [(3, 7000)]),
+}
+"""Products with block-quantized weights."""

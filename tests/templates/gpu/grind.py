@@ -4,6 +4,7 @@ oclgrind --data-races python -m tests.templates.gpu.grind mali-g610 [all]
 """
 
 import sys
+from dataclasses import replace
 
 from edgefuse.options import Options
 from edgefuse.runtime.discovery import drivers
@@ -47,6 +48,11 @@ SHARED = {
     "h100": [("int8", "sliced", "staged"), ("residual", "staged", "sliced")],
 }
 """A case, the kind of tile that runs it, and the kind that its weights are packed for."""
+BLOCKS = {
+    "mali-g610": ["zero points"],
+    "opencl-desktop": ["short blocks"],
+    "h100": ["zero points", "gated"],
+}
 
 
 def check(function, inputs, precision, declared=None):
@@ -84,6 +90,13 @@ def main(name, everything=False):
                     precision,
                     resized.shapes,
                 )
+    # With one compute unit, a few rows are enough for the largest tiles.
+    with simulating(replace(target, compute_units=1)):
+        for case in cases.BLOCKS if everything else BLOCKS.get(name, []):
+            print(case, "blocks", flush=True)
+            resized = cases.BLOCKS[case]
+            feeds = [*map(resized.feeds, resized.small)]
+            check(resized.function, feeds, precision, resized.shapes)
 
 
 if __name__ == "__main__":

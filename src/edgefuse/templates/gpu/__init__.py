@@ -14,6 +14,7 @@ from edgefuse.target import Target
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.gpu import windows
 from edgefuse.templates.gpu.attention import accepts_attention, emit_attention
+from edgefuse.templates.gpu.blocks import accepts_norm, emit_block_products
 from edgefuse.templates.gpu.contraction import accepts_depthwise, emit_contraction
 from edgefuse.templates.gpu.rows import emit_rows
 from edgefuse.templates.gpu.sort import emit_sort
@@ -23,6 +24,8 @@ from edgefuse.templates.links import ends_attention
 
 
 def accepts(first: Group, second: Group, tensor: Value, target: Target, options: Options) -> bool:
+    if isinstance(second.op, P.BlockProduct):
+        return accepts_norm(first, second, tensor, target)
     return accepts_attention(first, second, tensor, target) or (
         target.fast_local_memory and accepts_depthwise(first, second, tensor, target, options)
     )
@@ -35,7 +38,9 @@ def completes(group: Group) -> bool:
 
 def emit(context: KernelContext) -> bool:
     group = context.group
-    if ends_attention(group):
+    if isinstance(group.op, P.BlockProduct):
+        emit_block_products(context)
+    elif ends_attention(group):
         emit_attention(context)
     elif isinstance(group.op, P.Suppress):
         emit_suppression(context)
