@@ -86,7 +86,7 @@ class Files:
             shutil.copytree(floats, path, ignore=others, dirs_exist_ok=True)
             self._python("-c", _QUANTIZE, floats / "model.onnx", path / "model.onnx")
         elif form == "exact":
-            _without_accuracy_level(self[f"{decoder}-int4"], path)
+            without_accuracy_level(self[f"{decoder}-int4"], path)
         else:
             require("llama_cpp")
             source = snapshot_download(DECODERS[decoder], allow_patterns=_WEIGHTS)
@@ -103,7 +103,7 @@ class Files:
         self._python("-m", "optimum.exporters.onnx", "--model", source, "--task", task, path)
 
 
-def _without_accuracy_level(source, path):
+def without_accuracy_level(source, path):
     """The same int4 weights, with products in float."""
     model = onnx.load(source / "model.onnx", load_external_data=False)
     for node in model.graph.node:

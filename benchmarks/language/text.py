@@ -62,7 +62,7 @@ def _token_turn(decoder, tokens, context):
     return statistics.median([_seconds(decoder, [token]) for token in following][1:])
 
 
-def _prompt_turn(decoder, tokens, length):
+def prompt_turn(decoder, tokens, length):
     times = []
     for _ in range(3 if length < 100 else 1):
         decoder.reset()
@@ -72,7 +72,7 @@ def _prompt_turn(decoder, tokens, length):
 
 def _milliseconds(bench, runtimes, tokens, work):
     kind = work.rstrip("0123456789")
-    turn, size = {"token": _token_turn, "prompt": _prompt_turn}[kind], int(work[len(kind) :])
+    turn, size = {"token": _token_turn, "prompt": prompt_turn}[kind], int(work[len(kind) :])
     times = [[] for _ in runtimes]
     for decoder in runtimes:
         decoders.fill(decoder, tokens[:size])
@@ -83,7 +83,7 @@ def _milliseconds(bench, runtimes, tokens, work):
     return [1e3 * statistics.median(found) for found in times]
 
 
-def _logits(decoder, tokens):
+def logits_of(decoder, tokens):
     """Through two pieces of a prompt and then single tokens, which all take other kernels."""
     decoder.reset()
     half, most = len(tokens) // 2, len(tokens) * 7 // 8
@@ -121,8 +121,8 @@ def judge(ours, theirs, exact, tokens):
 def _answers(bench, decoder, case, runtimes, tokens):
     tokens, exact = tokens[: 256 if bench.quick else 1024], None
     if form := _EXACT.get(case.partition("-")[0]):
-        exact = _logits(decoders.PlainOnnxRuntime(bench.files[f"{decoder}-{form}"], 0), tokens)
-    cells, faults = judge(*(_logits(x, tokens) for x in runtimes[:2]), exact, tokens)
+        exact = logits_of(decoders.PlainOnnxRuntime(bench.files[f"{decoder}-{form}"], 0), tokens)
+    cells, faults = judge(*(logits_of(x, tokens) for x in runtimes[:2]), exact, tokens)
     bench.failures.extend(f"{decoder} {case}: {fault}" for fault in faults)
     return [decoder, case, *cells, "WRONG" if faults else "right"]
 
