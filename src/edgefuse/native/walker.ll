@@ -1,12 +1,16 @@
 ; Walks a table of steps, and shares each kernel's tasks among a pool of threads.
 ;
 ; A step is five 64-bit words; see runtime/cpu/table.py. The pool's words, a cache line apart:
-;     0   taken by a run
+;     0   taken by a run; at 1 the next pool or null; in the first pool, at 2 the runs in progress
+;         and at 3 the cores that they share
 ;     8   the job: serial << 20 | threads << 11 | tasks, and at 9 its step
 ;    16   tasks done
-;    24   sleeping workers, and at 25 whether the pool is closed
+;    24   512 less the lowest number of a sleeping worker, or 0; at 25 whether the pool is closed
 ;    32   a mutex, and at 48 a condition
 ;    64 + 8 * n   the serial of the last job in which task n was claimed
+;
+; A run takes the first pool that is free, and works alone if there is none. Before each kernel it
+; works out its part of the cores, so it gets them all back when the other runs have ended.
 ;
 ; Nobody waits for a thread, only for claimed tasks: a worker that is asleep or descheduled just
 ; leaves its share to the others. RELAX is the processor's hint for a spinning loop.
@@ -72,8 +76,7 @@ entry:
   %share = sub i64 %last, %first
   %step.at = getelementptr i64, ptr %pool, i64 9
   %done = getelementptr i64, ptr %pool, i64 16
-  %invited = icmp ult i64 %thread, %threads
-  br i1 %invited, label %look, label %leave
+  br label %look
 look:
   %n = phi i64 [0, %entry], [%n.next, %next]
   %finished = phi i64 [0, %entry], [%finished.next, %next]
@@ -126,11 +129,15 @@ entry:
   %condition = getelementptr i64, ptr %pool, i64 48
   br label %watch
 watch:
-  %last = phi i64 [0, %entry], [%job, %take], [%last, %spin], [%last, %sleep]
+  %last = phi i64 [0, %entry], [%job, %take], [%job, %spin], [%job, %sleep]
   %spins = phi i64 [0, %entry], [0, %take], [%spins.next, %spin], [0, %sleep]
   %job = load atomic i64, ptr %job.at acquire, align 8
   %new = icmp ne i64 %job, %last
-  br i1 %new, label %take, label %wait
+  %upper = lshr i64 %job, 11
+  %threads = and i64 %upper, 511
+  %invited = icmp ult i64 %thread, %threads
+  %wanted = and i1 %new, %invited
+  br i1 %wanted, label %take, label %wait
 take:
   call void @work(ptr %pool, i64 %job, i64 %thread)
   br label %watch
@@ -147,7 +154,8 @@ tire:
   %is.open = icmp eq i64 %closed, 0
   br i1 %is.open, label %sleep, label %leave
 sleep:
-  store atomic i64 1, ptr %sleepers monotonic, align 8
+  %mark = sub i64 512, %thread
+  atomicrmw umax ptr %sleepers, i64 %mark monotonic
   call i32 @pthread_cond_wait(ptr %condition, ptr %mutex)
   call i32 @pthread_mutex_unlock(ptr %mutex)
   br label %watch
@@ -195,7 +203,8 @@ entry:
   store atomic i64 0, ptr %done monotonic, align 8
   store atomic i64 %job, ptr %job.at release, align 8
   %sleeping = load atomic i64, ptr %sleepers monotonic, align 8
-  %awake = icmp eq i64 %sleeping, 0
+  %lowest = sub i64 512, %sleeping
+  %awake = icmp uge i64 %lowest, %threads
   br i1 %awake, label %join, label %wake
 wake:
   call i32 @pthread_mutex_lock(ptr %mutex)
@@ -219,8 +228,76 @@ leave:
   ret void
 }
 
-; Runs a kernel's tasks, if it has any: on the pool if there is one and no other run has it, else here.
-define internal void @launch(ptr %pool, ptr %step, i64 %threads) {
+; Counts a run in, and gives it the first free pool of the list, or null, with that pool's number.
+define internal {ptr, i64} @enter(ptr %pools) {
+entry:
+  %none = icmp eq ptr %pools, null
+  br i1 %none, label %leave, label %count
+count:
+  %runs = getelementptr i64, ptr %pools, i64 2
+  atomicrmw add ptr %runs, i64 1 monotonic
+  br label %ask
+ask:
+  %pool = phi ptr [%pools, %count], [%following, %next]
+  %n = phi i64 [0, %count], [%n.next, %next]
+  %taken = atomicrmw xchg ptr %pool, i64 1 acquire
+  %free = icmp eq i64 %taken, 0
+  br i1 %free, label %leave, label %next
+next:
+  %link = getelementptr i64, ptr %pool, i64 1
+  %following = load atomic ptr, ptr %link acquire, align 8
+  %n.next = add i64 %n, 1
+  %more = icmp ne ptr %following, null
+  br i1 %more, label %ask, label %leave
+leave:
+  %found = phi ptr [null, %entry], [%pool, %ask], [null, %next]
+  %number = phi i64 [0, %entry], [%n, %ask], [0, %next]
+  %half = insertvalue {ptr, i64} poison, ptr %found, 0
+  %both = insertvalue {ptr, i64} %half, i64 %number, 1
+  ret {ptr, i64} %both
+}
+
+define internal void @depart(ptr %pools, ptr %pool) {
+entry:
+  %none = icmp eq ptr %pool, null
+  br i1 %none, label %look, label %free
+free:
+  store atomic i64 0, ptr %pool release, align 8
+  br label %look
+look:
+  %uncounted = icmp eq ptr %pools, null
+  br i1 %uncounted, label %leave, label %count
+count:
+  %runs = getelementptr i64, ptr %pools, i64 2
+  atomicrmw sub ptr %runs, i64 1 monotonic
+  br label %leave
+leave:
+  ret void
+}
+
+; How many of its threads the run in this pool may use now. Earlier pools get the odd cores.
+define internal i64 @allowance(ptr %pools, i64 %number, i64 %threads) {
+entry:
+  %runs.at = getelementptr i64, ptr %pools, i64 2
+  %runs = load atomic i64, ptr %runs.at monotonic, align 8
+  %only = icmp ule i64 %runs, 1
+  br i1 %only, label %all, label %divide
+all:
+  ret i64 %threads
+divide:
+  %cores = call i64 @word(ptr %pools, i64 3)
+  %even = udiv i64 %cores, %runs
+  %odd = urem i64 %cores, %runs
+  %early = icmp ult i64 %number, %odd
+  %extra = zext i1 %early to i64
+  %part = add i64 %even, %extra
+  %fewer = icmp ult i64 %part, %threads
+  %allowed = select i1 %fewer, i64 %part, i64 %threads
+  ret i64 %allowed
+}
+
+; Runs a kernel's tasks, if it has any: on the pool if there is one and it is worth it, else here.
+define internal void @launch(ptr %pools, ptr %pool, i64 %number, ptr %step, i64 %most) {
 entry:
   %tasks = call i64 @word(ptr %step, i64 3)
   %none = icmp eq i64 %tasks, 0
@@ -231,12 +308,11 @@ choose:
   %worth = and i1 %several, %pooled
   br i1 %worth, label %ask, label %alone
 ask:
-  %taken = atomicrmw xchg ptr %pool, i64 1 acquire
-  %free = icmp eq i64 %taken, 0
-  br i1 %free, label %together, label %alone
+  %threads = call i64 @allowance(ptr %pools, i64 %number, i64 %most)
+  %helped = icmp ugt i64 %threads, 1
+  br i1 %helped, label %together, label %alone
 together:
   call void @share(ptr %pool, ptr %step, i64 %tasks, i64 %threads)
-  store atomic i64 0, ptr %pool release, align 8
   ret void
 alone:
   %task = phi i64 [0, %choose], [0, %ask], [%task.next, %alone]
@@ -248,9 +324,9 @@ leave:
   ret void
 }
 
-; `walk` holds the first step, the step to go on from or null, the pool, the number of threads and
-; whether calls are timed. Returns 0 at the end. After a loop has run for 50 ms it notes the step
-; and returns 1, so that Python can see a signal.
+; `walk` holds the first step, the step to go on from or null, the first pool or null, the number
+; of threads and whether calls are timed. Returns 0 at the end. After a loop has run for 50 ms it
+; notes the step and returns 1, so that Python can see a signal.
 define i32 @walk(ptr %walk) {
 entry:
   %first = load ptr, ptr %walk
@@ -259,8 +335,11 @@ entry:
   store ptr null, ptr %resume.at
   %fresh = icmp eq ptr %resume, null
   %start = select i1 %fresh, ptr %first, ptr %resume
-  %pool.at = getelementptr i64, ptr %walk, i64 2
-  %pool = load ptr, ptr %pool.at
+  %pools.at = getelementptr i64, ptr %walk, i64 2
+  %pools = load ptr, ptr %pools.at
+  %place = call {ptr, i64} @enter(ptr %pools)
+  %pool = extractvalue {ptr, i64} %place, 0
+  %number = extractvalue {ptr, i64} %place, 1
   %threads = call i64 @word(ptr %walk, i64 3)
   %timed = call i64 @word(ptr %walk, i64 4)
   %deadline = alloca i64
@@ -289,11 +368,11 @@ call:
   %untimed = icmp eq i64 %timed, 0
   br i1 %untimed, label %plain, label %time
 plain:
-  call void @launch(ptr %pool, ptr %step, i64 %threads)
+  call void @launch(ptr %pools, ptr %pool, i64 %number, ptr %step, i64 %threads)
   br label %fetch
 time:
   %began = call i64 @now()
-  call void @launch(ptr %pool, ptr %step, i64 %threads)
+  call void @launch(ptr %pools, ptr %pool, i64 %number, ptr %step, i64 %threads)
   %ended = call i64 @now()
   %took = sub i64 %ended, %began
   %total = add i64 %tally, %took
@@ -330,7 +409,9 @@ clock:
   br i1 %early, label %fetch, label %interrupt
 interrupt:
   store ptr %target, ptr %resume.at
+  call void @depart(ptr %pools, ptr %pool)
   ret i32 1
 end:
+  call void @depart(ptr %pools, ptr %pool)
   ret i32 0
 }

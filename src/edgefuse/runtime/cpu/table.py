@@ -139,8 +139,8 @@ class Table(Replay):
         for x in arguments:
             ports[n] = _pointer(x) if type(x) is Address else address_of(x)  # type: ignore[arg-type]
             n += 1  # noqa: SIM113  (`enumerate` is slower)
-        if walker.threads < self._threads:
-            walker.grow(self._threads)
+        if self._threads > 1:
+            walker.provide(self._threads)
         try:
             while walker.walk(self._walk_at):
                 pass

@@ -11,39 +11,72 @@ import numpy as np
 from edgefuse.errors import DeviceError
 from edgefuse.locks import once
 from edgefuse.native.support import POOL_WORDS, library
-from edgefuse.quotas import MAX_THREADS
+from edgefuse.quotas import MAX_THREADS, usable_cpus
+
+_NEXT, _RUNS, _CORES = 1, 2, 3
+
+
+class _Pool:
+    """The workers that help one run at a time."""
+
+    def __init__(self) -> None:
+        words = np.zeros(POOL_WORDS + 8, np.int64)
+        self.words = words[-words.ctypes.data % 64 // 8 :]
+        self.address: int = self.words.ctypes.data
+        self._selves = np.zeros((MAX_THREADS, 2), np.int64)
+        self._library, self._libc = library(), ctypes.CDLL(None)
+        # Workers watch this object's memory until the process is gone.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        self.reset()
+
+    def reset(self) -> None:
+        self.threads = 1
+        """How many can work now, the caller's included."""
+        self.words[:] = 0
+        ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self._library.address("open_pool"))(self.address)
+
+    def grow(self, threads: int) -> None:
+        while self.threads < threads:
+            self._selves[self.threads] = self.address, self.threads
+            start = ctypes.c_void_p(self._library.address("worker"))
+            own = ctypes.c_void_p(self._selves[self.threads].ctypes.data)
+            code = self._libc.pthread_create(ctypes.byref(ctypes.c_void_p()), None, start, own)
+            if code:
+                raise DeviceError(f"cannot start a worker thread: {os.strerror(code)}")
+            self.threads += 1
 
 
 class Walker:
     def __init__(self) -> None:
-        self._library = library()
-        self.walk = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(self._library.address("walk"))
-        self._libc = ctypes.CDLL(None)
-        self._words = np.zeros(POOL_WORDS + 8, np.int64)
-        self._selves = np.zeros((MAX_THREADS, 2), np.int64)
-        self.pool = self._words.ctypes.data + -self._words.ctypes.data % 64
-        # Workers watch this object's memory until the process is gone.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        self.walk = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(library().address("walk"))
+        self._pools = [_Pool()]
+        self.pool = self._pools[0].address
+        self._runs = ctypes.c_int64.from_address(self.pool + 8 * _RUNS)
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self.threads = 1
-        """How many can work now, the caller's included."""
-        self._lock = threading.Lock()
-        self._words[:] = 0
-        ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self._library.address("open_pool"))(self.pool)
+        self._lock, self._threads = threading.Lock(), 1
+        del self._pools[1:]
+        self._pools[0].reset()
 
-    def grow(self, threads: int) -> None:
-        with self._lock:
-            while self.threads < threads:
-                self._selves[self.threads] = self.pool, self.threads
-                start = ctypes.c_void_p(self._library.address("worker"))
-                own = ctypes.c_void_p(self._selves[self.threads].ctypes.data)
-                code = self._libc.pthread_create(ctypes.byref(ctypes.c_void_p()), None, start, own)
-                if code:
-                    raise DeviceError(f"cannot start a worker thread: {os.strerror(code)}")
-                self.threads += 1
+    def provide(self, threads: int) -> None:
+        """Sees to it that one more run finds a pool for this many threads."""
+        if threads > self._threads or self._runs.value >= len(self._pools):
+            with self._lock:
+                self._grow(max(threads, self._threads))
+
+    def _grow(self, threads: int) -> None:
+        pools, cores = self._pools, usable_cpus()
+        pools[0].words[_CORES] = cores
+        if self._runs.value >= len(pools):
+            pools.append(_Pool())
+        for n, pool in enumerate(pools):
+            # A run takes pool n only when n others are in progress, so it seldom gets every core.
+            pool.grow(min(threads, cores // n) if n else threads)
+            if n:
+                pools[n - 1].words[_NEXT] = pool.address
+        self._threads = threads
 
 
 @once
