@@ -46,25 +46,31 @@ class Signature:
             data.append(x)
         return specs, data
 
-    def places(self, out: Any, feeds: list[Data]) -> list[Data | None]:
-        """For each output the memory that `out` gives it, or None, and then one more None.
-
-        A feed that an output is to be written over is replaced by a copy.
-        """
+    def memories(self, out: Any) -> dict[str, Data]:
+        """What `out` gives, checked."""
         if type(out) is not dict and not isinstance(out, Mapping):
             raise InputError(f"out must be a dict by output name, not {type(out).__name__}")
-        places: list[Data | None] = [None] * (len(self._outputs) + 1)
-        parts: list[Data] = []
+        memories = {}
         for name, x in out.items():
             if name not in self._outputs:
                 raise no_such("output", name, self._interface.outputs)
-            n, spec = self._outputs[name]
-            y = places[n] = x if type(x) is np.ndarray else self._data("output", spec, x)
+            spec = self._outputs[name][1]
+            y = memories[name] = x if type(x) is np.ndarray else self._data("output", spec, x)
             if y.dtype is not spec.dtype:
                 check_dtype("output", spec, y.dtype)
             if not (y.is_dense if type(y) is Region else y.flags.carray):  # type: ignore[union-attr]
                 _check_writable(name, y)
-            parts.append(y)
+        return memories
+
+    def places(self, out: Mapping[str, Data], feeds: list[Data]) -> list[Data | None]:
+        """For each output the memory that `out` gives it, or None, and then one more None.
+
+        A feed that an output is to be written over is replaced by a copy.
+        """
+        places: list[Data | None] = [None] * (len(self._outputs) + 1)
+        for name, y in out.items():
+            places[self._outputs[name][0]] = y
+        parts = list(out.values())
         for first, second in overlapping(parts + feeds, len(parts)):
             if second < len(parts):
                 both = '"{}" and "{}"'.format(*map(list(out).__getitem__, (first, second)))

@@ -44,8 +44,9 @@ def profiled_run(
 ) -> tuple[dict[str, Any], list[KernelProfile]]:
     """What `run` returns, and the profile of that run."""
     timings: Timings = {}
-    specs, data = model._open().feeds(feeds)
-    places = None if out is None else model._open().places(out, data)
+    signature = model._open()
+    specs, data = signature.feeds(feeds)
+    places = None if out is None else signature.places(signature.memories(out), data)
     state = State(model._state.arrays())
     outputs, loaded, last = model._session.run(specs, data, places, state, timings)
     model._latest, sizes, result = (loaded, last), loaded.sizes.symbols(last), []

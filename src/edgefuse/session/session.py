@@ -73,6 +73,11 @@ class Session:
         return (*self.devices.notes, *self._late, *self.loader.cache.notes)
 
     @property
+    def may_have_variables(self) -> bool:
+        """Until a module has been loaded, nobody knows."""
+        return self._has_variables or not (self._general or self._modules)
+
+    @property
     def first(self) -> LoadedModule | None:
         """What `prepare` loaded."""
         return self._general if self._fixed is None else next((x for x, _ in self._modules), None)

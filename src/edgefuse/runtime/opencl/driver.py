@@ -24,6 +24,8 @@ from edgefuse.runtime.opencl.memory import OpenCLMemory, handle_of
 from edgefuse.runtime.opencl.native import check, group_limit, library
 from edgefuse.runtime.queued import GroupSizeError, QueuedDriver
 
+_MOST_QUEUES = 8
+
 
 class OpenCLDriver(QueuedDriver):
     backend, compiles_kernels_apart = "opencl", False
@@ -31,10 +33,12 @@ class OpenCLDriver(QueuedDriver):
     def __init__(self, place: cl.Device | cl.CommandQueue) -> None:
         """Works in the caller's queue, or in a context of its own that it makes at first use."""
         super().__init__()
-        self._queue = place if isinstance(place, cl.CommandQueue) else None
+        self._given = place if isinstance(place, cl.CommandQueue) else None
+        self._queues: dict[int, cl.CommandQueue] = {}
+        """By thread. None is ever released, which a forked child could not do."""
         self._opening = threading.Lock()
         unordered = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
-        if self._queue is not None and self._queue.properties & unordered:
+        if self._given is not None and self._given.properties & unordered:
             raise InputError("the OpenCL queue must run its commands in order")
         self.device = place.device if isinstance(place, cl.CommandQueue) else place
         self.target = target_of(self.device)
@@ -44,10 +48,19 @@ class OpenCLDriver(QueuedDriver):
 
     @property
     def queue(self) -> cl.CommandQueue:
-        if self._queue is None:
-            with self._opening, self.calling():
-                self._queue = self._queue or cl.CommandQueue(cl.Context([self.device]))
-        return self._queue
+        """This thread's, so that it waits for no other's work, and their copies overlap its own
+        kernels. Memory passes between threads only once a queue has finished with it."""
+        return self._given or self._queues.get(threading.get_ident()) or self._open()
+
+    def _open(self) -> cl.CommandQueue:
+        with self._opening, self.calling():
+            known = list(self._queues.values())
+            if len(known) >= _MOST_QUEUES:
+                queue = known[len(known) % _MOST_QUEUES]
+            else:
+                queue = cl.CommandQueue(known[0].context if known else cl.Context([self.device]))
+            self._queues[threading.get_ident()] = queue
+        return queue
 
     @contextmanager
     def calling(self) -> Iterator[None]:
@@ -116,4 +129,4 @@ class OpenCLDriver(QueuedDriver):
         return program
 
     def launches(self, kernels: Sequence[Kernel]) -> Launches:
-        return OpenCLLaunches(self, self.queue, kernels, self.target.has_int64)
+        return OpenCLLaunches(self, kernels)

@@ -6,7 +6,7 @@ import ctypes
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyopencl as cl
 
@@ -16,7 +16,9 @@ from edgefuse.runtime.launches import Launches, Play
 from edgefuse.runtime.memory import Address
 from edgefuse.runtime.opencl.memory import OpenCLMemory, handle_of
 from edgefuse.runtime.opencl.native import check, create_kernel, library
-from edgefuse.runtime.queue import Queue
+
+if TYPE_CHECKING:
+    from edgefuse.runtime.opencl.driver import OpenCLDriver
 
 _Extents = ctypes.c_size_t * 3
 _CHANNELS = {
@@ -33,11 +35,9 @@ class Kernel:
 
 
 class OpenCLLaunches(Launches):
-    def __init__(
-        self, driver: Queue, queue: cl.CommandQueue, kernels: Sequence[Kernel], has_int64: bool
-    ) -> None:
-        self._queue, self._kernels = queue, kernels
-        self._offset = ctypes.c_uint64 if has_int64 else ctypes.c_uint32
+    def __init__(self, driver: OpenCLDriver, kernels: Sequence[Kernel]) -> None:
+        self._driver, self._kernels = driver, kernels
+        self._offset = ctypes.c_uint64 if driver.target.has_int64 else ctypes.c_uint32
         self._images: dict[Address, cl.Image] = {}
         self._items = [_Extents() for _ in kernels]
         """The global size of each call."""
@@ -70,21 +70,22 @@ class OpenCLLaunches(Launches):
             form = cl.ImageFormat(cl.channel_order.RGBA, _CHANNELS[dtype])
             shape = (memory.nbytes // (4 * dtype.itemsize),)
             self._images[address] = cl.create_image(
-                self._queue.context, cl.mem_flags.READ_ONLY, form, shape, buffer=memory.buffer
+                memory.buffer.context, cl.mem_flags.READ_ONLY, form, shape, buffer=memory.buffer
             )
         return self._images[address]
 
-    def _launch(self, queue: cl.CommandQueue, number: int, event: Any = None) -> tuple[Any, ...]:
+    def _launch(self, queue: ctypes.c_void_p, number: int, event: Any = None) -> tuple[Any, ...]:
         """The arguments of `clEnqueueNDRangeKernel`."""
         block = _Extents(*(*self._kernels[number].code.block, 1, 1)[:3])
-        handle = ctypes.c_void_p(queue.int_ptr)
-        return handle, self._handles[number], 3, None, self._items[number], block, 0, None, event
+        return queue, self._handles[number], 3, None, self._items[number], block, 0, None, event
 
     def batch(self, numbers: Sequence[int]) -> Play:
-        launches = [self._launch(self._queue, number) for number in numbers]
+        driver, queue = self._driver, ctypes.c_void_p()
+        launches = [self._launch(queue, number) for number in numbers]
         enqueue = library.clEnqueueNDRangeKernel
 
         def play() -> None:
+            queue.value = driver.queue.int_ptr
             for launch in launches:
                 if status := enqueue(*launch):
                     check(status, "clEnqueueNDRangeKernel")
@@ -92,20 +93,20 @@ class OpenCLLaunches(Launches):
         return play
 
     def time(self, numbers: Sequence[int]) -> list[float]:
-        self._queue.finish()
+        self._driver.finish()
         timed = cl.command_queue_properties.PROFILING_ENABLE
-        queue = cl.CommandQueue(self._queue.context, self._queue.device, timed)
+        queue = cl.CommandQueue(self._driver.queue.context, self._driver.device, timed)
         events = []
         for number in numbers:
             event = ctypes.c_void_p()
-            launch = self._launch(queue, number, ctypes.byref(event))
+            launch = self._launch(ctypes.c_void_p(queue.int_ptr), number, ctypes.byref(event))
             check(library.clEnqueueNDRangeKernel(*launch), "clEnqueueNDRangeKernel")
             events.append(cl.Event.from_int_ptr(event.value or 0, retain=False))
         queue.finish()
         return [(event.profile.end - event.profile.start) * 1e-9 for event in events]
 
 
-def _release(driver: Queue, kernels: list[ctypes.c_void_p]) -> None:
+def _release(driver: OpenCLDriver, kernels: list[ctypes.c_void_p]) -> None:
     if not driver.is_forked:
         for kernel in kernels:
             library.clReleaseKernel(kernel)

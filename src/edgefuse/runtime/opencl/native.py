@@ -13,7 +13,10 @@ import pyopencl as cl
 
 from edgefuse.errors import DeviceError
 
-library = ctypes.CDLL("OpenCL" if os.name == "nt" else cl._cl.__file__)
+_LOADER = "OpenCL" if os.name == "nt" else cl._cl.__file__
+library = ctypes.CDLL(_LOADER)
+# A launch keeps the GIL. Beside a busy thread, getting that back would take 5 ms for each kernel.
+vars(library)["clEnqueueNDRangeKernel"] = ctypes.PyDLL(_LOADER).clEnqueueNDRangeKernel
 library.clCreateKernel.restype = ctypes.c_void_p
 _pointer, _size, _uint = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint
 for _copy in (library.clEnqueueReadBuffer, library.clEnqueueWriteBuffer):
