@@ -29,7 +29,7 @@ class Buffer:
     size: int = 0
     """Elements, for `local` and `private` buffers and for constants."""
     bounds: tuple[Any, Any] | None = None
-    """The least and greatest element, for integer constants."""
+    """The least and greatest element, for integer constants and for floats that fit a half."""
 
 
 def load(

@@ -11,18 +11,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from edgefuse import expr as E
-from edgefuse.dtypes import Array, DType, dtype_of
+from edgefuse.dtypes import F16, F32, Array, DType, dtype_of
 from edgefuse.expr import Dim, Expr
 from edgefuse.fusion import Group, Storage
 from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.graph.elements import Load, element
-from edgefuse.kernel import ir
+from edgefuse.kernel import halves, ir
 from edgefuse.kernel.builder import Builder
 from edgefuse.options import Options
 from edgefuse.reference import fold
 from edgefuse.target import Target
-from edgefuse.templates.constants import SMALL_CONSTANT, aligned, is_expanded
+from edgefuse.templates.constants import SMALL_CONSTANT, aligned, fits_half, is_expanded
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +115,22 @@ class KernelContext:
         elements = [reader.load(y, (), E.TRUE) for y in values]
         for y, result in zip(values, elements, strict=True):
             buffer, position = self.address(y, reader.index_of(y), writable=True)
-            self.builder.store(buffer, position, result.cast(buffer.dtype))
+            self.builder.store(buffer, position, self._converted(result, buffer.dtype))
+
+    def _converted(self, x: Expr, dtype: DType) -> Expr:
+        in_halves = self._works_in_halves and (x.dtype, dtype) == (F32, F16)
+        return halves.narrowed(x) if in_halves else x.cast(dtype)
+
+    @property
+    def allows_halves(self) -> bool:
+        """Whether the options ask for half arithmetic, and the target has it."""
+        is_asked = self.options.precision == "fp16" and self.options.fast_math
+        return is_asked and self.target.has_half_arithmetic
+
+    @property
+    def _works_in_halves(self) -> bool:
+        """Whether elementwise work does too. A processor's conversions are slow."""
+        return self.allows_halves and not self.target.has_work_groups
 
     def address(
         self, value: Value, index: Sequence[E.Operand], *, writable: bool = False
@@ -138,6 +153,8 @@ class KernelContext:
         bounds = None
         if data.dtype.kind in "iu" and 0 < data.size <= SMALL_CONSTANT:
             bounds = (int(data.min()), int(data.max()))
+        elif self._works_in_halves and 0 < data.size <= SMALL_CONSTANT and data.dtype == F32.numpy:
+            bounds = halves.RANGE if fits_half(data) else None
         return self._buffer(stem, dtype_of(data.dtype), False, Packed(data, source), bounds)
 
     def scratch(self, stem: str, dtype: DType, count: Dim) -> ir.Buffer:

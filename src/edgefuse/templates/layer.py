@@ -102,11 +102,10 @@ class Layer:
     def may_use_halves(self, context: KernelContext) -> bool:
         """Whether its operands may be rounded to float16, multiplied so, and added so in short
         runs. A pooling may then find its extremes in float16."""
-        options, op, w = context.options, self.op, self.w
-        is_asked = options.precision == "fp16" and options.fast_math
-        if not (is_asked and context.target.has_half_arithmetic and self.dtype is F32):
+        op, w = self.op, self.w
+        if not (context.allows_halves and self.dtype is F32):
             return False
-        if not context.storage.fused.beyond_half.isdisjoint((self.x, w)):
+        if not context.storage.fused.beyond_half.isdisjoint((self.x, w, self.biased[0])):
             return False
         if isinstance(op, P.Pool):
             return op.kind in ("min", "max")

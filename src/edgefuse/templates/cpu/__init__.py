@@ -18,7 +18,7 @@ from edgefuse.templates.cpu.products import Products
 from edgefuse.templates.cpu.rings import least_ring_bytes
 from edgefuse.templates.cpu.suppression import Suppression
 from edgefuse.templates.cpu.tied import supply_tied_tables
-from edgefuse.templates.cpu.winograd import Winograd, choose_scheme, has_room
+from edgefuse.templates.cpu.winograd import Winograd, choose_scheme, has_room, in_halves
 from edgefuse.templates.layer import Layer
 from edgefuse.templates.links import ends_attention
 
@@ -57,7 +57,7 @@ def emit(context: KernelContext) -> bool:
     layer = layers[-1]
     scheme = choose_scheme(layer, context.target)
     if scheme and has_room(context, layer, scheme):
-        Winograd(context, layer, scheme).emit()
+        Winograd(context, layer, in_halves(context, layer) or scheme).emit()
     elif len(layers) > 1 or (bands.suits(layer) and _prefers_bands(layer)):
         Bands(context, layers).emit()
     elif layer.is_depthwise:

@@ -30,7 +30,7 @@ from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu.byte_depthwise import ByteDepthwise
 from edgefuse.templates.cpu.dense import Dense, Narrow
 from edgefuse.templates.cpu.depthwise import Depthwise
-from edgefuse.templates.cpu.formats import choose_format
+from edgefuse.templates.cpu.formats import choose_format, format_in
 from edgefuse.templates.cpu.producers import RowProducer, WorkSplit
 from edgefuse.templates.cpu.products import split_work
 from edgefuse.templates.cpu.rings import padded_width
@@ -138,7 +138,7 @@ class Bands:
     def _channel_parts(self, wanted: int) -> int:
         """A depthwise layer alone can take a few channels at a time, for a smaller ring."""
         (layer,), target = self.layers, self.context.target
-        vectors = -(-int(layer.inputs) * 4 // target.vector_bytes)
+        vectors = -(-int(layer.inputs) // format_in(self.context, layer, packed=True).span(target))
         ring = layer.window.span(0) * _typical(padded_width(layer)) * target.vector_bytes
         fitting = max(thread_room(self.context, target.l2_bytes // 2) // ring, 1)
         return -(-vectors // min(fitting, -(-vectors // wanted)))

@@ -27,6 +27,7 @@ from edgefuse.kernel import ir
 from edgefuse.reference import fold
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import tiles
+from edgefuse.templates.cpu.formats import FLOATS, OperandFormat
 from edgefuse.templates.cpu.operands import Turn, pack
 from edgefuse.templates.cpu.producers import RowProducer, WorkSplit
 from edgefuse.templates.cpu.scratch import thread_scratch
@@ -61,19 +62,20 @@ class Dense(RowProducer):
             )
 
     def __str__(self) -> str:
-        return f"tiles of {self.tile}"
+        return f"tiles of {self.tile}{self.format.remark}"
 
     def _reads_in_place(self) -> bool:
         if not (self.layer.is_pointwise and self.format.total.is_float):
             return False
-        return self.context.load(self.layer.x, P.axes_of(self.layer.x.shape)).op == "load"
+        x = self.context.load(self.layer.x, P.axes_of(self.layer.x.shape))
+        return self.format.input(x).op == "load"
 
     def _input(self, batch: Expr, row: Expr, column: Expr, taps: P.Index, at: Expr) -> Expr:
         window, (down, across) = self.layer.window, (*taps, E.ZERO)[:2]
         row = row * window.stride[0] + down * window.dilation[0]
         column = column * window.stride[1] + across * window.dilation[1]
         if self.ring is None:
-            return self.context.load(self.layer.x, (batch, row, column, 0, at))
+            return self.format.input(self.context.load(self.layer.x, (batch, row, column, 0, at)))
         return self.ring.get(row, column, at)
 
     def _columns(self, number: Expr) -> tuple[Place, Place]:
@@ -141,6 +143,9 @@ class Narrow(RowProducer):
         # Adding up a vector's lanes costs about as much as twelve multiplies.
         cost = int(layer.outputs) * (height * -(-length // lanes) + 12)
         return layer.outputs <= lanes // 2 and cost < 0.6 * height * length
+
+    def _format(self) -> OperandFormat:
+        return FLOATS
 
     def __str__(self) -> str:
         return f"runs of {self.run}"

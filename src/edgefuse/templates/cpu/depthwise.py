@@ -61,7 +61,8 @@ class Depthwise(RowProducer):
             data, bias = format.weights(fold(layer.w))[order], layer.biased[1]
             start = format.start(data, None if bias is None else bias[order])
             if start is not None:
-                self.start = context.constant("bias", pad_axis(start.reshape(-1), 0, self.lanes))
+                start = start.reshape(-1).astype(format.total.numpy)
+                self.start = context.constant("bias", pad_axis(start, 0, self.lanes))
             # The oldest rows of the topmost word are above the window.
             data = pad_axis(data.reshape(-1, height, across)[:, ::-1], 1, self.depth)[:, ::-1]
             data = pad_axis(data, 0, self.lanes).reshape(
@@ -80,7 +81,7 @@ class Depthwise(RowProducer):
         return weights.copy().view("int32") if self.format.dot else weights.copy()
 
     def __str__(self) -> str:
-        return f"runs of {self.run}"
+        return f"runs of {self.run}{self.format.remark}"
 
     def _channels(self) -> int:
         """Parts are whole vectors, and the last overlaps the one before."""
@@ -107,7 +108,7 @@ class Depthwise(RowProducer):
                     for n, total in totals if isinstance(self.width, int) else reversed(totals):
                         result = builder.let("y", ir.shuffle(total, range(channels.lanes)))
                         point = (batch, row, place(n), *layer.channel(offset + channels))
-                        sink(point, result)
+                        sink(point, self.format.result(result))
 
             vector_loop(builder, "channel", self._channels(), self.lanes, sweep)
 

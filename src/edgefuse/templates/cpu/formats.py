@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
 from edgefuse import expr as E
-from edgefuse.dtypes import I8, I16, I32, U8, Array, DType
+from edgefuse.dtypes import F16, F32, I8, I16, I32, U8, Array, DType
 from edgefuse.expr import Expr
 from edgefuse.graph import primitives as P
-from edgefuse.kernel import ir
+from edgefuse.kernel import halves, ir
 from edgefuse.reference import fold
 from edgefuse.target import Target
+from edgefuse.templates.context import KernelContext
 from edgefuse.templates.layer import Layer
 
 Dot = Literal["s8s8", "u8s8", "s16s16", "long", "long_pairs"]
 """The last two are for NEON without `sdot`. They multiply bytes into 16 bits, and `long_pairs` adds
 two such products before it widens them. The first two bytes of four words lie together, and then
 the last two."""
+HALF_RUN = 128
+"""The most terms that are added up in float16, before their sum joins a float32 one."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,24 @@ class OperandFormat:
     @property
     def is_long(self) -> bool:
         return self.dot in ("long", "long_pairs")
+
+    @property
+    def remark(self) -> str:
+        """For a kernel's comment."""
+        return " in halves" if self.total is F16 else ""
+
+    def lanes(self, target: Target) -> int:
+        """The sums in a register."""
+        size = 2 if self.total is F16 else max(self.total.itemsize, 4)
+        return max(target.vector_bytes // size, 1)
+
+    def span(self, target: Target) -> int:
+        """The channels that a layer of `bands` takes at once."""
+        return target.lanes * (2 if self.total is F16 else self.joined)
+
+    def result(self, total: Expr) -> Expr:
+        """Finished sums, in the layer's own type."""
+        return halves.roundable(total) if self.total is F16 else total
 
     def input(self, x: Expr) -> Expr:
         return _shifted(x, self.x_shift, self.x_type)
@@ -93,6 +114,9 @@ class OperandFormat:
         return ir.dot(total, x, w, self.dot) if self.dot else E.fma(x, w, total)
 
 
+FLOATS, HALVES = (OperandFormat(dtype, dtype, dtype) for dtype in (F32, F16))
+
+
 def _half(words: Expr, n: int) -> Expr:
     """The first or the last eight bytes."""
     source = words.args[0] if words.op == "bitcast" else words
@@ -103,7 +127,7 @@ def _half(words: Expr, n: int) -> Expr:
 
 def _shifted(x: Expr, shift: int, dtype: DType) -> Expr:
     if not shift:
-        return x.cast(dtype)
+        return halves.narrowed(x) if dtype is F16 else x.cast(dtype)
     # A value that was just narrowed is still at hand in 32 bits; a loaded one is cheapest as it is.
     wide = I32 if x.op == "cast" and dtype.bits < 32 else dtype
     return (x.cast(wide) + -shift).cast(dtype)
@@ -111,6 +135,16 @@ def _shifted(x: Expr, shift: int, dtype: DType) -> Expr:
 
 def _fits(low: int, high: int, zero: int, dtype: DType) -> bool:
     return bool(dtype.lowest <= low - zero and high - zero <= dtype.highest)
+
+
+def format_in(context: KernelContext, layer: Layer, *, packed: bool) -> OperandFormat:
+    """As `choose_format`, or in halves where the kernel may use those."""
+    is_short = not layer.is_depthwise or layer.is_pool or layer.taps <= HALF_RUN
+    if packed and is_short and layer.may_use_halves(context):
+        return HALVES
+    if context.allows_halves and layer.dtype is F32 and not layer.is_depthwise:
+        return replace(FLOATS, joined=2)  # Two vectors of results make one of halves.
+    return choose_format(layer, context.target, packed=packed)
 
 
 def choose_format(layer: Layer, target: Target, *, packed: bool) -> OperandFormat:

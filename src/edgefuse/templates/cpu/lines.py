@@ -69,4 +69,4 @@ class Lines(Products):
                 position = self.rows[1] + n * self.spacing + at
                 builder.store(self.rows[0], position, self.format.input(value))
 
-            vector_loop(builder, "channel", x.shape[-1], context.target.lanes, copy)
+            vector_loop(builder, "channel", x.shape[-1], self.format.span(context.target), copy)

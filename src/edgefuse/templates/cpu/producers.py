@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from edgefuse import expr as E
 from edgefuse.expr import Dim, Expr
 from edgefuse.templates.context import KernelContext
-from edgefuse.templates.cpu.formats import choose_format
+from edgefuse.templates.cpu.formats import OperandFormat, format_in
 from edgefuse.templates.cpu.rings import Ring
 from edgefuse.templates.layer import Layer, Sink
 
@@ -29,13 +29,16 @@ class RowProducer(ABC):
 
     def __init__(self, context: KernelContext, layer: Layer, split: WorkSplit, first: bool) -> None:
         self.context, self.layer, self.rows, self.parts = context, layer, split.rows, split.parts
-        self.format, self.part = choose_format(layer, context.target, packed=True), E.ZERO
-        self.lanes = context.target.lanes * self.format.joined
+        self.format, self.part = self._format(), E.ZERO
+        self.lanes = self.format.span(context.target)
         self.ring = None
         if not (first and self._reads_in_place()):
             self.ring = Ring(
                 context, layer, self.format, self.rows, self._channels(), split.tasks, first
             )
+
+    def _format(self) -> OperandFormat:
+        return format_in(self.context, self.layer, packed=True)
 
     def _reads_in_place(self) -> bool:
         return False

@@ -26,7 +26,7 @@ from edgefuse.kernel import ir
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import tiles
 from edgefuse.templates.cpu.extents import round_up
-from edgefuse.templates.cpu.formats import choose_format
+from edgefuse.templates.cpu.formats import format_in
 from edgefuse.templates.cpu.operands import CopiedPanels, Panels, Turn, pack
 from edgefuse.templates.cpu.scratch import growing_room, thread_scratch
 from edgefuse.templates.cpu.sums import Product
@@ -60,7 +60,7 @@ def split_work(
 class Products:
     def __init__(self, context: KernelContext, layer: Layer, *, packed: bool) -> None:
         self.context, self.layer = context, layer
-        self.format = format = choose_format(layer, context.target, packed=packed)
+        self.format = format = format_in(context, layer, packed=packed)
         self.groups, self.columns = layer.y.shape[-2:]
         self._arrange()
         stride = self.pitch if self.stride is None else self.stride
@@ -113,7 +113,7 @@ class Products:
     def _input(self, pixel: Expr, group: Expr, channel: Expr) -> Expr:
         origin = (E.ZERO,) * self.layer.rank
         place, _ = self.layer.under(self.layer.position(pixel), origin)
-        return self.context.load(self.layer.x, (*place, group, channel))
+        return self.format.input(self.context.load(self.layer.x, (*place, group, channel)))
 
     def _direct_stride(self) -> Expr | None:
         """The distance between pixels, if tiles can read the input where it is."""
@@ -169,7 +169,8 @@ class Products:
             self.product.each_panel(group, *share(part, self.parts, self.product.panels), panel)
         sizes = shape_text((self.groups, self.layer.rows, self.columns, self.layer.depth))
         name = "conv" if self.layer.rank else "matmul"
-        context.launch(name, f"{name} of {sizes} in tiles of {tile}", [self.tasks])
+        comment = f"{name} of {sizes} in tiles of {tile}{self.format.remark}"
+        context.launch(name, comment, [self.tasks])
 
     def _turn(self, number: Expr, start: Expr, stop: Expr) -> Turn:
         if not self.product.lower:

@@ -65,7 +65,7 @@ class Ring:
         """For `rows` of the output and `channels` of the input at a time. The `first` ring of a
         chain is filled from memory."""
         self.context, self.layer, self.format, window = context, layer, format, layer.window
-        self.lanes, self.channels = context.target.lanes * format.joined, channels
+        self.lanes, self.channels = format.span(context.target), channels
         self.first_channel = E.ZERO
         self.width = padded_width(layer)
         self.stacked = _is_stacked(layer, format)

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from edgefuse import expr as E
-from edgefuse.dtypes import I8, I32
+from edgefuse.dtypes import F16, F32, I8, I32
 from edgefuse.expr import Dim, Expr
 from edgefuse.kernel import ir
 from edgefuse.templates.constants import pad_axis
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu.extents import round_up
-from edgefuse.templates.cpu.formats import OperandFormat
+from edgefuse.templates.cpu.formats import HALF_RUN, OperandFormat
 from edgefuse.templates.cpu.operands import Panels, Turn
 from edgefuse.templates.cpu.tiles import Tile, by_lane
-from edgefuse.templates.sweep import vector_loop
+from edgefuse.templates.sweep import share, vector_loop
 
 _UNROLLED_EPILOGUE = 48
 """Steps in a sum up to which passing the results through memory would be felt."""
@@ -29,6 +31,18 @@ Rows = Callable[[int, tuple[Expr, ...], Expr], Expr]
 Finish = Callable[[Expr, Expr, Expr], None]
 """Takes a row of the tile, a vector of columns, and their sums."""
 _ONLY_TURN = Turn()
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some of a sum's terms: those under its leading `taps`, in one of `pieces` of the run."""
+
+    taps: tuple[Expr, ...] = ()
+    piece: Expr = E.ZERO
+    pieces: int = 1
+
+
+_WHOLE = Part()
 
 
 @dataclass
@@ -52,12 +66,25 @@ class Product:
 
     @property
     def _is_short(self) -> bool:
-        most = _UNROLLED_EPILOGUE
+        most = HALF_RUN if self.format.total is F16 else _UNROLLED_EPILOGUE
         if self.format.total.is_integer and self.context.target.has_feature("sse2"):
             most = _UNROLLED_REQUANTIZING
         elif self.format.dot == "s8s8":
             most *= 4  # A store takes the place of two dots.
         return E.hint(E.volume(self.taps) * self.run) // self.format.pack <= most
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether a sum is too long to take in halves at one go."""
+        return self.format.total is F16 and not self._is_short
+
+    @contextmanager
+    def _each_part(self) -> Iterator[Part]:
+        builder, taps, run = self.context.builder, self.taps, int(self.run)
+        leading = sum(math.prod(taps[n:]) * run > HALF_RUN for n in range(len(taps)))
+        pieces = -(-run // HALF_RUN)
+        with builder.loops("tap", taps[:leading]) as tap, builder.loop("piece", pieces) as piece:
+            yield Part(tap, piece, pieces)
 
     @property
     def panels(self) -> Dim:
@@ -110,22 +137,40 @@ class Product:
         If fewer rows are `left` than the tile has, the rest may be handed on too, before those.
         """
 
-        def sums(height: int) -> list[list[Expr]]:
+        def sums(height: int, part: Part = _WHOLE) -> list[list[Expr]]:
             product = replace(self, tile=replace(self.tile, rows=height))
             own = offsets[:height]
-            return product.multiply(rows, width, adjacent=adjacent, offsets=own, turn=turn)
+            return product.multiply(
+                rows, width, adjacent=adjacent, offsets=own, turn=turn, part=part
+            )
 
         builder, lanes, height = self.context.builder, self.tile.lanes, self.tile.rows
         span = lanes * self.format.joined
-        if isinstance(width, int) and not self.lower and (self._is_short or height == 1):
+        in_registers = self._is_short or (height == 1 and not self.has_parts)
+        if isinstance(width, int) and not self.lower and in_registers:
             for row, totals in list(enumerate(sums(height)))[:: 1 if left.lo >= height else -1]:
                 for first in range(0, width, span):
                     used = min(span, width - first)
                     total = ir.joined(totals[first // lanes :][: self.format.joined])
                     result = builder.let("y", ir.shuffle(total, range(used)))
-                    body(E.const(row), first + E.lane(used), result)
+                    body(E.const(row), first + E.lane(used), self.format.result(result))
             return
-        held = builder.array("sums", self.format.total, height * self.tile.width)
+        dtype = F32 if self.has_parts else self.format.total
+        held = builder.array("sums", dtype, height * self.tile.width)
+
+        def place(row: int, n: int) -> Expr:
+            return row * self.tile.width + n * lanes + E.lane(lanes)
+
+        def add_parts(height: int) -> None:
+            for n, columns in enumerate(self._vectors(width)):
+                start = self.weights.start(columns)
+                for row in range(height):
+                    builder.store(held, place(row, n), E.const(0, F32) if start is None else start)
+            with self._each_part() as part:
+                for row, totals in enumerate(sums(height, part)):
+                    for n, total in enumerate(totals):
+                        at = place(row, n)
+                        builder.store(held, at, ir.load(held, at) + total.cast(F32))
 
         def hold(heights: Sequence[int]) -> None:
             if heights[1:]:
@@ -133,23 +178,30 @@ class Product:
                     hold(heights[:1])
                 with builder.otherwise():
                     hold(heights[1:])
-                return
-            for row, totals in enumerate(sums(heights[0])):
-                for n, total in enumerate(totals):
-                    builder.store(held, row * self.tile.width + n * lanes + E.lane(lanes), total)
+            elif self.has_parts:
+                add_parts(heights[0])
+            else:
+                for row, totals in enumerate(sums(heights[0])):
+                    for n, total in enumerate(totals):
+                        builder.store(held, place(row, n), total)
 
         hold((*self.lower, height))
         with builder.loop("row", E.minimum(left, height)) as line:
 
             def visit(columns: Expr) -> None:
                 total = ir.load(held, line * self.tile.width + columns)
-                body(line, columns, builder.let("y", total))
+                body(line, columns, self.format.result(builder.let("y", total)))
 
             if isinstance(width, int):
                 for first in range(0, width, span):
                     visit(first + E.lane(min(span, width - first)))
             else:
                 vector_loop(builder, "column", width, span, visit)
+
+    def _vectors(self, width: Dim | Expr) -> list[Expr]:
+        lanes = self.tile.lanes
+        count = -(-width // lanes) if isinstance(width, int) else self.tile.vectors
+        return [n * lanes + E.lane(lanes) for n in range(count)]
 
     def multiply(
         self,
@@ -159,16 +211,17 @@ class Product:
         adjacent: bool = True,
         offsets: Sequence[Expr] = (),
         turn: Turn = _ONLY_TURN,
+        part: Part = _WHOLE,
     ) -> list[list[Expr]]:
         """The sums of one tile of the selected panel, as registers by row and vector.
 
         `adjacent` says that a run's inputs are next to each other in memory, and `offsets` are
-        added to each row.
+        added to each row. A `part` starts from zero.
         """
         builder, format, lanes = self.context.builder, self.format, self.tile.lanes
-        count = -(-width // lanes) if isinstance(width, int) else self.tile.vectors
-        vectors = [n * lanes + E.lane(lanes) for n in range(count)]
-        starts = [self.weights.start(v) for v in vectors]
+        vectors = self._vectors(width)
+        starts = [self.weights.start(v) if part is _WHOLE else None for v in vectors]
+        starts = [start if start is None else start.cast(format.total) for start in starts]
         firsts = [
             [ir.splat(offset if first is None else first + offset, lanes) for first in starts]
             for offset in offsets or [E.const(0, format.total)] * self.tile.rows
@@ -199,13 +252,15 @@ class Product:
                     for total, w in zip(sums, weights, strict=True):
                         builder.assign(total, format.accumulate(total, x, w))
 
-        with builder.loops("tap", self.taps) as tap:
-            with builder.loop("k", steps // unroll) as k:
+        with builder.loops("tap", self.taps[len(part.taps) :]) as inner:
+            tap, (start, stop) = part.taps + inner, share(part.piece, part.pieces, steps // unroll)
+            with builder.loop("k", stop, start=start) as k:
                 add(tap, k * unroll, unroll)
             rest = int((steps % unroll).value)
             while rest:
                 count = rest if format.dot else 1 << rest.bit_length() - 1
-                add(tap, steps - rest, count)
+                with builder.when(part.piece.eq(0)):
+                    add(tap, steps - rest, count)
                 rest -= count
         return totals
 

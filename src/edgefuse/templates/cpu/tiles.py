@@ -79,7 +79,7 @@ def choose_tile(
     get the same panels for any number of rows, if that costs next to nothing. Two programs for one
     model then share them.
     """
-    lanes = max(target.vector_bytes // max(format.total.itemsize, 4), 1)
+    lanes = format.lanes(target)
     vectors = -(-columns // lanes)
     spare = 1 + (format.total.is_integer and not target.has_dot4) * (1 + by_lane(target))
     spare += 2 * format.is_long

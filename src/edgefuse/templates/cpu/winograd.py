@@ -13,6 +13,7 @@ After, it takes 36. The weights are transformed once, when the model is compiled
         for square, m: the square's 4x4 outputs in channel m = transform_back(v[0:36, square, m])
 
 Small images use 2x2 squares, with 16 products for 36. The error is about 1e-5 of the output.
+Half arithmetic always uses those, because 4x4 squares would lose two of its three digits.
 """
 
 from __future__ import annotations
@@ -29,10 +30,10 @@ from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.reference import fold
 from edgefuse.target import Target
-from edgefuse.templates.constants import empty_aligned, pad_axis
+from edgefuse.templates.constants import empty_aligned, fits_half, pad_axis
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import tiles
-from edgefuse.templates.cpu.formats import OperandFormat
+from edgefuse.templates.cpu.formats import FLOATS, HALVES, OperandFormat
 from edgefuse.templates.cpu.operands import PackedPanels, Turn
 from edgefuse.templates.cpu.products import split_work
 from edgefuse.templates.cpu.scratch import thread_room, thread_scratch
@@ -57,6 +58,16 @@ def _outputs_4(m: Sequence[Expr]) -> list[Expr]:
     return [m[0] + a + c, E.fma(d, 2, b), E.fma(c, 4, a), E.fma(d, 8, b) + m[5]]
 
 
+def _means_4(d: Sequence[Expr]) -> list[Expr]:
+    """Half of each sum or difference, so that none is larger than the inputs."""
+    a, b = d[1] * 0.5, d[2] * -0.5
+    return [E.fma(d[0], 0.5, b), a - b, a + b, E.fma(d[3], -0.5, a)]
+
+
+def _outputs_2(m: Sequence[Expr]) -> list[Expr]:
+    return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
+
+
 @dataclass(frozen=True)
 class Scheme:
     size: int
@@ -64,6 +75,7 @@ class Scheme:
     inputs: Transform
     outputs: Transform
     weights: tuple[tuple[float, ...], ...]
+    format: OperandFormat = FLOATS
 
     @property
     def positions(self) -> int:
@@ -84,10 +96,11 @@ _SCHEMES = (
     Scheme(
         2,
         lambda d: [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]],
-        lambda m: [m[0] + m[1] + m[2], m[1] - m[2] - m[3]],
+        _outputs_2,
         ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)),
     ),
 )  # fmt: skip
+_IN_HALVES = Scheme(2, _means_4, _outputs_2, ((2, 0, 0), (1, 1, 1), (-1, 1, -1), (0, 0, 2)), HALVES)
 
 
 def choose_scheme(layer: Layer, target: Target) -> Scheme | None:
@@ -116,6 +129,11 @@ def choose_scheme(layer: Layer, target: Target) -> Scheme | None:
     return best if cycles(best) < 0.75 * E.hint(layer.y.size) * 9 * inputs / lanes / 2 else None
 
 
+def in_halves(context: KernelContext, layer: Layer) -> Scheme | None:
+    """The scheme for half arithmetic, if the layer may use it. It adds up nine weights."""
+    return _IN_HALVES if layer.may_use_halves(context) and fits_half(9 * fold(layer.w)) else None
+
+
 def has_room(context: KernelContext, layer: Layer, scheme: Scheme) -> bool:
     """Whether a few transformed squares fit the arena. In a very small model they do not."""
     least = 8 * 4 * scheme.positions * (int(layer.inputs) + min(int(layer.outputs), 64))
@@ -132,15 +150,16 @@ class Winograd:
         self.context, self.layer, self.scheme = context, layer, scheme
         self.inputs, self.outputs = int(layer.inputs), int(layer.outputs)
         self.squares = E.volume(scheme.squares(layer))
-        format = OperandFormat(F32, F32, F32)
-        rows, heights = tiles.covered(self.squares), tiles.heights(self.squares, self.inputs, 4)
+        self.format = format = scheme.format
+        size = format.total.itemsize
+        rows, heights = tiles.covered(self.squares), tiles.heights(self.squares, self.inputs, size)
         self.tile = tile = tiles.choose_tile(
             context.target, format, rows, self.outputs, heights, whole=True
         )
         self.panels = -(-self.outputs // tile.width)
         self.count = E.ceil_div(self.squares, tile.rows)
 
-        count, row_bytes = E.larger(self.count, 1), scheme.positions * self.inputs * 4
+        count, row_bytes = E.larger(self.count, 1), scheme.positions * self.inputs * size
         cache, squares = context.target.l2_bytes, self.squares
         # Weights that stay in the cache leave less of it; others are worth reading fewer times.
         room = cache // 8 if row_bytes * self.outputs <= cache else cache * 2 // 3
@@ -161,9 +180,9 @@ class Winograd:
         bias = layer.biased[1]
         self.bias = None if bias is None else context.constant("bias", bias)
         # One more cache line keeps the positions of a square out of one set of the cache.
-        self.pitches = [block * tile.rows * n + 16 for n in (self.inputs, tile.width)]
+        self.pitches = [block * tile.rows * n + 64 // size for n in (self.inputs, tile.width)]
         self.before, self.after = (
-            thread_scratch(context, "squares", F32, scheme.positions * pitch, self.tasks)
+            thread_scratch(context, "squares", format.total, scheme.positions * pitch, self.tasks)
             for pitch in self.pitches
         )
 
@@ -171,7 +190,8 @@ class Winograd:
         """As one matrix, with a panel for each position of each panel of the outputs."""
         matrix, width = np.array(self.scheme.weights), self.tile.width
         both, w = np.kron(matrix, matrix).astype(np.float32), fold(self.layer.w)[0]
-        result = empty_aligned((1, self.panels, len(both), self.inputs * width), both.dtype)
+        shape = 1, self.panels, len(both), self.inputs * width
+        result = empty_aligned(shape, self.format.total.numpy)
         for n, panel in enumerate(result[0]):
             taps = pad_axis(w[n * width : (n + 1) * width], 0, width).transpose(1, 2, 3, 0)
             np.matmul(both, taps.reshape(9, -1), out=panel)
@@ -197,9 +217,8 @@ class Winograd:
                 with builder.loop("square", last, start=first) as n:
                     self._transform_outputs(n, n - base, panel)
         size, shape = self.scheme.size, shape_text(self.layer.y.shape)
-        self.context.launch(
-            "winograd", f"squares of {size} to {shape}, tiles of {tile}", [self.tasks]
-        )
+        comment = f"squares of {size} to {shape}, tiles of {tile}{self.format.remark}"
+        self.context.launch("winograd", comment, [self.tasks])
 
     def _corner(self, square: Expr) -> list[Expr]:
         known = self.context.builder.let("square", square, below=self.squares)
@@ -214,7 +233,8 @@ class Winograd:
         def transform(channels: Expr) -> None:
             def load(down: Expr, across: Expr) -> Expr:
                 valid = (down >= 0) & (down < x.shape[1]) & ((across >= 0) & (across < x.shape[2]))
-                return context.load_padded(x, (batch, down, across, 0, channels), valid)
+                point = batch, down, across, 0, channels
+                return self.format.input(context.load_padded(x, point, valid))
 
             loaded = [[load(top + i, left + j) for j in side] for i in side]
             results = (y for line in _both_ways(self.scheme.inputs, loaded) for y in line)
@@ -227,24 +247,27 @@ class Winograd:
     def _multiply(self, position: Expr, number: Expr, base: Expr, turn: Expr) -> None:
         square, tile = tiles.tile_rows(self.context, self.tile, number, self.squares), self.tile
         source = self.before[1] + position * self.pitches[0]
-        totals = self.product.multiply(
-            lambda n, _, at: ir.load(
-                self.before[0], source + (square(n) - base) * self.inputs + at
-            ),
-            tile.width,
-            turn=Turn(turn, self.turns),
-        )
-        for n, sums in enumerate(totals):
+
+        def rows(n: int, _: P.Index, at: Expr) -> Expr:
+            return ir.load(self.before[0], source + (square(n) - base) * self.inputs + at)
+
+        def put(n: E.Operand, columns: Expr, total: Expr) -> None:
             start = self.after[1] + position * self.pitches[1] + (square(n) - base) * tile.width
+            self.context.builder.store(self.after[0], start + columns, self.format.input(total))
+
+        own = Turn(turn, self.turns)
+        if self.product.has_parts:
+            self.product.compute(rows, tile.width, put, E.const(tile.rows), turn=own)
+            return
+        for n, sums in enumerate(self.product.multiply(rows, tile.width, turn=own)):
             for v, total in enumerate(sums):
-                self.context.builder.store(
-                    self.after[0], start + v * tile.lanes + E.lane(tile.lanes), total
-                )
+                put(n, v * tile.lanes + E.lane(tile.lanes), total)
 
     def _transform_outputs(self, square: Expr, row: Expr, panel: Expr) -> None:
         builder, size, lanes = self.context.builder, self.scheme.size, self.tile.lanes
         batch, top, left = self._corner(square)
-        held, side = builder.array("outputs", F32, size * size * lanes), range(size + 2)
+        dtype, side = self.format.total, range(size + 2)
+        held = builder.array("outputs", dtype, size * size * lanes)
         (height, width), pitch = self.layer.y.shape[1:3], self.pitches[1]
 
         def transform(columns: Expr) -> None:
@@ -263,7 +286,7 @@ class Winograd:
                 builder.store(
                     held,
                     n * lanes + within,
-                    y + (0 if self.bias is None else ir.load(self.bias, channels)),
+                    y + (0 if self.bias is None else ir.load(self.bias, channels).cast(dtype)),
                 )
             with builder.loop("down", E.minimum(height - top, size)) as i:
                 down = builder.let("down", top + i, below=height)
@@ -276,7 +299,7 @@ class Winograd:
                         channels,
                     )
                     y = builder.let("y", ir.load(held, (i * size + j) * lanes + within))
-                    self.layer.store(self.context)(point, y)
+                    self.layer.store(self.context)(point, self.format.result(y))
 
         whole = E.minimum(self.outputs // lanes - panel * self.tile.vectors, self.tile.vectors)
         with builder.loop("vector", whole) as n:
