@@ -104,6 +104,7 @@ _BY_NAME = {
         *(DType(name, "float", int(name[5])) for name in _SMALL_FLOATS),
     )
 }
+TENSOR_TYPES = tuple(dtype for dtype in _BY_NAME.values() if dtype is not INDEX)
 
 
 def dtype_named(name: str) -> DType:

@@ -26,3 +26,7 @@ class NeedsDataError(Exception):
 
     It never reaches a caller.
     """
+
+
+class NeedsPythonError(NeedsDataError):
+    """The data is for a host function, whose name is the argument."""

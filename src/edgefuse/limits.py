@@ -16,6 +16,8 @@ MAX_WINDOW_TAPS = 1 << 16
 """Of a pooling window that is over twice as wide as its input."""
 MAX_UNROLLED_STEPS = 4096
 """Iterations of a loop whose shapes change from step to step."""
+MAX_LIBRARY_WEIGHT_BYTES = (1 << 31) - (1 << 27)
+"""In a C library for a processor, whose code reaches its data by 32-bit offsets."""
 MAX_PROMPT_CHARACTERS = 1 << 22
 MAX_TEMPLATE_SECONDS = 2
 """Of processor time, for a chat template."""

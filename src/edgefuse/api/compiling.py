@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Literal
 
+from edgefuse.api.device import device
 from edgefuse.api.options import checked_options
 from edgefuse.cache import open_store
 from edgefuse.compiler.module import Module
 from edgefuse.compiler.samples import checked_shapes, fixed_sample
-from edgefuse.errors import InputError, NeedsDataError
+from edgefuse.errors import InputError, NeedsDataError, NeedsPythonError
 from edgefuse.importers import ModelFile
 from edgefuse.options import Options
 from edgefuse.quotas import needing_memory, usable_cpus
@@ -39,8 +40,13 @@ def target_named(name: object) -> tuple[Target, int]:
         from edgefuse.native.processor import host_target
 
         return host_target(), usable_cpus()
+    if isinstance(name, str) and name.partition(":")[0] == "opencl":
+        return device(name)._driver.target, 1
     if not isinstance(name, str) or name not in NAMED:
-        raise InputError(f"there is no target {name!r}; there are {', '.join(targets())}")
+        raise InputError(
+            f"there is no target {name!r}; there are {', '.join(targets())}, and opencl for this "
+            "machine's GPU"
+        )
     target = NAMED[name]
     return target, 1 if target.has_work_groups else target.compute_units
 
@@ -49,6 +55,11 @@ def target_named(name: object) -> tuple[Target, int]:
 def _without_data() -> Iterator[None]:
     try:
         yield
+    except NeedsPythonError as error:
+        raise InputError(
+            f'the host function "{error}" needs Python and a run\'s data, so the model cannot be '
+            "compiled ahead, or into a C library. Write it with ef.ops"
+        ) from None
     except NeedsDataError as error:
         cause = f" With guessed sizes: {error.__cause__}" if error.__cause__ else ""
         raise InputError(
@@ -84,7 +95,8 @@ def compile(
     custom_ops: CustomOps | None = None,
     state: StateNames | None = None,
 ) -> Module:
-    """Compiles a model for one of `targets()`, and opens no device.
+    """Compiles a model for one of `targets()`, and opens no device. The target "opencl" or
+    "opencl:1" asks a device of this machine for its limits.
 
     The result also goes into the cache, where `load` finds it on any device that can run it. The
     other arguments are those of `load`; `threads` is by default the target's number of cores.
@@ -98,6 +110,6 @@ def compile(
     sample = fixed_sample(loader.interface, given)
     with _without_data():
         module = loader.compile_ahead(Need(sample, fixed=sample is not None), record)
-    if loader.cache.store and target != _HOST:
+    if loader.cache.store and target in NAMED:
         loader.workload(given)  # On a board with a GPU, `backend="auto"` asks for it.
     return module

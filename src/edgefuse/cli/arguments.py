@@ -84,10 +84,10 @@ def add_model(parser: ArgumentParser) -> None:
 def add_target(group: _ArgumentGroup, default: str | None) -> None:
     group.add_argument(
         "--target",
-        choices=ef.targets(),
         default=default,
         metavar="NAME",
-        help=f"compile for a device that need not be here: {', '.join(ef.targets())}",
+        help=f"compile for a device that need not be here: {', '.join(ef.targets())}; or "
+        "opencl, for this machine's GPU",
     )
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from edgefuse.compiler.schedule import Compute, Schedule, extent_key
@@ -24,7 +26,7 @@ class Module:
     """What `ef.compile` returns: stages, programs, kernels and packed weights, with the guards
     under which they hold. It belongs to no device.
 
-    `inputs`, `outputs`, `target` and `plan` are public.
+    `inputs`, `outputs`, `target`, `plan` and `export_c` are public.
     """
 
     schedule: Schedule
@@ -59,6 +61,15 @@ class Module:
             notes += (f"The kernels suit every size. This plan is for shapes {self.typical}.",)
         names = [spec.name for spec in self.outputs]
         return describe(schedule, self.targets, names, sizes_at(schedule, schedule.typical), notes)
+
+    def export_c(self, folder: str | os.PathLike[str], *, name: str = "model") -> tuple[Path, Path]:
+        """Writes a C library that runs the model with no Python, and gives its two files' paths.
+
+        They are `NAME.h`, and `libNAME.a` for a processor or `NAME.c` for an OpenCL device.
+        """
+        from edgefuse.compiler.c_library import export
+
+        return export(self, folder, name)
 
     @property
     def typical(self) -> dict[str, tuple[int, ...]]:

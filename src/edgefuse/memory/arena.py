@@ -8,6 +8,7 @@ move any tensor.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial, reduce
 
 import numpy as np
@@ -28,7 +29,14 @@ _LEAST_STEP = 4096
 class ArenaLayout:
     """Offsets count as if the arena's buffers lay `cap` bytes apart."""
 
-    def __init__(self, program: Program, target: Target, formulas: Formulas) -> None:
+    def __init__(
+        self,
+        program: Program,
+        target: Target,
+        formulas: Formulas,
+        most: Callable[[Expr], Expr] = lambda nbytes: nbytes,
+    ) -> None:
+        """With `most`, which bounds a length, one placement serves all sizes within the bounds."""
         self.cap, self._tensors = usable(target.max_allocation), program.tensors
         self.offsets: dict[int, Register] = {}
         """By tensor."""
@@ -39,11 +47,11 @@ class ArenaLayout:
             self.offsets = {n: formulas.constant(program.offsets[n]) for n in order}
             ends = [program.offsets[n] + x.value for n, x in zip(order, lengths, strict=True)]
             self._ends = list(map(formulas.constant, ends))
-            self._top = formulas.constant(max(ends, default=0))
+            self.top = formulas.constant(max(ends, default=0))
         else:
-            rooms = [self._room(nbytes, target, formulas) for nbytes in lengths]
+            rooms = [self._room(most(nbytes), target, formulas) for nbytes in lengths]
             self._place(order, rooms, formulas)
-            self._top = reduce(partial(formulas.apply, Op.MAX), self._ends)
+            self.top = reduce(partial(formulas.apply, Op.MAX), self._ends)
 
     def _room(self, nbytes: Expr, target: Target, formulas: Formulas) -> Register:
         exact = formulas.register(nbytes)
@@ -66,7 +74,7 @@ class ArenaLayout:
 
     def buffers(self, registers: Array) -> list[int]:
         """The length of each allocation."""
-        top = int(registers[self._top.number])
+        top = int(registers[self.top.number])
         if top <= self.cap:
             return [top] * bool(self.offsets)
         lengths: dict[int, int] = {}

@@ -71,6 +71,10 @@ class Formulas:
         """Where the next instruction will be, for evaluating a part of them."""
         return len(self._words)
 
+    @property
+    def words(self) -> Sequence[int]:
+        return self._words
+
     def blank(self) -> Array:
         """Registers that hold the constants. Nothing may be added after the first call."""
         return self._constants.copy()
@@ -101,6 +105,13 @@ class Formulas:
         """A new register for a variable, or one more name for a register."""
         self._known[name] = self._new(0) if register is None else register
         return self._known[name]
+
+    def cells(self, values: Sequence[int]) -> list[Register]:
+        """New registers side by side, which start with these values. No formula writes them."""
+        return list(map(self._new, values))
+
+    def preset(self, cell: Register, value: int) -> None:
+        self._initial[cell.number] = value
 
     def constant(self, value: int) -> Register:
         if value not in self._known:

@@ -14,7 +14,7 @@ from edgefuse.target import Target, processor_target
 
 _CORES = Path("/sys/devices/system/cpu")
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
-_ARM_FEATURES = {
+ARM_FEATURES = {
     "lse": (_AT_HWCAP, 8, "FEAT_LSE"),
     "fullfp16": (_AT_HWCAP, 10, "FEAT_FP16"),
     "dotprod": (_AT_HWCAP, 20, "FEAT_DotProd"),
@@ -51,7 +51,7 @@ def _features(triple: str) -> str:
     has = _linux_has if "linux" in triple else _macos_has if "apple" in triple else None
     if has is None or not triple.startswith(("aarch64", "arm64")):
         return str(llvm.get_host_cpu_features().flatten())
-    found = [f"{'-+'[has(*keys)]}{name}" for name, keys in _ARM_FEATURES.items()]
+    found = [f"{'-+'[has(*keys)]}{name}" for name, keys in ARM_FEATURES.items()]
     return ",".join(["+neon", "+fp-armv8", *found, "-sve"])
 
 

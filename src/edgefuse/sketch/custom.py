@@ -10,7 +10,7 @@ import numpy as np
 from edgefuse import graph
 from edgefuse import operators as library
 from edgefuse.dtypes import Array, dtype_of
-from edgefuse.errors import InputError
+from edgefuse.errors import InputError, NeedsPythonError
 from edgefuse.reference import fold
 from edgefuse.sketch.values import invoke, unwrapped, wrapped
 
@@ -53,6 +53,8 @@ class HostOp:
             raise graph.NotInLoopError
         places = [n for n, x in enumerate(inputs) if isinstance(x, graph.Value)]
         tensors = [inputs[n] for n in places]
+        if graph.current_trace().examples is None and not all(x.is_constant for x in tensors):
+            raise NeedsPythonError(self.__name__)
         others = [None if n in places else x for n, x in enumerate(inputs)]
 
         def call(arrays: Sequence[Array]) -> tuple[list[Array], bool]:
