@@ -6,6 +6,7 @@ The model must have fixed shapes. The two take turns, and their answers must be 
 """
 
 import argparse
+import re
 import statistics
 import subprocess
 import sys
@@ -59,7 +60,7 @@ def _timed(work):
 
 def measure(path, threads, folder):
     module = ef.compile(path, threads=threads)
-    _, library = module.export_c(folder, name="net")
+    header, library = module.export_c(folder, name="net")
     (folder / "main.c").write_text(_PROGRAM)
     build = ["cc", "-O2", "main.c", library, "-lm", "-lpthread", "-o", "main"]
     subprocess.run(build, cwd=folder, check=True)
@@ -78,7 +79,8 @@ def measure(path, threads, folder):
         output = subprocess.check_output([folder / "main", str(_RUNS)])
         in_c += np.frombuffer(output[len(expected) :]).tolist()
         in_python += [_timed(lambda: model.run(feeds))[1] for _ in range(_RUNS)]
-    size, weights = (folder / "main").stat().st_size, module.plan.weight_bytes
+    size = (folder / "main").stat().st_size
+    weights = int(re.search(r"NET_WEIGHT_BYTES (\d+)", header.read_text("ascii"))[1])
     print(
         f"{threads} thread(s): the program has {size:,} bytes, {size - weights:,} over its weights"
     )

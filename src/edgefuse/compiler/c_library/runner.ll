@@ -119,7 +119,7 @@ start:
   %threads = load i64, ptr %threads.at
   %alone = icmp eq i64 %threads, 1
   %pool = select i1 %alone, ptr null, ptr %self
-  call void @launch(ptr %pool, ptr %step, i64 %threads)
+  call void @launch(ptr %pool, ptr %pool, i64 0, ptr %step, i64 %threads)
   ret void
 }
 
