@@ -17,11 +17,11 @@ from benchmarks.shapes.models import require
 from conformance.onnx_models import PIPER, TOLERANCE, error
 
 SENTENCE = (
-    "The train to the city leaves at nine in the morning, and the next one comes an hour later."
+    "The train to London starts at noon, and the next one will come in the middle of the night."
 )
 _PHONEMES = (
-    "ðə tɹˈeɪn tə ðə sˈɪɾi lˈiːvz æt nˈaɪn ɪnðə mˈɔːɹnɪŋ, "  # noqa: RUF001
-    "ænd ðə nˈɛkst wˈʌn kˈʌmz ɐn ˈaʊɚ lˈeɪɾɚ."  # noqa: RUF001
+    "ðə tɹˈeɪn tə lˈʌndən stˈɑːɹts æt nˈuːn, "  # noqa: RUF001
+    "ænd ðə nˈɛkst wˈʌn wɪl kˈʌm ɪnðə mˈɪdəl ʌvðə nˈaɪt."  # noqa: RUF001
 )
 
 

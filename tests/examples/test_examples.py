@@ -7,8 +7,11 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+import soundfile
 from PIL import Image
 
+from benchmarks.language.speech import SENTENCE, utterance
+from conformance.onnx_models import PIPER
 from tests.hub import require_hub
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -93,3 +96,18 @@ def test_embed(example):
     assert [sentence for _, sentence in rows] == [near, far]
     for score, sentence in rows:
         assert float(score) == pytest.approx(vector(question) @ vector(sentence), abs=6e-4)
+
+
+def test_transcribe(example):
+    """A synthetic voice says a sentence twice, the second time across the end of a window."""
+    pytest.importorskip("tokenizers", "1")
+    require_hub("hf://Xenova/whisper-tiny/config.json")
+    require_hub(f"hf://{'/'.join(PIPER)}")
+    speech, rate = utterance()
+    channels = np.zeros((36 * rate, 2))
+    for side, second in enumerate((1, 28)):
+        channels[second * rate :][: len(speech), side] = speech
+    soundfile.write("talk.wav", channels, rate)
+    lines = example("transcribe.py", "talk.wav", "--backend", "cpu")
+    spoken = SENTENCE.replace(",", "")
+    assert [line.replace(",", "") for line in lines] == [spoken] * 2
