@@ -73,6 +73,20 @@ def test_a_small_model_keeps_winograd():
     assert [group.name for group in program.groups] == ["winograd", "winograd"]
 
 
+@pytest.mark.parametrize(
+    ("taps", "dilation", "padding"),
+    [(2, 5, [(5, 0)]), (3, 1, "valid"), (4, 2, "same"), (5, 1, [(9, 11)]), (14, 1, "same")],
+)
+def test_winograd_takes_a_line_of_any_window(taps, dilation, padding):
+    def function(x):
+        return [cases.line(x, 96, taps, dilation=(dilation,), padding=padding)]
+
+    arrays = [noise(3, 211, 96)]
+    model = load_function(function, arrays, "cpu", threads=2)
+    check(model, function, arrays)
+    assert [kernel.name for kernel in model.plan.kernels] == ["winograd"]
+
+
 @pytest.fixture
 def as_if_large(monkeypatch):
     """A small model has only a tenth to spare, as a large one does."""

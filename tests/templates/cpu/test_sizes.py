@@ -40,7 +40,12 @@ CASES = {
     "any depth": (ops.matmul, F32, [(2, "m", "n"), (2, "n", 50)]),
     "scores": (scores, F32, [(3, "m", 40), (3, "n", 40)]),
     "attention": (attend, F32, [(3, "m", 64), (3, "n", 64)]),
-    "line": (lambda x: cases.line(x, 33, 5, dilation=(3,), padding="same"), F32, [("m", "n", 19)]),
+    "line": (lambda x: cases.line(x, 33, 5, dilation=(3,), padding="same"), F32, [("m", "n", 15)]),
+    "winograd line": (
+        lambda x: cases.line(x, 50, 7, dilation=(2,), padding="same"),
+        F32,
+        [("m", "n", 50)],
+    ),
     "strided line": (
         lambda x: cases.line(x, 20, 3, stride=(2,), padding="same"),
         F32,

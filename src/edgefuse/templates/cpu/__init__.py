@@ -18,7 +18,7 @@ from edgefuse.templates.cpu.products import Products
 from edgefuse.templates.cpu.rings import least_ring_bytes
 from edgefuse.templates.cpu.suppression import Suppression
 from edgefuse.templates.cpu.tied import supply_tied_tables
-from edgefuse.templates.cpu.winograd import Winograd, choose_scheme, has_room, in_halves
+from edgefuse.templates.cpu.winograd import Winograd, cover_in
 from edgefuse.templates.layer import Layer
 from edgefuse.templates.links import ends_attention
 
@@ -55,9 +55,8 @@ def emit(context: KernelContext) -> bool:
         return False
     layers = [Layer(group) for group in context.group.chain()]
     layer = layers[-1]
-    scheme = choose_scheme(layer, context.target)
-    if scheme and has_room(context, layer, scheme):
-        Winograd(context, layer, in_halves(context, layer) or scheme).emit()
+    if cover := cover_in(context, layer):
+        Winograd(context, cover).emit()
     elif len(layers) > 1 or (bands.suits(layer) and _prefers_bands(layer)):
         Bands(context, layers).emit()
     elif layer.is_depthwise:

@@ -35,7 +35,7 @@ from edgefuse.templates.cpu.producers import RowProducer, WorkSplit
 from edgefuse.templates.cpu.products import split_work
 from edgefuse.templates.cpu.rings import padded_width
 from edgefuse.templates.cpu.scratch import thread_room
-from edgefuse.templates.cpu.winograd import choose_scheme
+from edgefuse.templates.cpu.winograd_schemes import choose_cover
 from edgefuse.templates.layer import Layer, Sink
 from edgefuse.templates.sweep import count_tasks, shape_text, share, task_loop
 
@@ -77,7 +77,7 @@ def accepts(first: Group, second: Group, tensor: Value, target: Target, options:
     before, after = layers[-2:]
     if len(layers) > _LONGEST_CHAIN or not (suits(before) and suits(after)):
         return False
-    if choose_scheme(before, target) or choose_scheme(after, target):
+    if choose_cover(before, target) or choose_cover(after, target):
         return False
     source = after.x
     while isinstance(source.op, P.Rearrangement):

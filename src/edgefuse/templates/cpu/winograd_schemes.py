@@ -1,0 +1,182 @@
+"""The transforms of Winograd's method, and which of them suits a layer.
+
+A scheme computes `size` outputs of a filter along one axis, with one product for each input that
+they read. It evaluates the filter and the inputs as polynomials at a few points, and interpolates.
+More points save more products, but lose more bits.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial, reduce
+
+import numpy as np
+
+from edgefuse import expr as E
+from edgefuse.dtypes import F32
+from edgefuse.expr import Expr
+from edgefuse.graph import primitives as P
+from edgefuse.target import Target
+from edgefuse.templates.cpu.formats import FLOATS, HALVES, OperandFormat
+from edgefuse.templates.layer import Layer
+
+Transform = Callable[[Sequence[Expr]], list[Expr]]
+_BYTES_A_CYCLE = 8
+"""How fast one core reads weights that are in no cache."""
+_POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
+"""With infinity, they leave about as much error along one axis as six points do along two."""
+_BLOCK = 48
+"""About how many squares are transformed at a time."""
+
+
+@dataclass(frozen=True)
+class Scheme:
+    size: int
+    """The side of a square of outputs."""
+    inputs: Transform
+    outputs: Transform
+    weights: tuple[tuple[float, ...], ...]
+    format: OperandFormat = FLOATS
+
+    @property
+    def side(self) -> int:
+        """That of a square's inputs."""
+        return len(self.weights)
+
+    @property
+    def taps(self) -> int:
+        return len(self.weights[0])
+
+
+@dataclass(frozen=True)
+class Cover:
+    """How a scheme's squares cover a layer's output. In one dimension, a square is a short line.
+
+    With a dilation of `d`, a square's elements are `d` apart, and `d` squares in a row interleave.
+    A window that is longer than the scheme's is cut into pieces of `size` taps. Each piece then
+    reads the inputs of a later square, which are transformed anyway.
+    """
+
+    layer: Layer
+    scheme: Scheme
+
+    @property
+    def positions(self) -> int:
+        return int(self.scheme.side**self.layer.rank)
+
+    @property
+    def dilation(self) -> int:
+        return self.layer.window.dilation[0]
+
+    @property
+    def pieces(self) -> int:
+        return -(-self.layer.window.size[0] // self.scheme.taps)
+
+    @property
+    def reach(self) -> int:
+        """How many squares further on the last piece reads."""
+        return (self.pieces - 1) * self.dilation
+
+    @property
+    def grid(self) -> E.Shape:
+        """The squares of the input, by batch and axis."""
+        batch, *extents = self.layer.y.shape[:-2]
+        stretch = self.scheme.size * self.dilation
+        return batch, *(E.ceil_div(n, stretch) * self.dilation + self.reach for n in extents)
+
+    def cycles(self, lanes: int) -> float:
+        inputs, outputs = E.hints((self.layer.inputs, self.layer.outputs))
+        count, weights = E.hint(E.volume(self.grid)), self.pieces * inputs * outputs
+        products = max(count, 8) * weights / lanes / 2
+        vectors = count * (inputs * (1 + self.reach / _BLOCK) + outputs) / lanes
+        transforms = vectors * 3 * self.layer.rank
+        return self.positions * (max(products, weights * 4 / _BYTES_A_CYCLE) + transforms)
+
+
+def _inputs_6(d: Sequence[Expr]) -> list[Expr]:
+    a, b = E.fma(d[2], -4, d[4]), E.fma(d[1], -4, d[3])
+    c, e = d[4] - d[2], d[3] - d[1]
+    first, last = (E.fma(d[n], 4, E.fma(d[n + 2], -5, d[n + 4])) for n in (0, 1))
+    return [first, a + b, a - b, E.fma(e, 2, c), E.fma(e, -2, c), last]
+
+
+def _outputs_4(m: Sequence[Expr]) -> list[Expr]:
+    a, b, c, d = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    return [m[0] + a + c, E.fma(d, 2, b), E.fma(c, 4, a), E.fma(d, 8, b) + m[5]]
+
+
+def _means_4(d: Sequence[Expr]) -> list[Expr]:
+    """Half of each sum or difference, so that none is larger than the inputs."""
+    a, b = d[1] * 0.5, d[2] * -0.5
+    return [E.fma(d[0], 0.5, b), a - b, a + b, E.fma(d[3], -0.5, a)]
+
+
+def _outputs_2(m: Sequence[Expr]) -> list[Expr]:
+    return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
+
+
+_FOR_IMAGES = (
+    Scheme(
+        4,
+        _inputs_6,
+        _outputs_4,
+        ((1 / 4, 0, 0), (-1 / 6, -1 / 6, -1 / 6), (-1 / 6, 1 / 6, -1 / 6),
+         (1 / 24, 1 / 12, 1 / 6), (1 / 24, -1 / 12, 1 / 6), (0, 0, 1)),
+    ),
+    Scheme(
+        2,
+        lambda d: [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]],
+        _outputs_2,
+        ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)),
+    ),
+)  # fmt: skip
+IN_HALVES = Scheme(2, _means_4, _outputs_2, ((2, 0, 0), (1, 1, 1), (-1, 1, -1), (0, 0, 2)), HALVES)
+
+
+def _times(matrix: Sequence[Sequence[float]], vector: Sequence[Expr]) -> list[Expr]:
+    lines = [[(x, float(c)) for x, c in zip(vector, row, strict=True) if c] for row in matrix]
+    return [reduce(lambda y, term: E.fma(*term, y), rest, x * c) for (x, c), *rest in lines]
+
+
+@cache
+def _toom_cook(size: int, taps: int) -> Scheme:
+    points = _POINTS[: size + taps - 2]
+    others = [[q for q in points if q != p] for p in points]
+    inputs = [*([*np.poly(rest)[::-1], 0] for rest in others), [*np.poly(points)[::-1]]]
+    outputs = [[*(p**n for p in points), n == size - 1] for n in range(size)]
+    weights = [
+        tuple(p**n / math.prod(p - q for q in rest) for n in range(taps))
+        for p, rest in zip(points, others, strict=True)
+    ]
+    infinity = tuple(float(n == taps - 1) for n in range(taps))
+    return Scheme(size, partial(_times, inputs), partial(_times, outputs), (*weights, infinity))
+
+
+def _schemes(layer: Layer) -> Sequence[Scheme]:
+    window = layer.window
+    if (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1)):
+        return _FOR_IMAGES
+    if window.stride != (1,) or window.size == (1,):
+        return ()
+    if E.hint(layer.rows) < E.hint(layer.inputs) // 2:
+        return ()  # It is a small part of the model's time, and would double a large weight.
+    (taps,) = window.size
+    whole = [_toom_cook(size, taps) for size in (4, 6) if size + taps - 2 <= len(_POINTS)]
+    return whole or [_toom_cook(4, 4)]
+
+
+def choose_cover(layer: Layer, target: Target) -> Cover | None:
+    """The one that should take the fewest cycles, if it clearly beats the direct sum."""
+    if not isinstance(layer.op, P.Contract) or layer.op.is_exact:
+        return None
+    if layer.dtype is not F32 or not layer.w.is_constant:
+        return None
+    (groups, outputs, *_, inputs), lanes = E.hints(layer.w.shape), target.lanes
+    if groups > 1 or min(inputs, outputs) < max(lanes, 16):
+        return None
+    direct = E.hint(layer.y.size) * layer.taps * inputs / lanes / 2
+    covers = [Cover(layer, scheme) for scheme in _schemes(layer)]
+    best = min(covers, key=lambda cover: cover.cycles(lanes), default=None)
+    return best if best and best.cycles(lanes) < 0.75 * direct else None
