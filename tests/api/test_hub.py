@@ -1,5 +1,7 @@
 """Addresses on the Hugging Face Hub, with a folder in the place of the Hub."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
@@ -79,3 +81,9 @@ def test_an_address_of_no_file_downloads_nothing(address, cause, asked):
     with pytest.raises(ef.InputError, match=f"not of the form hf://owner/repo/file: .*{cause}"):
         ef.load(address)
     assert not asked
+
+
+def test_a_client_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.setattr("edgefuse.source.hub.huggingface_hub", SimpleNamespace(__version__="0.36"))
+    with pytest.raises(ef.ModelError, match=r"needs huggingface-hub 1\.16, and this is 0\.36"):
+        ef.load("hf://owner/repo/model.onnx")

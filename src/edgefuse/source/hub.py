@@ -7,19 +7,27 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import huggingface_hub
-from huggingface_hub import HfUri
-from huggingface_hub.errors import HfUriError
 
 from edgefuse.errors import InputError, ModelError
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfUri
 
 _CACHED: dict[str, Any] = {"local_files_only": True, "allow_patterns": []}
 """Asks for no file, since the client refuses a snapshot that lacks one of those asked for."""
 
 
 def _parse(address: str, *, folder: bool = False) -> HfUri:
+    if not hasattr(huggingface_hub, "parse_hf_uri"):
+        raise ModelError(
+            f"cannot read {address}: hf:// needs huggingface-hub 1.16, and this is "
+            f"{huggingface_hub.__version__}. Upgrade it, or load the model by its path"
+        )
+    from huggingface_hub.errors import HfUriError
+
     expected = f'"{address}" is not of the form hf://owner/repo{"" if folder else "/file"}'
     try:
         place = huggingface_hub.parse_hf_uri(address)
