@@ -12,10 +12,12 @@ import pytest
 
 import edgefuse as ef
 from edgefuse.compat import onnxruntime as ours
+from tests.api.files import WIDTH, perceptron, perceptron_bytes
 from tests.compat.stories import assert_same
 from tests.graphs import noise
 
 CPU = "CPUExecutionProvider"
+WEIGHTS_ENTRY = "session.optimized_model_external_initializers_file_name"
 MODEL = onnx.parser.parse_model("""
     <ir_version: 9, opset_import: ["" : 19], producer_name: "maker", producer_version: "2",
      domain: "org.example", model_version: 7, doc_string: "A model.", metadata_props: ["a" : "b"]>
@@ -331,6 +333,35 @@ def test_the_optimized_model_can_be_loaded(tmp_path):
         yield opened(ort, path).run(None, FEEDS)
 
     same_story(script)
+
+
+def test_the_optimized_model_s_weights_may_have_a_file_of_their_own(tmp_path):
+    """The second model is saved from the first, and must outlive it."""
+    (source, _), feeds = perceptron_bytes(), {"x": np.ones((2, WIDTH), np.float32)}
+
+    def script(ort):
+        folder, path = tmp_path / ort.__name__, source
+        for name in ("first", "second"):
+            (folder / name).mkdir(parents=True)
+            options = ort.SessionOptions()
+            options.optimized_model_filepath = str(folder / name / "model.onnx")
+            options.add_session_config_entry(WEIGHTS_ENTRY, "weights")
+            opened(ort, path, options=options)
+            path = options.optimized_model_filepath
+            yield (folder / name / "weights").stat().st_size
+        (folder / "first" / "weights").unlink()
+        yield opened(ort, path).run(None, feeds)
+
+    same_story(script)
+
+
+def test_saving_spares_the_weights_of_the_model_itself(tmp_path):
+    path, options = str(tmp_path / "model.onnx"), ours.SessionOptions()
+    onnx.save(perceptron()[0], path, save_as_external_data=True, location="weights")
+    options.optimized_model_filepath = str(tmp_path / "other.onnx")
+    options.add_session_config_entry(WEIGHTS_ENTRY, "weights")
+    with pytest.raises(ef.Error, match="would overwrite"):
+        opened(ours, path, options=options)
 
 
 def test_a_session_pickles():

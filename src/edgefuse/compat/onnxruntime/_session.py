@@ -44,6 +44,7 @@ from edgefuse.compat.onnxruntime._providers import (
     get_available_providers,
     usable,
 )
+from edgefuse.compat.onnxruntime._saving import save
 from edgefuse.compat.onnxruntime._values import OrtValue
 
 _KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
@@ -81,15 +82,15 @@ class InferenceSession:
         self._profile = Profile(options.profile_file_prefix) if options.enable_profiling else None
         self._profiling_start_time_ns = self._profile.start if self._profile else 0
         self._workers = ThreadPoolExecutor(2, "edgefuse-run")
-        folder = getattr(options, "_entries", {}).get(_FOLDER_ENTRY)
-        self._file = File(path_or_bytes, self._added, folder)
+        entries = getattr(options, "_entries", {})
+        self._file = File(path_or_bytes, self._added, entries.get(_FOLDER_ENTRY))
         self._model_meta = self._file.metadata
         self._containers = {
             name: x for name, x in self._file.inputs.items() if x and _is_container(x)
         }
         self.set_providers(providers, provider_options)
         if options.optimized_model_filepath:
-            self._save(options.optimized_model_filepath)
+            save(self._file, Path(options.optimized_model_filepath), entries)
         if self._profile:
             self._profile.add("session_initialization", self._profile.start)
             self._write_profile = weakref.finalize(self, self._profile.write)
@@ -103,13 +104,6 @@ class InferenceSession:
         model = state.get("model")  # Release 0.1 kept the file's bytes there.
         source = model._session.loader.origin.portable() if model else state["_source"]
         InferenceSession.__init__(self, source, state["_options"], [*state["_providers"].items()])
-
-    def _save(self, path: str) -> None:
-        """Applications load this file the next time. Our own work is in the cache."""
-        if self._file.has_external_data or path.endswith(".ort"):
-            warnings.warn(f"{path} is not written: edgefuse has a cache", stacklevel=3)
-        elif not (os.path.exists(path) and os.path.samefile(path, self._model_path or os.devnull)):
-            Path(path).write_bytes(self._file.content.view())
 
     @property
     def _sess(self) -> InferenceSession:
