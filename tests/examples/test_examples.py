@@ -1,5 +1,6 @@
 """Each example, run as a program, against an answer from elsewhere."""
 
+import json
 import runpy
 import sys
 from pathlib import Path
@@ -8,7 +9,8 @@ import numpy as np
 import onnxruntime
 import pytest
 import soundfile
-from PIL import Image
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from PIL import ExifTags, Image
 
 from benchmarks.language.speech import SENTENCE, utterance
 from conformance.onnx_models import PIPER
@@ -37,11 +39,39 @@ def test_classify(example, models):
 
 
 def test_detect(example, models):
-    files = ("ssd_mobilenet_v1_uint8.tflite", "astronaut.png", "coco_labels.txt")
-    lines = example("detect.py", *(models / name for name in files), "boxes.png")
-    assert lines[0].startswith("person")
-    left, top, _, bottom = map(int, lines[0].partition("[")[2].rstrip("]").split(","))
-    assert Image.open("boxes.png").getpixel((left, (top + bottom) // 2)) == (0xE6, 0x19, 0x4B)
+    """A video of three frames, beside a photo that is stored on its side."""
+    av = pytest.importorskip("av")
+    with av.open("video.mp4", "w") as video:
+        stream = video.add_stream("mpeg4", width=600, height=400, bit_rate=1 << 24)
+        frame = av.VideoFrame.from_image(Image.open(models / "coffee.png").convert("RGB"))
+        for each in (frame, frame, frame, None):
+            video.mux(stream.encode(each))
+    cat, exif = Image.open(models / "chelsea_cat.png").convert("RGB"), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    cat.rotate(90, expand=True).save("cat.jpg", exif=exif, quality=95)
+    path, labels = models / "ssd_mobilenet_v1_uint8.tflite", models / "coco_labels.txt"
+    lines = example("detect.py", path, "video.mp4", "cat.jpg", labels, "boxes.png")
+
+    with av.open("video.mp4") as video:
+        coffee = next(video.decode()).to_image()
+    peer = Interpreter(str(path), experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
+    peer.allocate_tensors()
+    for name, photo, places in (
+        ("cat", cat, ["frame 0 of stream 1"]),
+        ("cup", coffee, [f"frame {n} of stream 0" for n in range(3)]),
+    ):
+        whole = (0, 0, *photo.size)  # Unlike `resize`, this does no antialiasing.
+        image = photo.transform((300, 300), Image.EXTENT, whole, Image.Resampling.BILINEAR)
+        peer.set_tensor(peer.get_input_details()[0]["index"], np.array([image]))
+        peer.invoke()
+        expected = peer.get_tensor(peer.get_output_details()[0]["index"])[0, 0, [1, 0, 3, 2]]
+        for place in places:
+            best = next(line for line in lines if place in line)
+            left, top, _, bottom = box = json.loads(best.partition(" at ")[2])
+            assert best.startswith(name)
+            # The frames differ in their last bits, which moves an 8-bit model's boxes.
+            np.testing.assert_allclose(np.divide(box, photo.size * 2), expected, atol=0.05)
+    assert Image.open("boxes.png").getpixel((left, (top + bottom) // 2)) == (0x18, 0x66, 0xC9)
 
 
 @pytest.mark.parametrize(
@@ -52,6 +82,8 @@ def test_detect(example, models):
     ],
 )
 def test_a_label_too_many_is_refused(example, models, capsys, script, model, labels, more):
+    if script == "detect.py":
+        pytest.importorskip("av")
     Path("shifted.txt").write_text("???\n" + (models / labels).read_text())
     with pytest.raises(SystemExit):
         example(script, models / model, models / "chelsea_cat.png", "shifted.txt", *more)
