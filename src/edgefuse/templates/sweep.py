@@ -102,17 +102,21 @@ def spread(index: list[Expr], axes: Sequence[int], position: Expr, shape: Shape)
 def contiguous_axes(
     context: KernelContext, shape: Shape, axes: Sequence[int], lanes: int, body: Body
 ) -> int:
-    """How many of the innermost `axes` a vector can run across with no division in any lane."""
+    """How many of the innermost `axes` a vector can run across with no division in any lane, and
+    none by a symbol for each vector."""
     outer = list(P.axes_of(shape))
     for count in range(len(axes), 1, -1):
         inner = axes[-count:]
         vectors = E.as_expr(E.ceil_div(E.volume(shape[n] for n in inner), lanes) + 1)
+        probe = E.coordinate("probe", vectors)
         with context.dry_run() as builder:
-            body(
-                spread(outer, inner, E.coordinate("probe", vectors) * lanes + E.lane(lanes), shape)
-            )
+            body(spread(outer, inner, probe * lanes + E.lane(lanes), shape))
         parts = E.postorder(x for s in ir.statements(builder.body) for x in ir.expressions(s))
-        if not any(part.op in ("floordiv", "mod") and part.lanes > 1 for part in parts):
+        if not any(
+            part.lanes > 1 or (not part.args[1].is_const and probe in E.variables(part))
+            for part in parts
+            if part.op in ("floordiv", "mod")
+        ):
             return count
     return min(len(axes), 1)
 
