@@ -57,6 +57,8 @@ class _Legalizer:
         if x.op == "cast" and x.dtype in (I8, U8, I16, U16) and x.args[0].dtype is I32:
             saturates = x.lanes > 2 and self.target.has_feature("neon")
             return saturation.narrow(x) if saturates else None
+        if x.op == "select" and x.lanes > 1 and self.target.triple:
+            return _zero_by_guard(x)
         if x.dtype is not I32 or not self.target.triple:
             return None
         if x.op == "cast" and x.args[0].dtype is INDEX and x.lanes > 1:
@@ -128,6 +130,18 @@ class _Legalizer:
         if op in ("div", "rem") and dtype.is_integer:
             return _safe_division(x)
         return None
+
+
+def _zero_by_guard(x: Expr) -> Expr | None:
+    """A choice between a guarded load and zero as one load, which gives zero where not valid."""
+    if x.op == "load":
+        return x if x.args[1].lanes == 1 and x.args[1] is not E.TRUE else None
+    if x.op != "select" or x.args[0].lanes > 1 or x.args[2] is not E.const(0, x.dtype):
+        return None
+    load = _zero_by_guard(x.args[1])
+    if load is None or load.lanes != x.lanes:
+        return None
+    return ir.load(load.attr, load.args[0], load.args[1] & x.args[0], load.dtype)
 
 
 def _by_positive_divisor(x: Expr) -> Expr | None:
