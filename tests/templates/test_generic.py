@@ -41,3 +41,30 @@ def test_short_and_long_rows(shape, kernel_backend):
     expected = powers / powers.sum(1)[:, None], exact.mean(1)[:, None], exact.max(1)[:, None]
     for actual, wanted in zip(run_function(statistics, [x], kernel_backend), expected, strict=True):
         assert_matches(actual, wanted.astype(np.float32), 1e-5)
+
+
+def continued(past, new, start):
+    return ops.continue_tokens(past, new, start, past.shape[2] + new.shape[2])
+
+
+@pytest.mark.parametrize("size", [3, 32, 37])
+def test_a_cache_is_the_past_then_the_new_tokens_then_zeros(size):
+    def arrays(cached, tokens):
+        start = np.int32([cached, cached // 2]).reshape(2, 1, 1, 1)
+        return [noise(2, 3, cached, size), noise(2, 3, tokens, size, seed=1), start]
+
+    declared = [(2, 3, "past", size), (2, 3, "new", size), (2, 1, 1, 1)]
+    model = load_function(continued, arrays(1, 1), "cpu", declared=declared)
+    for cached, tokens in ((0, 5), (9, 1), (300, 40)):
+        past, new, start = arrays(cached, tokens)
+        expected = np.zeros((2, 3, cached + tokens, size), np.float32)
+        for n, first in enumerate(start.ravel()):
+            expected[n, :, : first + tokens] = np.concatenate([past[n, :, :first], new[n]], 1)
+        np.testing.assert_array_equal(model.run([past, new, start])["y0"], expected)
+
+
+@pytest.mark.parametrize("fill", [0.0, -0.0, 2.0])
+def test_padding_keeps_the_bits_of_its_value(fill):
+    x = noise(3, 32)
+    (y,) = run_function(lambda x: ops.pad(x, [(1, 2), (0, 0)], fill), [x], "cpu")
+    assert y.tobytes() == np.pad(x, [(1, 2), (0, 0)], constant_values=fill).tobytes()

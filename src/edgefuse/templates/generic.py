@@ -113,7 +113,7 @@ def _scan(context: KernelContext, node: Node) -> None:
 
 
 def _scatter(context: KernelContext, node: Node) -> None:
-    op, (data, updates, *_), y = node.op, node.inputs, node.output
+    op, (data, updates, *indices), y = node.op, node.inputs, node.output
     assert isinstance(op, P.Scatter)
     sweep(
         context,
@@ -142,4 +142,9 @@ def _scatter(context: KernelContext, node: Node) -> None:
     parallel = tuple(
         size if is_free else 1 for is_free, size in zip(free, updates.shape, strict=True)
     )
-    sweep(context, "scatter", parallel, body, cost=4 * E.volume(serial))
+    # Where whole lines move, they move in vectors.
+    in_lines = op.index[-1:] == P.axes_of(updates.shape)[-1:] and all(
+        E.volume(x.shape[-1:]) == 1 for x in indices
+    )
+    lanes = context.target.lanes if in_lines and not context.target.has_work_groups else 1
+    sweep(context, "scatter", parallel, body, lanes=lanes, cost=4 * E.volume(serial))
