@@ -6,6 +6,7 @@ import weakref
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pyopencl as cl
 import pytest
 
@@ -21,6 +22,7 @@ from edgefuse.runtime.driver import Call, Port
 from edgefuse.runtime.memory import Address
 from edgefuse.runtime.opencl import OpenCLDriver
 from edgefuse.runtime.opencl.search import diagnose
+from tests.api.devices import count_calls
 from tests.backends import assert_matches
 from tests.gpus import GPU_BACKENDS, driver_of, kernel_of, load_kernel
 from tests.graphs import load_function, noise
@@ -212,17 +214,18 @@ def test_small_and_large_ports_cross_through_pinned_memory(driver, monkeypatch):
     assert [array[0] for array in arrays[4:]] == [1, 22, 33]
 
 
-def test_a_port_whose_length_varies_gets_memory_only_for_host_arrays(driver, monkeypatch):
-    b = ef.Builder()
-    b.output("y0", b.input("x", (None,)) + 1)
-    model = ef.load(b.graph(), driver.backend)
-    device, x = ef.Device(driver), noise(1 << 18)
-    source, result = (device.empty(x.shape, x.dtype) for _ in range(2))
-    source.copy_from(x)
-    allocate, lengths = driver.allocate, []
-    monkeypatch.setattr(driver, "allocate", lambda n: (lengths.append(n), allocate(n))[1])
-    model.run([source], {"y0": result})
-    assert sum(lengths) < x.nbytes
-    np.testing.assert_array_equal(result.numpy(), x + 1)
-    for length in (3, 5000, 2000):
-        np.testing.assert_array_equal(model.run([x[:length]])["y0"], x[:length] + 1)
+def test_a_cache_gets_no_memory_for_copies_from_the_host(driver, monkeypatch, tmp_path):
+    text = """<ir_version: 9, opset_import: ["" : 19]>
+    cache (float[n, 512] x, float[m, 512] past) => (float[1, 512] y, float[k, 512] present) {
+        present = Concat<axis = 0>(past, x)
+        first = Constant<value_ints = [0]>()
+        y = ReduceMax(present, first)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "cache.onnx")
+    model = ef.load(tmp_path / "cache.onnx", driver.backend, state={"past": "present"})
+    x = noise(64, 512)
+    model.run([x[:2]])
+    staged = count_calls(monkeypatch, driver, "staging")
+    for n in range(2, 64, 2):
+        np.testing.assert_array_equal(model.run([x[n : n + 2]])["y"][0], x[: n + 2].max(0))
+    assert not staged

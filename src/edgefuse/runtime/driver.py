@@ -27,6 +27,8 @@ class Port:
     position: int
     nbytes: Number
     is_output: bool
+    is_updated: bool = False
+    """Whether it is a variable that changes in place, and so is always the device's memory."""
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,7 @@ class Replay(ABC):
 
     @abstractmethod
     def run(self, arguments: Sequence[Argument]) -> None:
-        """Runs every call, and returns once the outputs are complete. It allocates only to copy
-        a host array that is longer than its port has had before."""
+        """Runs every call, and returns once the outputs are complete. Allocates nothing."""
 
     @abstractmethod
     def profile(self, arguments: Sequence[Argument]) -> list[float]:

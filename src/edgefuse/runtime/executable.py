@@ -34,8 +34,9 @@ class Executable:
         self.formulas = formulas = Formulas(program.symbols)
         self.arena = ArenaLayout(program, driver.target, formulas)
         ends = (*program.inputs, *program.outputs)
+        updated = {t for group in program.groups for t in group.writes} & set(program.inputs)
         self.ports = [
-            Port(n, self._number(program.tensors[t].nbytes), n >= len(program.inputs))
+            Port(n, self._number(program.tensors[t].nbytes), n >= len(program.inputs), t in updated)
             for n, t in enumerate(ends)
         ]
         self.places: dict[int, Address | Slice | Port] = {

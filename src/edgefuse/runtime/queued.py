@@ -95,9 +95,9 @@ class QueuedReplay(Replay):
         launches = partial(driver.launches, [kernels[call.code] for call in self._calls])
         self._table = SizeTable(driver, self._calls)
         self._bindings = Bindings(self._calls, self._table, launches)
+        ports = [port for port in ports if not port.is_updated]
         self._inputs = Transfers(driver, [port for port in ports if not port.is_output])
         self._outputs = Transfers(driver, [port for port in ports if port.is_output])
-        self._ports = ports
 
     def _number(self, steps: Sequence[Step]) -> list[_Numbered]:
         """Numbers the calls, and unrolls the loops that need no decision."""
@@ -116,6 +116,8 @@ class QueuedReplay(Replay):
         return result
 
     def resize(self, registers: Array, arena: Buffers) -> None:
+        self._inputs.resize(registers)
+        self._outputs.resize(registers)
         self._table.resize(registers)
         self._bindings.resize(registers, arena)
         self._registers.values, self._registers.address = registers, self._bindings.sizing.address
@@ -147,12 +149,9 @@ class QueuedReplay(Replay):
 
     def _places(self, arguments: Sequence[Argument]) -> list[Address]:
         places: list[Any] = list(arguments)
-        hosted = [n for n, x in enumerate(places) if type(x) is not Address]
-        for transfers, is_output in ((self._inputs, False), (self._outputs, True)):
-            lengths = {n: places[n].nbytes for n in hosted if self._ports[n].is_output == is_output}
-            transfers.reserve(lengths)
-            for n in lengths:
-                places[n] = transfers.addresses[n]
+        for n, own in (self._inputs.addresses | self._outputs.addresses).items():
+            if type(places[n]) is not Address:
+                places[n] = own
         return places
 
     def _around(self, play: Play, arguments: Sequence[Argument]) -> None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from edgefuse.dtypes import Array
 from edgefuse.host import as_bytes
+from edgefuse.native.formulas import Register
 from edgefuse.runtime.driver import Argument, Port
 from edgefuse.runtime.memory import Address, Memory
 from edgefuse.runtime.queue import Queue
@@ -40,26 +41,26 @@ class _Batch:
 
 
 class Transfers:
-    """Device memory for a program's inputs, or for its outputs. It only ever grows. A port whose
-    length varies has none until it is given a host array, which a model's cache never is."""
+    """Device memory for a program's inputs, or for its outputs. It only ever grows."""
 
     def __init__(self, queue: Queue, ports: Sequence[Port]) -> None:
         self._queue, self._batches = queue, list[_Batch]()
         self._room: dict[int, int] = {}
         self.addresses: dict[int, Address] = {}
         """Where each port is when its argument is a host array."""
-        self._allocate({x.position: x.nbytes for x in ports if isinstance(x.nbytes, int)})
+        self._fixed = {x.position: x.nbytes for x in ports if isinstance(x.nbytes, int)}
+        self._varying = [(x.position, x.nbytes) for x in ports if isinstance(x.nbytes, Register)]
+        if not self._varying:
+            self._allocate(self._fixed)
 
-    def reserve(self, lengths: Mapping[int, int]) -> None:
-        """Makes room for these bytes, by position."""
-        room, most = self._room, self._queue.target.max_allocation
-        grown = {
-            n: max(nbytes, min(max(int(room.get(n, 0) * _GROWTH), _LEAST_ROOM), most))
-            for n, nbytes in lengths.items()
-            if nbytes > room.get(n, -1)
-        }
+    def resize(self, registers: Array) -> None:
+        room, most, grown = self._room, self._queue.target.max_allocation, {}
+        for n, length in self._varying:
+            if (nbytes := registers.item(length.number)) > room.get(n, -1):
+                grown[n] = max(nbytes, min(max(int(room.get(n, 0) * _GROWTH), _LEAST_ROOM), most))
         if grown:
-            self._allocate(room | grown)
+            with self._queue.calling():
+                self._allocate(self._fixed | room | grown)
 
     def _allocate(self, room: dict[int, int]) -> None:
         # The old memory goes before the new comes.
