@@ -11,7 +11,7 @@ from edgefuse.fusion.chains import Chaining, link_chains
 from edgefuse.fusion.epilogues import fuse_epilogues
 from edgefuse.fusion.group import Fused, Step, SubTensor
 from edgefuse.fusion.inlining import inline_producers
-from edgefuse.fusion.merging import merge_elementwise
+from edgefuse.fusion.merging import merge_elementwise, share_launches
 from edgefuse.fusion.ordering import order_for_memory
 from edgefuse.fusion.overwriting import overwrite_carried, overwrite_dead_inputs
 from edgefuse.fusion.placement import Placement, copy_of, place, transposed_outputs
@@ -29,6 +29,8 @@ def fuse(graph: Graph, target: Target, options: Options, chaining: Chaining) -> 
     outputs = tuple(y for y in placement.graph.outputs if not isinstance(y.op, P.Update))
     fused = Fused(graph.inputs, outputs)
     fused.steps = _Fuser(fused, target, options, chaining).steps(placement)
+    if options.fuse and target.has_work_groups:
+        fused.steps = share_launches(fused.steps, fused)
     return fused
 
 

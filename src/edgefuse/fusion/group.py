@@ -47,6 +47,8 @@ class Group:
     """A group that runs inside this one's kernel, tile by tile, to supply its anchor."""
     result: Value | None = None
     """For a group that is another's `upstream`: the virtual tensor that it supplies."""
+    parts: list[Group] = field(default_factory=list)
+    """Anchorless groups that only share this one's launch, each with its own domain and members."""
 
     @property
     def op(self) -> P.Primitive | None:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from edgefuse import expr as E
 from edgefuse.fusion.epilogues import MOST_BUFFERS
-from edgefuse.fusion.group import Fused, Group
+from edgefuse.fusion.group import Fused, Group, Step
 from edgefuse.graph import Value
+from edgefuse.graph import primitives as P
 
 _MOST_NODES = 64
 
@@ -48,6 +49,46 @@ def _mergeable(first: Group, second: Group, parts_needed: int) -> bool:
         len(fed) == parts_needed
         and all(second.reads[x] == {()} for x in fed)
         and bool(fed or first.reads.keys() & second.reads.keys())
-        and len(first.nodes) + len(second.nodes) <= _MOST_NODES
+        and _fit_one_kernel(first, second)
+    )
+
+
+def share_launches(steps: Sequence[Step], fused: Fused) -> list[Step]:
+    """Sets anchorless neighbours side by side, if neither touches memory that the other writes.
+    On a GPU, small ones take no longer together than each does alone."""
+    kept: list[Step] = []
+    for step in steps:
+        last = kept[-1] if kept else None
+        if isinstance(last, Group) and isinstance(step, Group) and _may_share(last, step, fused):
+            both = Group([], (), parts=[*(last.parts or [last]), step])
+            for group in (last, step):
+                both.stored += group.stored
+                both.nodes += group.nodes
+                both.add_reads(group)
+            kept[-1] = both
+        else:
+            kept.append(step)
+    return kept
+
+
+def _may_share(first: Group, second: Group, fused: Fused) -> bool:
+    if any(g.anchors or E.as_expr(E.volume(g.domain)) is E.ZERO for g in (first, second)):
+        return False
+    reads, writes = (
+        [set(map(fused.root, tensors)) for tensors in pair]
+        for pair in ((first.reads, second.reads), (first.stored, second.stored))
+    )
+    return (
+        writes[0].isdisjoint(reads[1])
+        and writes[1].isdisjoint(reads[0])
+        and all(isinstance(root.op, P.Concat) for root in writes[0] & writes[1])
+        and _fit_one_kernel(first, second)
+        and fused.room(root for roots in (*reads, *writes) for root in roots) >= 0
+    )
+
+
+def _fit_one_kernel(first: Group, second: Group) -> bool:
+    return (
+        len(first.nodes) + len(second.nodes) <= _MOST_NODES
         and sum(len(g.reads) + len(g.stored) for g in (first, second)) <= MOST_BUFFERS
     )

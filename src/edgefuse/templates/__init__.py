@@ -13,6 +13,7 @@ from edgefuse.options import Options
 from edgefuse.target import Target
 from edgefuse.templates import cpu, generic, gpu
 from edgefuse.templates.context import KernelContext
+from edgefuse.templates.gpu.side_by_side import emit_side_by_side
 
 
 def chaining(target: Target, options: Options) -> Chaining:
@@ -29,7 +30,9 @@ def chaining(target: Target, options: Options) -> Chaining:
 
 def emit(context: KernelContext) -> None:
     context.options = _options_for([context.group], context.options)
-    if not (gpu if context.target.has_work_groups else cpu).emit(context):
+    if context.group.parts:
+        emit_side_by_side(context, generic.emit)
+    elif not (gpu if context.target.has_work_groups else cpu).emit(context):
         generic.emit(context)
 
 
