@@ -8,7 +8,7 @@ move any tensor.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 import numpy as np
@@ -41,6 +41,9 @@ class ArenaLayout:
         self.offsets: dict[int, Register] = {}
         """By tensor."""
         self._ends: list[Register] = []
+        self._rooms, self._marks = np.zeros(0, np.intp), (0, 0)
+        """The registers that the offsets follow from, and where the formulas compute those."""
+        self._formulas = formulas
         order = sorted(program.offsets, key=program.offsets.__getitem__)
         lengths = [program.tensors[n].nbytes for n in order]
         if all(nbytes.is_const for nbytes in lengths):
@@ -50,8 +53,23 @@ class ArenaLayout:
             self.top = formulas.constant(max(ends, default=0))
         else:
             rooms = [self._room(most(nbytes), target, formulas) for nbytes in lengths]
+            start = formulas.mark
             self._place(order, rooms, formulas)
             self.top = reduce(partial(formulas.apply, Op.MAX), self._ends)
+            self._rooms, self._marks = np.unique([x.number for x in rooms]), (start, formulas.mark)
+
+    def registers_at(self, symbols: Sequence[int], before: Array | None = None) -> Array:
+        """All of the formulas' registers. Placing the tensors is most of that work, so they stay
+        where they were `before` if each has the same room, as in most steps of a decoder."""
+        formulas, (start, stop) = self._formulas, self._marks
+        if before is None:
+            return formulas.at(symbols)
+        registers = before.copy()
+        registers[: len(symbols)] = symbols
+        formulas.evaluate(registers, 0, start)
+        stay = registers[self._rooms].tobytes() == before[self._rooms].tobytes()
+        formulas.evaluate(registers, stop if stay else start)
+        return registers
 
     def _room(self, nbytes: Expr, target: Target, formulas: Formulas) -> Register:
         exact = formulas.register(nbytes)

@@ -21,6 +21,7 @@ import numpy as np
 
 from edgefuse import expr as E
 from edgefuse.dtypes import BOOL, F32, INDEX, Array, DType
+from edgefuse.host import address_of
 
 Op = IntEnum(
     "Op",
@@ -83,7 +84,7 @@ class Formulas:
         """Fills in the results between two marks, once the caller has set the variables."""
         stop = len(self._words) if stop is None else stop
         if start < stop:
-            _evaluator()(self._code[1], registers.ctypes.data, start, stop)
+            _evaluator()(self._code[1], address_of(registers), start, stop)
 
     def at(self, values: Sequence[int]) -> Array:
         """All the registers, for these values of the first variables."""

@@ -33,6 +33,8 @@ class _Recording:
     replay: Replay
     symbols: tuple[int, ...] | None = None
     """The values that it is sized for; None if it is not sized for the present arena."""
+    registers: Array | None = None
+    """For the latest symbols."""
 
 
 class Workspace:
@@ -81,13 +83,14 @@ class Workspace:
         """The program's launches, for these values of its symbols."""
         recording = self._recordings.get(executable)
         if recording is None or recording.symbols != symbols:
-            registers, arena = executable.formulas.at(symbols), executable.arena
+            arena = executable.arena
+            registers = arena.registers_at(symbols, recording.registers if recording else None)
             growth = _GROWTH if symbols else 1
             self.reserve(arena.buffers(registers), executable.output_bytes(registers), growth)
             recording = self.record(executable)
             recording.symbols = None  # An interrupt may leave it half sized.
             recording.replay.resize(registers, Buffers(self.buffers, arena.cap))
-            recording.symbols = symbols
+            recording.symbols, recording.registers = symbols, registers
         return recording.replay
 
     def boundary(self, number: int, shape: Sequence[int], dtype: np.dtype[Any]) -> Region:

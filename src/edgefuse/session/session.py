@@ -174,7 +174,7 @@ class Session:
     @property
     def _interprets(self) -> bool:
         """The interpreter has nothing to compile, so it always gets the shapes as constants."""
-        return any(driver.target == REFERENCE for driver in self.devices.working)
+        return any(driver.target is REFERENCE for driver in self.devices.working)
 
     def bound_for(self, specs: Sequence[TensorSpec], feeds: list[Data], state: State) -> Bound:
         """What a run with these inputs would start with."""

@@ -6,6 +6,7 @@ and what each host step finds gives those of the next. A segment's guards are te
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -57,6 +58,8 @@ class SizeSolver:
         """The inputs' shapes, if they are built in. A comparison then stands for the guards."""
         entry = schedule.entry
         keys = list(extents_by_key([(0,) * rank for rank in schedule.ranks]))
+        self._pack = struct.Struct(f"{len(keys)}q").pack
+        """It is several times as fast as NumPy is with a list."""
         if not entry.symbols:
             feeds = schedule.slots[: len(schedule.feeds)]
             self._shapes = [tuple([size.value for size in slot.shape]) for slot in feeds]
@@ -94,7 +97,8 @@ class SizeSolver:
             return None
         if self._shapes is not None and list(shapes) != self._shapes:
             return None
-        return self._solve(0, self._formulas.blank(), list(chain(*shapes)))
+        found = np.frombuffer(self._pack(*chain(*shapes)), np.int64)
+        return self._solve(0, self._formulas.blank(), found)
 
     def following(self, sized: Sized, found: Sequence[int]) -> Sized | None:
         """The next segment, given what the host step found. None if a guard fails."""
@@ -122,7 +126,7 @@ class SizeSolver:
     def symbols(self, last: Sized) -> Sizes:
         return {symbol: int(last.registers[n]) for symbol, n in self._symbols.items()}
 
-    def _solve(self, number: int, registers: Array, found: Sequence[int]) -> Sized | None:
+    def _solve(self, number: int, registers: Array, found: Sequence[int] | Array) -> Sized | None:
         segment = self._segments[number]
         registers[segment.inputs] = found
         self._formulas.evaluate(registers, *segment.marks)
