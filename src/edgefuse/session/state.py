@@ -22,6 +22,8 @@ from edgefuse.session.loaded import LoadedModule, Updated
 Shape = tuple[int, ...]
 _LEAST_ROOM = 1 << 17
 """Bytes for a variable that grows, so that it does not move in each of its first runs."""
+_LEAST_ROOM_APART = 1 << 20
+"""The same in a GPU's own memory, where to move a cache takes as long as a dozen runs."""
 
 
 @dataclass(slots=True)
@@ -54,7 +56,8 @@ class Held:
         ):
             return memory
         if shape != self.shape:
-            room[outer] = max(2 * shape[outer], _LEAST_ROOM // max(steps[0], 1))
+            least = _LEAST_ROOM if sharing.is_unified else _LEAST_ROOM_APART
+            room[outer] = max(2 * shape[outer], least // max(steps[0], 1))
         data, moved = self.data, sharing.empty(room, dtype, strides, zeroed=True)
         target = moved.part((0,) * len(room), self.shape)
         if isinstance(data, Region):

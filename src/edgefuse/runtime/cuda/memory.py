@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from edgefuse.runtime.cuda.native import STREAM, api, call
 from edgefuse.runtime.memory import Address
 from edgefuse.runtime.queue import Queue, QueuedMemory
 
@@ -12,6 +13,11 @@ class CudaMemory(QueuedMemory):
     def __init__(self, queue: Queue, pointer: int, nbytes: int) -> None:
         super().__init__(queue, nbytes)
         self.pointer = pointer
+
+    def clear(self) -> None:
+        with self.queue.calling():
+            call(api.cuMemsetD8Async, self.pointer, 0, self.nbytes, STREAM)
+            self.queue.finish()
 
 
 def pointer_of(address: Address) -> int:

@@ -117,5 +117,5 @@ class Sharing(ABC):
         else:
             host, memory = None, self.driver.allocate(nbytes)
             if zeroed and nbytes:
-                memory.write(0, host_bytes(nbytes, zeroed=True))
+                memory.clear()
         return Region(self, Address(memory), tuple(shape), dtype, tuple(strides), host)
