@@ -86,9 +86,8 @@ def measure(path, threads, folder):
     )
     rows = {"start, first result and exit": starts, "a run in C": in_c, "ef.load's": in_python}
     for name, times in rows.items():
-        print(
-            f"  {name:30}median {1e3 * statistics.median(times):7.3f} ms, worst {1e3 * max(times):7.3f}"
-        )
+        median, worst = 1e3 * statistics.median(times), 1e3 * max(times)
+        print(f"  {name:30}median {median:7.3f} ms, worst {worst:7.3f}")
 
 
 def main():

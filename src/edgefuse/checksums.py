@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
+from edgefuse import system
 from edgefuse.quotas import usable_cpus
 
 Data = bytes | memoryview | int
@@ -21,9 +22,9 @@ def _of_chunks(data: Data, start: int, summarize: _Summarize) -> bytes:
     end = os.fstat(data).st_size if isinstance(data, int) else len(data)
 
     def piece(at: int) -> bytes | memoryview:
-        return (
-            os.pread(data, _PIECE, at) if isinstance(data, int) else memoryview(data)[at:][:_PIECE]
-        )
+        if isinstance(data, int):
+            return system.read_at(data, _PIECE, at)
+        return memoryview(data)[at:][:_PIECE]
 
     def chunk(first: int) -> bytes:
         return summarize(map(piece, range(first, min(first + _CHUNK, end), _PIECE)))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import importlib
-import os
 import sys
 import threading
 from collections.abc import Callable
 from functools import cached_property, wraps
 from typing import ParamSpec, TypeVar
 from weakref import WeakValueDictionary
+
+from edgefuse import system
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -73,4 +74,4 @@ def _renew_property_locks() -> None:
                 vars(member)["lock"] = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+system.on_fork(after_in_child=_after_fork)

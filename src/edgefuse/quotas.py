@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import math
 import os
@@ -10,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from edgefuse import system
 from edgefuse.errors import DeviceError
 
 MAX_THREADS = 256
@@ -37,8 +37,7 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
 
 def usable_cpus(root: Path = _ROOT) -> int:
     """The processors that this process may run on, and that its container's quota pays for."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    counts = [count or 1]
+    counts = [system.allowed_cpus()]
     for group in _control_groups(root, "cpu"):
         words = _words(group / "cpu.max") or [
             *_words(group / "cpu.cfs_quota_us"),
@@ -81,5 +80,4 @@ def needing_memory(purpose: str) -> Iterator[None]:
 def return_freed_memory() -> None:
     """Collects cycles, and has the C library give the system what it would keep for later."""
     gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    system.trim_heap()

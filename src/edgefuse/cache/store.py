@@ -5,7 +5,6 @@ from __future__ import annotations
 import mmap
 import os
 import re
-import stat
 import struct
 import time
 from collections.abc import Iterator, Sequence
@@ -15,7 +14,7 @@ from typing import BinaryIO, Literal, get_args
 
 import numpy as np
 
-from edgefuse import checksums
+from edgefuse import checksums, system
 from edgefuse.dtypes import Array
 from edgefuse.errors import InputError
 from edgefuse.host import host_bytes
@@ -31,7 +30,6 @@ _OURS = re.compile(r"[0-9a-f]{40}(\.[0-9a-f]{16}\.tmp)?")
 _LEAST_SIZE = 4096
 """What an entry takes of the disk, however short it is."""
 _ABANDONED_SECONDS = 3600
-_SHARED = stat.S_IWGRP | stat.S_IWOTH
 
 _written_since_trim: dict[Path, int] = {}
 
@@ -63,16 +61,16 @@ class Store:
 
     def _open(self, kind: Kind, key: str) -> tuple[BinaryIO, int, bytes]:
         """The file at its payload, with the payload's length and checksum. Else an OSError."""
-        file = open(self.folder / kind / key, "rb")  # noqa: SIM115
+        file = system.open_to_keep(path := self.folder / kind / key)
         status, header = os.fstat(file.fileno()), file.read(_HEADER.size)
         mark, length, checksum = _HEADER.unpack(header.ljust(_HEADER.size))
         # Entries are machine code: one that another user could have written is never run.
-        private = status.st_uid in (0, os.geteuid()) and not status.st_mode & _SHARED
+        private = system.is_private(status)
         if not private or mark != _MARK or length != status.st_size - _HEADER.size:
             file.close()
             raise OSError
         with suppress(OSError):
-            os.utime(file.fileno())
+            os.utime(path)
         return file, length, checksum
 
     def read(self, kind: Kind, key: str) -> bytes | None:

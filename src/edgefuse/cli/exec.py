@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import signal
 import sys
 from argparse import REMAINDER, ArgumentParser, Namespace
 from typing import NoReturn
 
+from edgefuse import system
 from edgefuse.cli import arguments, terminal
 from edgefuse.compat._takeover import variables
 from edgefuse.errors import InputError
@@ -32,15 +32,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> NoReturn:
-    """This process becomes the command, which so has its streams, signals and exit status."""
     words = args.words[args.words[:1] == ["--"] :]
     if not words or not words[0]:
         raise InputError("name a command, as in: edgefuse exec -- python app.py")
     environment = {**os.environ, **variables(args.backend, args.precision, args.threads)}
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
-        os.execvpe(words[0], words, environment)
+        system.become(words, environment)
     except OSError as error:
         terminal.message(f"cannot run {words[0]}: {error.strerror}")
         sys.exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN)

@@ -7,9 +7,10 @@ collector walks them over and over, and then the whole heap: a fifth of the time
 from __future__ import annotations
 
 import gc
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from edgefuse import system
 
 _pauses: set[object] = set()
 
@@ -41,4 +42,4 @@ def _resume_in_child() -> None:
         _pauses.clear()
 
 
-os.register_at_fork(after_in_child=_resume_in_child)
+system.on_fork(after_in_child=_resume_in_child)

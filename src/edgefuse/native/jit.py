@@ -7,7 +7,6 @@ generation, which takes nearly all of LLVM's time, is therefore called without i
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +16,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from edgefuse import system
 from edgefuse.errors import DeviceError
 from edgefuse.native.processor import host_target
 from edgefuse.target import Target
@@ -56,7 +56,7 @@ def _after_fork() -> None:
     _llvmlite_lock.__exit__()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+system.on_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
 
 
 @cache

@@ -58,6 +58,8 @@ def _features(triple: str) -> str:
 @cache
 def host_target() -> Target:
     triple = llvm.get_process_triple()
+    if "windows" in triple:
+        triple += "-elf"  # As llvmlite does there: LLVM loads these objects more reliably.
     target = processor_target(triple, llvm.get_host_cpu_name(), _features(triple))
     speeds = _of_each_core("cpu_capacity") or _of_each_core("cpufreq/cpuinfo_max_freq") or [1]
     return replace(

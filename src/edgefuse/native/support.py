@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import time
 from collections.abc import Callable
 from functools import cache
 from importlib.resources import files
@@ -15,16 +14,14 @@ from edgefuse.target import Target, processor_target
 
 POOL_WORDS = 64 + 8 * 2048
 """Of a pool of threads, with a claim for each of a kernel's tasks."""
-_LINUX_MONOTONIC = 1
+_LINUX_MONOTONIC, _MACOS_MONOTONIC = 1, 6
 
 
 def source_for(triple: str) -> str:
-    source = "\n".join(
-        files(__package__).joinpath(name).read_text(encoding="utf-8")
-        for name in ("walker.ll", "formulas.ll")
-    )
+    names = "walker.ll", "formulas.ll", "windows.ll" if "windows" in triple else "posix.ll"
+    source = "\n".join(files(__package__).joinpath(x).read_text(encoding="utf-8") for x in names)
     relax = "llvm.x86.sse2.pause()" if triple.startswith("x86") else "llvm.donothing()"
-    clock = _LINUX_MONOTONIC if "linux" in triple else time.CLOCK_MONOTONIC
+    clock = _MACOS_MONOTONIC if "apple" in triple else _LINUX_MONOTONIC
     source = source.replace("  RELAX", f"  call void @{relax}").replace("MONOTONIC", str(clock))
     return f"{source}\ndeclare void @{relax}"
 

@@ -14,30 +14,12 @@
 ;
 ; Nobody waits for a thread, only for claimed tasks: a worker that is asleep or descheduled just
 ; leaves its share to the others. RELAX is the processor's hint for a spinning loop.
-
-declare i32 @sched_yield()
-declare i32 @clock_gettime(i32, ptr)
-declare i32 @pthread_mutex_init(ptr, ptr)
-declare i32 @pthread_cond_init(ptr, ptr)
-declare i32 @pthread_mutex_lock(ptr)
-declare i32 @pthread_mutex_unlock(ptr)
-declare i32 @pthread_cond_wait(ptr, ptr)
-declare i32 @pthread_cond_broadcast(ptr)
+; The clock and the locks are in posix.ll and windows.ll.
 
 define internal i64 @word(ptr %words, i64 %n) alwaysinline {
   %at = getelementptr i64, ptr %words, i64 %n
   %value = load i64, ptr %at
   ret i64 %value
-}
-
-define internal i64 @now() {
-  %time = alloca [2 x i64]
-  call i32 @clock_gettime(i32 MONOTONIC, ptr %time)
-  %seconds = call i64 @word(ptr %time, i64 0)
-  %rest = call i64 @word(ptr %time, i64 1)
-  %whole = mul i64 %seconds, 1000000000
-  %nanoseconds = add i64 %whole, %rest
-  ret i64 %nanoseconds
 }
 
 define internal void @run_task(ptr %step, i64 %task, i64 %thread) alwaysinline {
@@ -57,7 +39,7 @@ relax:
   RELAX
   ret void
 yield:
-  call i32 @sched_yield()
+  call void @give_way()
   ret void
 }
 
@@ -149,18 +131,18 @@ spin:
   %spins.next = add i64 %spins, 1
   br label %watch
 tire:
-  call i32 @pthread_mutex_lock(ptr %mutex)
+  call void @lock(ptr %mutex)
   %closed = call i64 @word(ptr %pool, i64 25)
   %is.open = icmp eq i64 %closed, 0
   br i1 %is.open, label %sleep, label %leave
 sleep:
   %mark = sub i64 512, %thread
   atomicrmw umax ptr %sleepers, i64 %mark monotonic
-  call i32 @pthread_cond_wait(ptr %condition, ptr %mutex)
-  call i32 @pthread_mutex_unlock(ptr %mutex)
+  call void @await(ptr %condition, ptr %mutex)
+  call void @unlock(ptr %mutex)
   br label %watch
 leave:
-  call i32 @pthread_mutex_unlock(ptr %mutex)
+  call void @unlock(ptr %mutex)
   ret ptr null
 }
 
@@ -168,8 +150,7 @@ leave:
 define void @open_pool(ptr %pool) {
   %mutex = getelementptr i64, ptr %pool, i64 32
   %condition = getelementptr i64, ptr %pool, i64 48
-  call i32 @pthread_mutex_init(ptr %mutex, ptr null)
-  call i32 @pthread_cond_init(ptr %condition, ptr null)
+  call void @prepare_lock(ptr %mutex, ptr %condition)
   ret void
 }
 
@@ -178,10 +159,10 @@ define void @close_pool(ptr %pool) {
   %closed = getelementptr i64, ptr %pool, i64 25
   %mutex = getelementptr i64, ptr %pool, i64 32
   %condition = getelementptr i64, ptr %pool, i64 48
-  call i32 @pthread_mutex_lock(ptr %mutex)
+  call void @lock(ptr %mutex)
   store i64 1, ptr %closed
-  call i32 @pthread_mutex_unlock(ptr %mutex)
-  call i32 @pthread_cond_broadcast(ptr %condition)
+  call void @unlock(ptr %mutex)
+  call void @wake_all(ptr %condition)
   ret void
 }
 
@@ -207,10 +188,10 @@ entry:
   %awake = icmp uge i64 %lowest, %threads
   br i1 %awake, label %join, label %wake
 wake:
-  call i32 @pthread_mutex_lock(ptr %mutex)
+  call void @lock(ptr %mutex)
   store atomic i64 0, ptr %sleepers monotonic, align 8
-  call i32 @pthread_mutex_unlock(ptr %mutex)
-  call i32 @pthread_cond_broadcast(ptr %condition)
+  call void @unlock(ptr %mutex)
+  call void @wake_all(ptr %condition)
   br label %join
 join:
   call void @work(ptr %pool, i64 %job, i64 0)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import queue
-import signal
 import subprocess
 import sys
 import threading
@@ -13,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
-from edgefuse import progress
+from edgefuse import progress, system
 from edgefuse.cache import Store, key_of
 from edgefuse.runtime.driver import Driver
 from edgefuse.target import Target
@@ -23,8 +22,6 @@ MARK = "edgefuse-selftest:"
 _ARGUMENTS = ("-m", "edgefuse.selftest")
 _PATIENCE = 120
 """Seconds for one step. A small board may take many to build its kernels."""
-_CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
-"""Any other end, as by a lack of memory, says nothing about the driver."""
 _faults: dict[str, str] = {}
 
 
@@ -126,8 +123,9 @@ def _from_child(request: dict[str, Any], title: str) -> Iterator[Outcome]:
                 done += len(running)
             yield from (Outcome(*fields) for fields in message.get("outcomes", []))
         status = child.wait(_PATIENCE)
-        if running and -status in _CRASHES:
-            yield from (Outcome(x, "crashed", signal.Signals(-status).name) for x in running)
+        # Any other end, as by a lack of memory, says nothing about the driver.
+        if running and (crash := system.crash_of(status)):
+            yield from (Outcome(x, "crashed", crash) for x in running)
         elif running or (status and not done):
             yield Outcome(", ".join(running) or "starting", "not run", last[:300])
     except (queue.Empty, subprocess.TimeoutExpired):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import math
 import mmap
 import os
@@ -14,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from edgefuse import system
 from edgefuse.dtypes import Array
 from edgefuse.errors import InputError
 from edgefuse.host import as_bytes
@@ -123,14 +123,13 @@ def wrap_fd(
 ) -> Backing:
     end = offset + span(shape, strides, dtype.itemsize)
     try:
+        access = mmap.ACCESS_WRITE if system.can_write(fd) else mmap.ACCESS_READ
         dma_buf = is_dma_buf(fd)
         length = os.lseek(fd, 0, os.SEEK_END) if dma_buf else _length_of(fd, end)
         _require_length(max(length - offset, 0), end - offset, shape, dtype)
         # A driver imports a dma-buf from its start. Of anything else, only the part needed.
         start = 0 if dma_buf else offset - offset % mmap.ALLOCATIONGRANULARITY
         whole = min(length, -(-end // mmap.PAGESIZE) * mmap.PAGESIZE)
-        writable = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDWR
-        access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
         data = np.frombuffer(mmap.mmap(fd, whole - start, access=access, offset=start), np.uint8)
     except (OSError, ValueError, OverflowError) as error:
         raise InputError(f"it cannot be mapped: {error}") from error

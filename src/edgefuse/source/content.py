@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
 
-from edgefuse import checksums
+from edgefuse import checksums, system
 from edgefuse.errors import InputError, ModelError
 from edgefuse.importers import ModelFile
 
@@ -52,7 +52,7 @@ class Content:
     def _open(self, path: Path) -> None:
         try:
             self.path = path.absolute()
-            with path.open("rb") as file:
+            with system.open_to_keep(path) as file:
                 status = os.fstat(file.fileno())
                 if stat.S_ISREG(status.st_mode) and status.st_size > HELD_IN_MEMORY:
                     self._fd, self._stamp = os.dup(file.fileno()), stamp_of(status)
@@ -92,7 +92,7 @@ class Content:
     def drop_pages(self) -> None:
         """Stops counting what has been read of the file as this process's memory."""
         for mapped in self._mapped:
-            mapped.madvise(mmap.MADV_DONTNEED)
+            system.drop_pages(mapped)
 
     @cached_property
     def digest(self) -> str:

@@ -9,14 +9,18 @@ from __future__ import annotations
 import json
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import edgefuse.system
 from edgefuse import limits
 from edgefuse.cli.language.folder import Folder
 from edgefuse.errors import ModelError
 
 _SPECIAL = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 _TOKENIZER = "tokenizer_config.json"
+_PATIENCE = 15 * limits.MAX_TEMPLATE_SECONDS
+"""Seconds by the clock, for a system that does not hold a process to its limit."""
 
 
 def template_of(folder: Folder) -> str | None:
@@ -49,17 +53,19 @@ def render(template: str, tokens: dict[str, str], prompt: str, system: str | Non
     job = {
         "template": template,
         "variables": {**tokens, "messages": messages, "add_generation_prompt": True},
+        "system": edgefuse.system.__file__,
         "seconds": limits.MAX_TEMPLATE_SECONDS,
         "bytes": limits.MAX_TEMPLATE_BYTES,
         "characters": 2 * limits.MAX_PROMPT_CHARACTERS,
     }
     # By its path: `-m` would let the current folder, which may be the model's, supply modules.
     command = [sys.executable, str(Path(__file__).with_name("render.py"))]
-    done = subprocess.run(command, input=json.dumps(job).encode(), capture_output=True)
-    if done.returncode < 0:
-        problem = f"it was stopped, and may run for {limits.MAX_TEMPLATE_SECONDS} seconds at most"
-    elif done.returncode:
-        problem = done.stderr.decode(errors="replace").strip()[-500:]
-    else:
-        return done.stdout.decode()
+    problem = f"it was stopped, and may run for {limits.MAX_TEMPLATE_SECONDS} seconds at most"
+    with suppress(subprocess.TimeoutExpired):
+        done = subprocess.run(
+            command, input=json.dumps(job).encode(), capture_output=True, timeout=_PATIENCE
+        )
+        if not done.returncode:
+            return done.stdout.decode()
+        problem = done.stderr.decode(errors="replace").strip()[-500:] or problem
     raise ModelError(f"the model's chat template failed: {problem}. --raw does without it")

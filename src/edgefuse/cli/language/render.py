@@ -6,10 +6,9 @@ Templates are written for transformers, so it offers the settings, tags and func
 from __future__ import annotations
 
 import json
-import resource
+import runpy
 import sys
 import time
-from contextlib import suppress
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -56,9 +55,7 @@ def _render(job: dict[str, Any]) -> bytes:
 
 def _main() -> str | None:
     job = json.load(sys.stdin)
-    for kind, limit in ((resource.RLIMIT_CPU, job["seconds"]), (resource.RLIMIT_AS, job["bytes"])):
-        with suppress(ValueError):  # The limit is lower already.
-            resource.setrlimit(kind, (limit, limit))
+    runpy.run_path(job["system"])["limit_process"](job["seconds"], job["bytes"])
     try:
         sys.stdout.buffer.write(_render(job))
     except MemoryError:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from edgefuse import limits
+from edgefuse import limits, system
 from edgefuse.dtypes import BOOL, F32, F64, I64, U32, U64, Array, DType, dtype_named, unsigned
 from edgefuse.errors import ModelError
 from edgefuse.importers.onnx.messages import pb
@@ -100,7 +100,7 @@ class Storage:
                     raise ModelError(f'its data file "{location}" is outside the model\'s folder')
                 if not path.is_file():
                     raise ModelError(f'its data file "{location}" is missing from {self._folder}')
-                with path.open("rb") as file:
+                with system.open_to_keep(path) as file:
                     empty = not path.stat().st_size
                     mapped = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             except (OSError, ValueError, RuntimeError) as error:
@@ -110,7 +110,7 @@ class Storage:
 
 
 def _is_inside(folder: Path, location: Path) -> bool:
-    if location.is_absolute() or ".." in location.parts:
+    if location.anchor or ".." in location.parts:
         return False
     folder, target = folder.resolve(), (folder / location).resolve()
     # In the Hugging Face cache, each file of REPO/snapshots/REVISION is a link into REPO/blobs.

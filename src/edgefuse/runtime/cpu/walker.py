@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
 
 import numpy as np
 
+from edgefuse import system
 from edgefuse.errors import DeviceError
 from edgefuse.locks import once
 from edgefuse.native.support import POOL_WORDS, library
@@ -24,7 +24,7 @@ class _Pool:
         self.words = words[-words.ctypes.data % 64 // 8 :]
         self.address: int = self.words.ctypes.data
         self._selves = np.zeros((MAX_THREADS, 2), np.int64)
-        self._library, self._libc = library(), ctypes.CDLL(None)
+        self._library = library()
         # Workers watch this object's memory until the process is gone.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         self.reset()
@@ -38,11 +38,9 @@ class _Pool:
     def grow(self, threads: int) -> None:
         while self.threads < threads:
             self._selves[self.threads] = self.address, self.threads
-            start = ctypes.c_void_p(self._library.address("worker"))
-            own = ctypes.c_void_p(self._selves[self.threads].ctypes.data)
-            code = self._libc.pthread_create(ctypes.byref(ctypes.c_void_p()), None, start, own)
-            if code:
-                raise DeviceError(f"cannot start a worker thread: {os.strerror(code)}")
+            own = self._selves[self.threads].ctypes.data
+            if not system.start_thread(self._library.address("worker"), own):
+                raise DeviceError("cannot start a worker thread: the system allows no more")
             self.threads += 1
 
 
@@ -53,7 +51,7 @@ class Walker:
         self.pool = self._pools[0].address
         self._runs = ctypes.c_int64.from_address(self.pool + 8 * _RUNS)
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        system.on_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
         self._lock, self._threads = threading.Lock(), 1

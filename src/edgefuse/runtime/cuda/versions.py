@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 
+from edgefuse import system
 from edgefuse.errors import DeviceError
 
 _OLDEST, _NEWEST = 12000, 13000
@@ -16,7 +17,7 @@ _OLDEST, _NEWEST = 12000, 13000
 def driver_version() -> int:
     """0 if there is no driver. The bindings cannot ask one that is older than they allow."""
     try:
-        ask = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion
+        ask = ctypes.CDLL(system.CUDA_DRIVER).cuDriverGetVersion
     except OSError:
         return 0
     version = ctypes.c_int()
