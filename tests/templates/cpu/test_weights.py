@@ -6,13 +6,14 @@ import pytest
 from edgefuse import operators as ops
 from edgefuse.compiler.pipeline import compile_graph
 from edgefuse.compiler.tracing import trace_general
-from edgefuse.dtypes import F32
+from edgefuse.dtypes import BF16, F32
 from edgefuse.graph import constant
 from edgefuse.options import Options
 from edgefuse.target import NAMED
 from tests.backends import assert_matches
 from tests.graphs import FunctionFile, load_function, noise
 from tests.templates.cpu import cases
+from tests.templates.cpu.processors import driver_for
 
 WORDS, DEPTH = 2003, 160
 TARGETS = ["x86-64-v3", "x86-64-v4", "cortex-a76"]
@@ -71,3 +72,35 @@ def test_a_fixed_program_packs_large_weights_as_the_general_one_does(rows, targe
 def test_one_row_and_many_read_the_same_quantized_weights(function):
     nbytes = sum(held(function, noise(1), ("tokens", 352), "x86-64-v4").values())
     assert 403 * 352 <= nbytes < 1.3 * 403 * 352
+
+
+def decoder(table):
+    def function(tokens):
+        rows = ops.take(constant(table), tokens, 0, negative="clamp")
+        return ops.matmul(rows, constant(table.T.copy()))
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("saved_as", "cpu"),
+    [(np.float16, None), (BF16.numpy, None), (np.float16, "x86-64-v3"), (BF16.numpy, "x86-64-v2")],
+)
+def test_weights_that_were_saved_in_16_bits_are_held_so(saved_as, cpu, tmp_path):
+    table = noise(WORDS, DEPTH).astype(saved_as).astype(np.float32)
+    tokens = np.linspace(WORDS - 1, 0, 19).astype(np.int32)
+    for target in TARGETS:
+        assert sum(held(decoder(table), tokens, ("n",), target).values()) < 0.55 * table.nbytes
+    driver = driver_for(cpu, tmp_path) if cpu else "cpu"
+    model = load_function(decoder(table), [tokens], driver, declared=[("n",)], threads=2)
+    for count in (1, 2, 5, 19):
+        expected = table[tokens[:count]].astype(np.float64) @ table.T
+        assert_matches(model.run([tokens[:count]])["y0"], expected.astype(np.float32))
+
+
+@pytest.mark.parametrize("odd", [1 + 2.0**-12, 1e-9, 1e5, np.nan])
+def test_one_weight_that_16_bits_would_change_keeps_all_in_32(odd):
+    table = noise(WORDS, DEPTH).astype(np.float16).astype(np.float32)
+    table[-1, -1] = odd
+    tokens = np.zeros(1, np.int32)
+    assert min(held(decoder(table), tokens, ("n",), "x86-64-v4").values()) >= table.nbytes

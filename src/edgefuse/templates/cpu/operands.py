@@ -8,17 +8,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgefuse import expr as E
-from edgefuse.dtypes import I8, I16, Array
+from edgefuse.dtypes import BF16, F16, F32, I8, I16, Array
 from edgefuse.expr import Dim, Expr
 from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.reference import fold
+from edgefuse.target import Target
 from edgefuse.templates.constants import empty_aligned, is_expanded, is_widened, pad_axis
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu.formats import OperandFormat
 from edgefuse.templates.cpu.scratch import thread_scratch
-from edgefuse.templates.cpu.tiles import Tile
+from edgefuse.templates.cpu.tiles import MANY_ROWS, Tile
 from edgefuse.templates.layer import Layer
 from edgefuse.templates.sweep import vector_loop
 
@@ -66,7 +67,7 @@ class Panels(ABC):
     def load(self, step: Expr, columns: Expr, *, once: bool = False) -> Expr:
         """A vector of the panel's columns at one step of the sum, as the format's words.
 
-        `once` says that it serves one row, for which a copy would not pay.
+        `once` says that it serves a low tile, for which a copy would not pay.
         """
 
     @abstractmethod
@@ -99,6 +100,7 @@ class PackedPanels(Panels):
         self._buffer = context.constant("weights", words, source)
         self._start = None if start is None else context.constant("bias", start)
         self._cold = words.nbytes > context.target.l2_bytes // 16
+        self.is_widened = format.total is F32 and self._buffer.dtype.is_narrow
 
     def select(self, group: Expr, column: Expr, width: int, once: Expr = E.FALSE) -> None:
         self._first, self._width = group * self._columns + column, width
@@ -148,12 +150,31 @@ def _byte_offset(layer: Layer, format: OperandFormat, data: Array) -> int | None
     return offset if high - low < 256 else None
 
 
+def shortened(layer: Layer, data: Array, target: Target) -> Array:
+    """Large float32 weights in 16 bits, if that holds them exactly and the layer may have few rows.
+
+    It does hold those of a model that was trained or published in 16 bits, however it was exported.
+    """
+    rows = layer.rows
+    most = _FEW_ROWS if isinstance(rows, int) or layer.rank else MANY_ROWS - 1
+    if data.dtype != F32.numpy or data.nbytes <= target.l2_bytes // 4 or E.hint(rows) > most:
+        return data
+    if (np.ascontiguousarray(data.flat[:256]).view(np.uint32) % (1 << 13)).any():
+        return data
+    for dtype in (BF16, F16) if target.has_float16 else (BF16,):
+        with np.errstate(all="ignore"):
+            if np.array_equal(short := data.astype(dtype.numpy), data):
+                return short
+    return data
+
+
 def pack(
     context: KernelContext, layer: Layer, format: OperandFormat, tile: Tile, run: int
 ) -> PackedPanels:
     """The layer's weights for sums that go `run` terms at a time."""
     data = format.weights(fold(layer.w)).reshape(*E.hints(layer.w.shape[:2]), -1, run)
     start = format.start(data, layer.biased[1])
+    data = shortened(layer, data, context.target)
     data = pad_axis(pad_axis(data, 3, format.pack), 1, tile.lanes)
     groups, columns = data.shape[:2]
     if (offset := _byte_offset(layer, format, data)) is not None:

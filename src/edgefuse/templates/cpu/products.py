@@ -30,6 +30,7 @@ from edgefuse.templates.cpu.formats import format_in
 from edgefuse.templates.cpu.operands import CopiedPanels, Panels, Turn, pack
 from edgefuse.templates.cpu.scratch import growing_room, thread_scratch
 from edgefuse.templates.cpu.sums import Product
+from edgefuse.templates.cpu.widened import WidenedPanels
 from edgefuse.templates.layer import Layer
 from edgefuse.templates.sweep import count_tasks, shape_text, share, task_loop, vector_loop
 
@@ -81,6 +82,8 @@ class Products:
         weights: Panels
         if self.packed:
             weights = pack(context, layer, format, tile, int(self.run))
+            if weights.is_widened and WidenedPanels.pay(layer, context.target):
+                weights = WidenedPanels(context, weights, tile, int(layer.depth), self.tasks)
         else:
             weights = CopiedPanels(context, layer, format, tile, self.tasks)
         self.product = Product(

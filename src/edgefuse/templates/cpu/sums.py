@@ -97,7 +97,7 @@ class Product:
         builder, width = self.context.builder, self.tile.width
         static = isinstance(self.columns, int)
         whole = self.columns // width if static else self.panels
-        once = E.as_expr(self.rows) <= 1 if self.lower else E.FALSE
+        once = E.as_expr(self.rows) <= self.lower[-1] if self.lower else E.FALSE
         if E.as_expr(whole) is not E.ZERO:
             with builder.loop("panel", E.minimum(stop, whole), start=start) as panel:
                 column = builder.let("panel", panel, below=whole) * width
@@ -233,6 +233,7 @@ class Product:
         # An input that is loaded as a vector serves several steps, one lane at a time.
         unroll = 4 if adjacent and by_lane(self.context.target) else 1
         unroll = unroll if (steps % unroll).is_const else 1
+        once = self.tile.rows in (1, *self.lower)
 
         def add(tap: tuple[Expr, ...], first: Expr, count: int) -> None:
             # Words come from scratch, which may be read past its end.
@@ -242,7 +243,7 @@ class Product:
             self.weights.prefetch(step, count, turn)
             inputs: dict[int, Expr] = {}
             for n in range(count):
-                loads = [self.weights.load(step + n, v, once=self.tile.rows == 1) for v in vectors]
+                loads = [self.weights.load(step + n, v, once=once) for v in vectors]
                 weights = [builder.let("w", w) for w in loads]
                 for row, sums in enumerate(totals):
                     if row not in inputs:

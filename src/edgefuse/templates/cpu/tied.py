@@ -25,7 +25,13 @@ from edgefuse.reference import fold
 from edgefuse.templates.constants import SMALL_CONSTANT, is_expanded, pad_axis
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import dots
-from edgefuse.templates.cpu.operands import in_panels, integers_for_panels, integers_of, is_packed
+from edgefuse.templates.cpu.operands import (
+    in_panels,
+    integers_for_panels,
+    integers_of,
+    is_packed,
+    shortened,
+)
 from edgefuse.templates.cpu.products import Products
 from edgefuse.templates.layer import Layer
 
@@ -64,7 +70,8 @@ def _supply(context: KernelContext, table: Value, group: Group) -> bool:
     if not np.array_equal(rows[sample], weights[0, sample]):
         return False
     tile = Products(theirs, layer, packed=packed).tile
-    held = pad_axis(rows.astype(weights.dtype, copy=False), 0, tile.lanes if packed else tile.width)
+    rows = shortened(layer, rows.astype(weights.dtype, copy=False), context.target)
+    held = pad_axis(rows, 0, tile.lanes if packed else tile.width)
     _read_from_panels(context, table, held, tile.width)
     return True
 

@@ -16,7 +16,7 @@ _MOST_ROWS = 14
 _ANY_EXTENT = 960
 _BYTES_A_CYCLE = 16
 """The most that a core reads from beyond its own caches."""
-_MANY_ROWS = 512
+MANY_ROWS = 512
 """From this many rows, those that the last tile wastes do not count."""
 MOST_POINTERS = 8
 """The most rows whose addresses each need a register, or that may share a set of the cache."""
@@ -50,14 +50,14 @@ def heights(extent: Dim, stride: Dim | Expr, itemsize: int, *, overruns: bool = 
     """How high a tile can be whose rows are `stride` elements apart. Those of a symbolic extent
     each need a pointer, unless the last tile `overruns` the extent."""
     step = E.as_expr(stride)
-    even = isinstance(extent, int) or (overruns and E.hint(extent) >= _MANY_ROWS)
+    even = isinstance(extent, int) or (overruns and E.hint(extent) >= MANY_ROWS)
     plain = even and step.is_const and step.value * itemsize % 4096
     return range(1, (_MOST_ROWS if plain else MOST_POINTERS) + 1)
 
 
 def lower_heights(tile: Tile, extent: Dim) -> tuple[int, ...]:
     """Lower tiles that are worth their code, for the last rows of a symbolic extent."""
-    if isinstance(extent, int) or E.hint(extent) >= _MANY_ROWS or tile.rows == 1:
+    if isinstance(extent, int) or E.hint(extent) >= MANY_ROWS or tile.rows == 1:
         return ()
     return (1, tile.rows // 2) if tile.rows >= 4 else (1,)
 
