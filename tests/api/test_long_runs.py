@@ -103,6 +103,7 @@ def test_arenas_are_made_as_needed_and_no_more_than_the_bound(monkeypatch):
     assert max(most) == 3
 
 
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer's signal")
 def test_an_interrupt_at_any_moment_leaves_the_model_usable():
     feeds = [np.ones_like(STEP), np.array([0], np.int32)]
     model = load_function(running_sum, feeds, "cpu")
@@ -184,6 +185,7 @@ def test_a_spawned_process_runs_a_model(kernel_backend):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_process_runs_cpu_and_refuses_a_gpu(kernel_backend):
     x = noise(4096, WIDTH)
     model = ef.load(DYNAMIC, kernel_backend, threads=2)

@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import os
 import pickle
 import threading
 from concurrent.futures import Future
@@ -121,6 +122,7 @@ def test_closing_lets_submitted_runs_end_and_then_their_threads():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_can_submit():
     model = ef.load(SOURCE, "cpu")
 

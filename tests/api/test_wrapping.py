@@ -1,8 +1,8 @@
 import ctypes
-import fcntl
 import gc
 import mmap
 import os
+import sys
 import weakref
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
@@ -182,6 +182,12 @@ def test_descriptors_that_will_not_do(frames):
         device.wrap_fd(closed, (4,), "float32")
 
 
+@pytest.mark.skipif(sys.platform != "win32", reason="other systems share memory by descriptors")
+def test_windows_takes_no_descriptor():
+    with open(__file__, "rb") as file, pytest.raises(ef.InputError, match="Windows has no dma-buf"):
+        ef.device("cpu").wrap_fd(file.fileno(), (4,), "float32")
+
+
 READ, WRITE, END = 1, 3, 4
 
 
@@ -196,7 +202,7 @@ def syncs(monkeypatch):
 
     calls = []
     monkeypatch.setattr(wrapping, "is_dma_buf", lambda fd: True)
-    monkeypatch.setattr(fcntl, "ioctl", ioctl)
+    monkeypatch.setattr("fcntl.ioctl", ioctl)
     return calls
 
 
@@ -230,7 +236,7 @@ def test_a_run_reads_a_dma_buf_only_once_it_is_synchronized(frames, syncs, monke
     with frames.open("r+b") as file:
         tensor = ef.device("cpu").wrap_fd(file.fileno(), (4,), "float32")
         frame = counting(4).tobytes()
-        monkeypatch.setattr(fcntl, "ioctl", lambda fd, *_: os.pwrite(fd, frame, 0))
+        monkeypatch.setattr("fcntl.ioctl", lambda fd, *_: os.pwrite(fd, frame, 0))
         assert_array_equal(ef.load(b.graph(), "cpu").run([tensor])["y"], [1, 2, 3, 4])
 
 

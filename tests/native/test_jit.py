@@ -1,7 +1,17 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+
+from edgefuse.compiler.pipeline import compile_model
+from edgefuse.importers import Request, open_model
+from edgefuse.native.jit import generate
+from edgefuse.native.support import machine_code
+from edgefuse.options import Options
+from edgefuse.program import link
+from edgefuse.target import processor_target
+from tests.importers.onnx.builder import Graph, integers, normal
 
 # Leaves one free page above 4 GiB of reserved addresses, and the next free one below them.
 FRAGMENTED = r'''
@@ -43,3 +53,22 @@ def test_code_reaches_its_constants_and_the_c_library_in_a_fragmented_process():
         [sys.executable, "-c", FRAGMENTED], capture_output=True, text=True, timeout=120
     )
     assert done.stdout == "11\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "features", "magic"),
+    [
+        ("arm64-apple-darwin23.0.0", "apple-m1", "+neon,+fullfp16,+dotprod", b"\xcf\xfa\xed\xfe"),
+        ("x86_64-apple-darwin23.0.0", "skylake", "+avx2,+fma,+f16c", b"\xcf\xfa\xed\xfe"),
+        ("x86_64-pc-windows-msvc-elf", "skylake", "+avx2,+fma,+f16c", b"\x7fELF"),
+    ],
+)
+def test_code_compiles_for_other_systems(triple, cpu, features, magic):
+    g, target = Graph(), processor_target(triple, cpu, features)
+    floats = g.Softmax(g.Conv(g.input(normal(1, 8, 9, 9)), normal(8, 8, 3, 3)))
+    sums = g.MatMulInteger(g.input(integers(np.uint8, 5, 32)), integers(np.int8, 32, 16))
+    module = compile_model(
+        open_model(g.file(floats, sums), Request()), [target], Options(threads=2)
+    )
+    binaries = [machine_code(triple), generate(link(module.codes(0)), target)]
+    assert [binary[:4] for binary in binaries] == [magic] * 2
