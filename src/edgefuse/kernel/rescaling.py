@@ -38,8 +38,8 @@ def expand(x: Expr, multiplier: Expr, shift: Expr, double: bool, target: Target)
             return x.args[0] * int(scale)
     lanes = max(x.lanes, multiplier.lanes, shift.lanes)
     if target.has_feature("neon"):
-        if (doubled := by_doubling(x, multiplier, shift, double)) is not None:
-            return doubled
+        if (high := high_product(x, multiplier, shift, double)) is not None:
+            return rounding_shift(high, shift - 31)
     elif target.has_feature("sse4.1") and lanes % 2 == 0 and shift.lo >= 32:
         return _high_halves(ir.splat(x, lanes), multiplier, shift, double)
     count = shift.cast(I64)
@@ -50,10 +50,10 @@ def expand(x: Expr, multiplier: Expr, shift: Expr, double: bool, target: Target)
     return ((x.cast(I64) * multiplier.cast(I64) + half) >> count).cast(I32)
 
 
-def by_doubling(
+def high_product(
     x: Expr, multiplier: Expr, shift: Expr, double: bool, *, negatives: bool = True
 ) -> Expr | None:
-    """Arm has the rounding high multiply and the rounding shift as instructions.
+    """For Arm, which has both as instructions: what a `rounding_shift` by `shift - 31` finishes.
 
     Without `negatives`, the result for a negative `x` is only sure not to be positive.
     """
@@ -64,13 +64,24 @@ def by_doubling(
     def scaled(x: Expr, multiplier: Expr, shift: Expr) -> Expr:
         rounds = double or shift.hi == 31
         high = E.make("doubling_multiply", I32, (ir.splat(x, 4), multiplier), rounds)
-        if shift.hi == 31:
-            return high
-        if double and negatives and x.lo < 0:  # A half goes down, in the lanes that are shifted.
+        if double and negatives and x.lo < 0 and shift.hi > 31:
+            # A half goes down, in the lanes that are shifted.
             high += (x if shift.lo > 31 else x & (31 - shift)) >> 31
-        return E.make("rounding_shift", I32, (high, 31 - shift))
+        return high
 
     return ir.shuffle(ir.by_registers(scaled, 4, x, multiplier, shift), range(lanes))
+
+
+def rounding_shift(x: Expr, count: Expr) -> Expr:
+    """The vector `x` over `2**count`, with halves rounded up."""
+    if count.hi == 0:
+        return x
+
+    def shifted(*parts: Expr) -> Expr:
+        return E.make("rounding_shift", x.dtype, parts)
+
+    whole = ir.by_registers(shifted, 16 // x.dtype.itemsize, x, (0 - count).cast(x.dtype))
+    return ir.shuffle(whole, range(x.lanes))
 
 
 def _high_halves(x: Expr, multiplier: Expr, shift: Expr, double: bool) -> Expr:

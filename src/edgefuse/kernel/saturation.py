@@ -16,7 +16,7 @@ import math
 from edgefuse import expr as E
 from edgefuse.dtypes import I16, I32, U8, U16, DType
 from edgefuse.expr import Expr
-from edgefuse.kernel import ir, rescaling
+from edgefuse.kernel import byte_sums, ir, rescaling
 
 
 def narrow(cast: Expr) -> Expr | None:
@@ -29,15 +29,14 @@ def narrow(cast: Expr) -> Expr | None:
     ):
         return None
     low, high = int(low), int(high)
-    if x.op == "rescale" and low >= 0:  # How a negative sum is rounded makes no difference.
-        scaled = rescaling.by_doubling(x.args[0], x.args[1], x.args[2], x.attr, negatives=False)
-        x = x if scaled is None else scaled
     if dtype.bits == 16:
-        y = E.clamp(_saturated(x, U16 if low >= 0 else I16), low, high) + offset
+        y = E.clamp(_in_16_bits(x, low, high, U16 if low >= 0 else I16), low, high) + offset
+    elif (total := _sum_of_bytes(x, offset, low + offset, high + offset)) is not None:
+        y = E.clamp(_saturated(total, dtype), low + offset, high + offset)
     elif low >= 0 and high <= U8.highest:
-        y = E.clamp(_saturated(_saturated(x, I16), U8), low, high) + offset
+        y = E.clamp(_saturated(_in_16_bits(x, low, high), U8), low, high) + offset
     else:
-        moved = _saturated(x, I16)
+        moved = _in_16_bits(x, low, high)
         if offset:
             term = E.const(offset, I16)
             moved = ir.by_registers(lambda a: E.make("saturating_add", I16, (a, term)), 8, moved)
@@ -45,6 +44,41 @@ def narrow(cast: Expr) -> Expr | None:
     if lanes * dtype.itemsize == 4:  # LLVM would hold four bytes as four halves.
         y = ir.shuffle(E.bitcast(y, I32), [0])
     return ir.shuffle(E.bitcast(y, dtype), range(lanes))
+
+
+def _in_16_bits(x: Expr, low: int, high: int, dtype: DType = I16) -> Expr:
+    """`x` if that is from `low` to `high`, and otherwise a number that is clamped alike."""
+    if x.op != "rescale":
+        return _saturated(x, dtype)
+    total, multiplier, shift = x.args
+    # Where the clamp starts at zero, how a negative sum is rounded makes no difference.
+    product = rescaling.high_product(total, multiplier, shift, x.attr, negatives=low < 0)
+    if product is None:
+        return _saturated(x, dtype)
+    # Narrowing can drop bits at no cost, if it is as many in every lane. The one that decides the
+    # rounding must stay, and the rest of the shift then takes eight lanes at once.
+    count, spare = shift - 31, 15 - max(-low, high).bit_length()
+    dropped = max(count.hi - spare, 0)
+    if count.is_const or spare < 1 or dropped > min(max(count.lo - 1, 0), 16):
+        return _saturated(rescaling.rounding_shift(product, count), dtype)
+    short = ir.shuffle(_saturated(product >> dropped, I16), range(product.lanes))
+    result = rescaling.rounding_shift(short, count - dropped)
+    return result if dtype is I16 else E.maximum(result, 0).cast(dtype)
+
+
+def _sum_of_bytes(x: Expr, offset: int, low: int, high: int) -> Expr | None:
+    """`x + offset` in int16, or what is clamped alike, if `byte_sums` has a form for it."""
+    pair = byte_sums.operands(x) if x.op == "rescale" else None
+    if pair is None or len(pair) != 2 or pair[0] is pair[1]:
+        return None
+    if (line := byte_sums.as_line(x, pair, offset, low, high)) is None:
+        return None
+    parts = [_as_clamp(operand) for operand in pair]
+    offsets = sum(factor * part[3] for factor, part in zip(line.factors, parts, strict=True))
+    total = E.const(line.constant + offsets, I32)
+    for factor, (value, least, most, _) in zip(line.factors, parts, strict=True):
+        total += E.clamp(value, max(least, I32.lowest), min(most, I32.highest)) * factor
+    return (total >> 16).cast(I16) >> line.shift - 16
 
 
 def _saturated(x: Expr, dtype: DType) -> Expr:

@@ -5,7 +5,7 @@ import pytest
 
 from edgefuse import operators as ops
 from edgefuse.compiler.pipeline import compile_graph
-from edgefuse.dtypes import I8, I16, U8, U16
+from edgefuse.dtypes import I8, I16, I32, U8, U16
 from edgefuse.graph import constant
 from edgefuse.options import Options
 from edgefuse.program import link
@@ -49,6 +49,48 @@ def test_saturating_narrows_clamp_as_the_reference_does(double, tmp_path):
     arrays = [np.repeat(totals[:, None], 23, 1)]
     assert "sqxtun" in source("cortex-a76", function, arrays)
     check("cortex-a76", tmp_path, function, arrays)
+
+
+@pytest.mark.parametrize("double", [False, True])
+def test_the_last_of_a_shift_is_taken_in_16_bits_where_the_channels_allow(double, tmp_path):
+    random = np.random.default_rng(0)
+    multiplier = random.integers(1 << 30, 1 << 31, 13).astype(np.int32)
+    multiplier[::2] = 1 << 30
+    spans = [(32, 38), (32, 39), (35, 41), (35, 42), (48, 54), (49, 55)]
+    shifts = [np.resize(np.arange(low, high + 1, dtype=np.int32), 13) for low, high in spans]
+    steps = np.array([0, 1, 2, 3, 255, 257, 509, 510, 511, 512, 513, 1023])
+    edges = [(sign * steps << n) + off for sign in (1, -1) for n in range(25) for off in (-1, 0, 1)]
+    totals = np.clip(edges, -(1 << 31), (1 << 31) - 1).astype(np.int32)
+
+    def function(x):
+        scaled = [ops.rescale(x, multiplier, shift, double=double) for shift in shifts]
+        return [ops.saturate(y + zero, I8) for y in scaled for zero in (-128, 127)]
+
+    arrays = [np.repeat(totals.reshape(-1, 1), 13, 1)]
+    assert "srshl.v8i16" in source("cortex-a53", function, arrays)
+    check("cortex-a53", tmp_path, function, arrays)
+
+
+def test_a_sum_of_two_bytes_is_exact_for_every_pair(tmp_path):
+    random = np.random.default_rng(0)
+    multipliers = random.integers(1 << 30, 1 << 31, (12, 2)).tolist()
+    multipliers[0] = [1 << 30, 1 << 30]  # These give ties, which go away from zero.
+
+    shifts = [51, 50, 50, 50, 50, 49, 49, 48, 47, 45, 52, 40]
+
+    def function(x, y):
+        def total(n, shift, first, second):
+            a = ops.rescale(ops.cast(x, I32) - 9 * n << 20, 1 << 30, 31, double=True)
+            b = ops.rescale(ops.cast(y, I32) - 131 << 20, first, 32 + n % 2, double=True)
+            scaled = ops.rescale(a - b if n % 3 else a + b, second, shift, double=True)
+            return ops.saturate(scaled + (-128 if n % 4 == 1 else 7), I8)
+
+        return [total(n, shift, *multipliers[n]) for n, shift in enumerate(shifts)]
+
+    x, y = np.meshgrid(np.arange(-128, 128, dtype=np.int8), np.arange(256, dtype=np.uint8))
+    assert "sqrdmulh" not in source("cortex-a76", lambda *pair: function(*pair)[:5], [x, y])
+    assert "sqrdmulh" in source("cortex-a76", lambda *pair: function(*pair)[-1], [x, y])
+    check("cortex-a76", tmp_path, function, [x, y])
 
 
 @pytest.mark.parametrize("lowest", [1, 2, 24])

@@ -81,12 +81,12 @@ class ByteDepthwise(Depthwise):
             if column not in loaded:
                 get = ring.get_two if column + 1 in uses else ring.get
                 lines = [builder.let("x", get(row, column, channels)) for row in rows]
-                for n in range(lines[0].lanes // lanes):
+                a, b, c, d = (lines[:1] * _ROWS + lines)[-_ROWS:]
+                pairs = [E.bitcast(_zipped(*pair), I16) for pair in ((a, b), (c, d))]
+                for n in range(a.lanes // lanes):
                     picks = range(n * lanes, (n + 1) * lanes)
-                    loaded[column + n] = [ir.shuffle(x, picks) for x in lines]
-            a, b, c, d = (loaded[column][:1] * _ROWS + loaded[column])[-_ROWS:]
-            pairs = (E.bitcast(_zipped(*pair), I16) for pair in ((a, b), (c, d)))
-            words = builder.let("words", E.bitcast(_zipped(*pairs), I32))
+                    loaded[column + n] = [ir.shuffle(x, picks) for x in pairs]
+            words = builder.let("words", E.bitcast(_zipped(*loaded[column]), I32))
             for total, tap in users:
                 w = E.bitcast(weights(tap, 0, _ROWS * lanes), I32)
                 builder.assign(total, ir.pinned(self.format.accumulate(total, words, w)))

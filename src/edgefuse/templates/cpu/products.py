@@ -199,7 +199,7 @@ class Products:
     def _copy_window(self, pixel: Expr, group: Expr, row: Expr) -> None:
         context, builder, layer = self.context, self.context.builder, self.layer
         channels, zero = layer.x.shape[-1], layer.x_zero
-        lanes = context.target.vector_bytes // self.format.x_type.itemsize
+        lanes = tiles.copied_lanes(context.target, self.format.x_type, channels)
         with builder.loops("tap", layer.window.size) as taps:
             place, valid = layer.under(self.layer.position(pixel), taps)
             start = self.rows[1] + row * self.pitch

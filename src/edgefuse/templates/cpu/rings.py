@@ -17,7 +17,7 @@ from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu.extents import round_up
 from edgefuse.templates.cpu.formats import OperandFormat, choose_format
 from edgefuse.templates.cpu.scratch import thread_scratch
-from edgefuse.templates.cpu.tiles import MOST_POINTERS
+from edgefuse.templates.cpu.tiles import MOST_POINTERS, copied_lanes
 from edgefuse.templates.layer import Layer
 from edgefuse.templates.sweep import vector_loop
 
@@ -188,6 +188,7 @@ class Ring:
             if ir.is_dense(whole) and not any(
                 n.op == "mod" and n.lanes > 1 for n in E.postorder([whole])
             ):
+                lanes = copied_lanes(self.context.target, self.dtype, width)
                 vector_loop(
                     builder, "at", width * channels, lanes,
                     lambda at: self.put(row, E.ZERO, at, element(at // channels, at % channels)),

@@ -25,6 +25,9 @@ _UNROLLED_EPILOGUE = 48
 """Steps in a sum up to which passing the results through memory would be felt."""
 _UNROLLED_REQUANTIZING = 8
 """The same for integers on x86, whose long epilogue hides that, and is slow to compile unrolled."""
+_UNROLLED_ROUNDS = 3
+"""Of a loop of `sdot`s, which leave a core no time to count rounds and to wait for first loads.
+Outside a loop over taps, LLVM would hoist all the weights, and spill them."""
 
 Rows = Callable[[int, tuple[Expr, ...], Expr], Expr]
 """Loads the input: for a row of the tile and a tap, the elements at positions within the run."""
@@ -255,8 +258,12 @@ class Product:
 
         with builder.loops("tap", self.taps[len(part.taps) :]) as inner:
             tap, (start, stop) = part.taps + inner, share(part.piece, part.pieces, steps // unroll)
-            with builder.loop("k", stop, start=start) as k:
-                add(tap, k * unroll, unroll)
+            if format.dot == "s8s8" and math.prod(self.taps) > 1 and stop.hi <= _UNROLLED_ROUNDS:
+                for n in range(stop.value):
+                    add(tap, E.const(n * unroll), unroll)
+            else:
+                with builder.loop("k", stop, start=start) as k:
+                    add(tap, k * unroll, unroll)
             rest = int((steps % unroll).value)
             while rest:
                 count = rest if format.dot else 1 << rest.bit_length() - 1

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from edgefuse import expr as E
+from edgefuse.dtypes import DType
 from edgefuse.expr import Dim, Expr
 from edgefuse.target import Target
 from edgefuse.templates.context import KernelContext
@@ -39,6 +40,12 @@ class Tile:
 def by_lane(target: Target) -> bool:
     """Whether a multiply can take one lane of a register, so that inputs are loaded as vectors."""
     return target.has_feature("neon")
+
+
+def copied_lanes(target: Target, dtype: DType, extent: Dim) -> int:
+    """Elements that a loop copies in one round. On NEON, counting takes as long as a vector."""
+    vectors = 4 if by_lane(target) and isinstance(extent, int) else 1
+    return vectors * target.vector_bytes // dtype.itemsize
 
 
 def covered(extent: Dim) -> int:
