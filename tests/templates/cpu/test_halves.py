@@ -47,11 +47,12 @@ def gated(x):
 
 
 LAYERS = [
-    (lambda x: cases.block(x, 140, 21) + x, cases.image(5, 9, 21)),
+    (lambda x: cases.block(x, 150, 21) + x, cases.image(5, 9, 21)),
     (gated, cases.image(6, 7, 5)),
-    (lambda x: cases.conv(x, 11, 3, stride=(2, 2), padding="same"), cases.image(3, 15, 45)),
+    (lambda x: cases.conv(x, 11, 3, stride=(2, 2), padding="same"), cases.image(3, 15, 21)),
+    (lambda x: cases.conv(x, 9, 3, dilation=(2, 2), padding="same"), cases.image(3, 8, 51)),
     (lambda x: cases.conv(x, 40, 3, padding="same"), cases.image(8, 7, 40, batch=4)),
-    (lambda x: cases.conv(x, 70, 3, padding="same"), cases.image(9, 8, 131, batch=2)),
+    (lambda x: cases.conv(x, 70, 3, padding="same"), cases.image(9, 8, 147, batch=2)),
     (lambda x: cases.line(x, 13, 5, dilation=(3,), padding="same"), noise(1, 20, 35)),
     (lambda x: ops.matmul(x, constant(noise(301, 19))), noise(1, 301)),
 ]

@@ -21,8 +21,11 @@ Dot = Literal["s8s8", "u8s8", "s16s16", "long", "long_pairs"]
 """The last two are for NEON without `sdot`. They multiply bytes into 16 bits, and `long_pairs` adds
 two such products before it widens them. The first two bytes of four words lie together, and then
 the last two."""
-HALF_RUN = 128
-"""The most terms that are added up in float16, before their sum joins a float32 one."""
+HALF_RUN = 144
+"""About the most terms that are added up in float16, before their sum joins a float32 one.
+
+Joining takes as long as nine terms, and the error grows with the root of this number.
+"""
 
 
 @dataclass(frozen=True)

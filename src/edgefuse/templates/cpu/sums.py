@@ -38,7 +38,8 @@ _ONLY_TURN = Turn()
 
 @dataclass(frozen=True)
 class Part:
-    """Some of a sum's terms: those under its leading `taps`, in one of `pieces` of the run."""
+    """Some of a sum's terms: those under its leading `taps`, in one of `pieces` of the next axis,
+    which is the run if no tap is left."""
 
     taps: tuple[Expr, ...] = ()
     piece: Expr = E.ZERO
@@ -83,10 +84,10 @@ class Product:
 
     @contextmanager
     def _each_part(self) -> Iterator[Part]:
-        builder, taps, run = self.context.builder, self.taps, int(self.run)
-        leading = sum(math.prod(taps[n:]) * run > HALF_RUN for n in range(len(taps)))
-        pieces = -(-run // HALF_RUN)
-        with builder.loops("tap", taps[:leading]) as tap, builder.loop("piece", pieces) as piece:
+        builder, extents = self.context.builder, (*self.taps, int(self.run))
+        cut = sum(math.prod(extents[n:]) > HALF_RUN for n in range(1, len(extents)))
+        pieces = -(-extents[cut] // (HALF_RUN // math.prod(extents[cut + 1 :])))
+        with builder.loops("tap", extents[:cut]) as tap, builder.loop("piece", pieces) as piece:
             yield Part(tap, piece, pieces)
 
     @property
@@ -256,8 +257,8 @@ class Product:
                     for total, w in zip(sums, weights, strict=True):
                         builder.assign(total, format.accumulate(total, x, w))
 
-        with builder.loops("tap", self.taps[len(part.taps) :]) as inner:
-            tap, (start, stop) = part.taps + inner, share(part.piece, part.pieces, steps // unroll)
+        def add_run(tap: tuple[Expr, ...], piece: Expr = E.ZERO, pieces: int = 1) -> None:
+            start, stop = share(piece, pieces, steps // unroll)
             if format.dot == "s8s8" and math.prod(self.taps) > 1 and stop.hi <= _UNROLLED_ROUNDS:
                 for n in range(stop.value):
                     add(tap, E.const(n * unroll), unroll)
@@ -267,9 +268,16 @@ class Product:
             rest = int((steps % unroll).value)
             while rest:
                 count = rest if format.dot else 1 << rest.bit_length() - 1
-                with builder.when(part.piece.eq(0)):
+                with builder.when(piece.eq(0)):
                     add(tap, steps - rest, count)
                 rest -= count
+
+        if taps := self.taps[len(part.taps) :]:
+            start, stop = share(part.piece, part.pieces, taps[0])
+            with builder.loop("tap", stop, start=start) as n, builder.loops("tap", taps[1:]) as at:
+                add_run((*part.taps, n, *at))
+        else:
+            add_run(part.taps, part.piece, part.pieces)
         return totals
 
     def _multiply_pairs(self, rows: Rows, firsts: list[list[Expr]], turn: Turn) -> list[list[Expr]]:
