@@ -58,12 +58,12 @@ def locate(name, scratch):
     return Path(folder) / source if folder else None
 
 
-def make_feeds(path):
+def make_feeds(path, size=(IMAGE, IMAGE)):
     """A photo for image models where there is one, else seeded data."""
     random, feeds = np.random.default_rng(0), {}
     photo = Path(os.environ.get("EDGEFUSE_MODELS", ".")) / "astronaut.png"
     for spec in ef.load(path, "reference").inputs:
-        free = (1, TOKENS) if len(spec.shape) == 2 else (1, 3, IMAGE, IMAGE)
+        free = (1, TOKENS) if len(spec.shape) == 2 else (1, 3, *size)
         shape = [n if isinstance(n, int) else m for n, m in zip(spec.shape, free, strict=True)]
         if len(shape) == 2:
             feeds[spec.name] = random.integers(0, 2, shape).astype(spec.dtype)
@@ -71,6 +71,9 @@ def make_feeds(path):
         pixels = random.integers(0, 256, shape)
         if shape[3] == 3 and photo.exists():
             pixels = np.array(Image.open(photo).convert("RGB").resize(shape[2:0:-1]), int)[None]
+        elif shape[1] == 3 and photo.exists():
+            pixels = np.array(Image.open(photo).convert("RGB").resize(shape[:1:-1]), int)
+            pixels = np.ascontiguousarray(pixels.transpose(2, 0, 1)[None])
         scaled = pixels / 255 if spec.dtype.kind == "f" else pixels - 128 * (spec.dtype == np.int8)
         feeds[spec.name] = scaled.astype(spec.dtype)
     return feeds

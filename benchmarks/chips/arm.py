@@ -52,7 +52,10 @@ CORES = {
 }
 _SMALL = ("mobilenet_v1_025_128_uint8", "mlperf_resnet8_int8", "mlperf_kws_int8")
 INTEGER = [*cpu.INTEGER, *_SMALL, "mlperf_anomaly_int8"]
-FLOAT = [name for name in cpu.FLOAT if name != "minilm"]
+FLOAT = [*(name for name in cpu.FLOAT if name != "minilm"), "mlperf_resnet8_f32", "ppocr_cls"]
+_SIZES = {"ppocr_cls": (48, 192)}
+_PEAKS = {"yunet_dynamic": 255, "mlperf_resnet8_f32": 255}
+"""The brightest pixel, for the float models that do not take 1."""
 _PYTHON = Root("python-arm64", ("bookworm",), "arm64", ("python3.11", "libstdc++6", "libgomp1"))
 
 
@@ -171,33 +174,48 @@ def _expected(path, feeds):
     return peers.litert(path, feeds, 1, "AUTO" if is_float else "BUILTIN_REF")()
 
 
+def make_feeds(path):
+    feeds = cpu.make_feeds(path, _SIZES.get(path.stem, (cpu.IMAGE, cpu.IMAGE)))
+    return {name: x * _PEAKS.get(path.stem, 1) for name, x in feeds.items()}
+
+
+def _errors(outputs, expected):
+    """The largest and the mean, as shares of an output's largest magnitude."""
+    means = [abs(a - b).mean() / abs(b).max() for a, b in zip(outputs, expected, strict=True)]
+    return f"{peers.error(outputs, expected):.1e} | {max(means):.1e}"
+
+
 def compare(path, arguments):
-    """Our cycles, and those that they are compared with. Integer answers must be exact."""
-    feeds, core = cpu.make_feeds(path), arguments.core
+    """Our cycles, those that they are compared with, and our error. Integers must be exact."""
+    feeds, core = make_feeds(path), arguments.core
     options = {"precision": "fp16", "fast_math": True} if arguments.half else {}
     outputs, edges, launches = run_edgefuse(path, feeds, core, **options)
-    error = peers.error(outputs, _expected(path, feeds))
+    expected = _expected(path, feeds)
+    error = peers.error(outputs, expected)
     if error > 1e-4 and not arguments.half:
         sys.exit(f"{path.name}: the Arm kernels are {error:.3g} from the reference")
     print_profile(edges, launches, arguments)
     if arguments.half:
-        return total(edges), total(run_edgefuse(path, feeds, core)[1]), error
+        stored = peers.edgefuse(path, feeds, 1, precision="fp16")()
+        errors = f"{_errors(outputs, expected)} | {_errors(stored, expected)}"
+        return total(edges), total(run_edgefuse(path, feeds, core)[1]), errors
     peer = run_litert(path, feeds, core) if path.suffix == ".tflite" else []
     if peer and arguments.blocks:
         print("LiteRT")
         print_blocks(peer, 4 * arguments.blocks, arguments.listings)
-    return total(edges), total(peer), error
+    return total(edges), total(peer), f"{error:.1g}"
 
 
 def _locate(name, scratch):
     named = name in cpu.FLOAT or name in cpu.INTEGER
-    if not named and name not in INTEGER:
+    if not named and name not in (*INTEGER, *FLOAT):
         return Path(name)
     if "EDGEFUSE_MODELS" not in os.environ and not callable(cpu.FLOAT.get(name)):
         sys.exit(f"{name}: set EDGEFUSE_MODELS to the folder with it")
     if named:
         return cpu.locate(name, scratch)
-    return Path(os.environ["EDGEFUSE_MODELS"], f"{name}.tflite")
+    kind = "onnx" if name == "ppocr_cls" else "tflite"
+    return Path(os.environ["EDGEFUSE_MODELS"], f"{name}.{kind}")
 
 
 def main():
@@ -214,12 +232,14 @@ def main():
         arguments.kernels = 10 if len(names) == 1 else 0
     with tempfile.TemporaryDirectory() as scratch:
         rows = {name: compare(_locate(name, scratch), arguments) for name in names}
-    columns = "half | fp32" if arguments.half else "edgefuse | LiteRT"
-    print(f"\n| {arguments.core}, millions of modelled cycles | {columns} | share | error |")
-    print("|---" * 5 + "|")
+    columns = "edgefuse | LiteRT | share | error"
+    if arguments.half:
+        columns = "half | fp32 | share | error | mean error | error of fp16 alone | its mean"
+    print(f"\n| {arguments.core}, millions of modelled cycles | {columns} |")
+    print("|---" * (columns.count("|") + 2) + "|")
     for name, (ours, theirs, error) in rows.items():
-        beside = f"{theirs / 1e6:.3f} | {ours / theirs:.2f}" if theirs else " | "
-        print(f"| {name} | {ours / 1e6:.3f} | {beside} | {error:.1g} |")
+        beside = f"{theirs / 1e6:.4g} | {ours / theirs:.3f}" if theirs else " | "
+        print(f"| {name} | {ours / 1e6:.4g} | {beside} | {error} |")
     if shares := [ours / theirs for ours, theirs, _ in rows.values() if theirs]:
         print(f"\ngeometric mean {statistics.geometric_mean(shares):.2f}, worst {max(shares):.2f}")
 
