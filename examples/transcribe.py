@@ -65,11 +65,15 @@ def features(wave, count):
 class Whisper:
     def __init__(self, folder, load):
         self.config = json.loads((folder / "generation_config.json").read_text())
-        self.mels = json.loads((folder / "config.json").read_text())["num_mel_bins"]
+        sizes = json.loads((folder / "config.json").read_text())
+        self.mels = sizes["num_mel_bins"]
         below = folder / "onnx" if (folder / "onnx").is_dir() else folder
-        self.encoder = load(below / ENCODER)
+        # Some exports also return attention's scores, which are dear to store.
+        self.encoder = load(below / ENCODER, outputs=["last_hidden_state"])
+        kinds = "decoder.key", "decoder.value", "encoder.key", "encoder.value"
+        cache = [f"present.{n}.{kind}" for n in range(sizes["decoder_layers"]) for kind in kinds]
         # The keys and values of the text so far stay in the model.
-        self.decoder = load(below / DECODER, state="auto")
+        self.decoder = load(below / DECODER, outputs=["logits", *cache], state="auto")
 
     def tokens(self, spectrogram, language=None):
         """Those of the text in one window, always taking the likeliest."""

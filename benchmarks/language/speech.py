@@ -39,9 +39,9 @@ def utterance():
 class Peer:
     """ONNX Runtime, with what the example uses of `ef.Model`."""
 
-    def __init__(self, path, threads, state=None):
+    def __init__(self, path, threads, outputs=None, state=None):
         self._session = session(path, threads)
-        self._names = [x.name for x in self._session.get_outputs()]
+        self._names = outputs or [x.name for x in self._session.get_outputs()]
         inputs = self._session.get_inputs()
         self._past = [x for x in inputs if state and ".decoder." in x.name]
         self.inputs = [_Spec(x) for x in inputs if x not in self._past]
