@@ -82,7 +82,8 @@ class Whisper:
         feeds = {"encoder_hidden_states": heard, "use_cache_branch": np.array([False])}
         # The keys and values of the sound are computed at the first step, and passed to the others.
         past = [x for x in self.decoder.inputs if x.name.startswith("past")]
-        feeds |= {x.name: np.empty((1, x.shape[1], 0, x.shape[3]), x.dtype) for x in past}
+        unread = np.zeros((1, past[0].shape[1], heard.shape[1], past[0].shape[3]), heard.dtype)
+        feeds |= {x.name: unread for x in past}
 
         def step(token):
             results = self.decoder.run({**feeds, "input_ids": np.array([[token]])})
