@@ -19,6 +19,7 @@ from edgefuse.passes.merge_siblings import merge_siblings
 from edgefuse.passes.multiply_by_reciprocals import multiply_by_reciprocals
 from edgefuse.passes.nest_concats import nest_concats
 from edgefuse.passes.pack_weights import pack_weights
+from edgefuse.passes.prune_loops import prune_loops
 from edgefuse.passes.requantize_in_float import requantize_in_float
 from edgefuse.passes.tabulate import tabulate
 
@@ -31,7 +32,7 @@ def simplify(graph: Graph, options: Options) -> Graph:
         op = replace(node.op, body=simplify(body, options))
         return add_node(op, inputs, [(y.shape, y.dtype) for y in node.outputs], node.origin).outputs
 
-    graph = rewrite(graph, inside_loops)
+    graph = rewrite(prune_loops(graph), inside_loops)
     graph = keep_exact_sums(graph)
     graph = pack_weights(graph)
     if not options.fuse:
