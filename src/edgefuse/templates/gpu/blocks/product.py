@@ -251,13 +251,13 @@ class _Product:
                     builder.store(local, first + at + self._result_column(E.const(panel)), total)
         builder.barrier()
         with unrolled(self.context, "turn", -(-area // tile.items)) as turn:
-            number = turn * tile.items + self.item
-            at = self._within("at", number, area)
+            own = turn * tile.items + self.item
+            at = self._within("at", own, area)
             sums = [
                 ir.fold_lanes("add", ir.load(local, (n * parts + E.lane(parts)) * area + at))
                 for n in range(len(self.weights))
             ]
-            self._finish(at // tile.columns, at % tile.columns, sums, number < area)
+            self._finish(at // tile.columns, at % tile.columns, sums, own < area)
 
     def _finish(self, row: Expr, column: Expr, sums: Sequence[Expr], is_mine: Expr) -> None:
         blocks, column = self.blocks, self.left + column
