@@ -37,7 +37,7 @@ _SINE = [(-1) ** (n // 2) / math.factorial(n) for n in range(3, 11, 2)]
 _COSINE = [(-1) ** (n // 2) / math.factorial(n) for n in range(0, 12, 2)]
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     result = E.const(coefficients[-1], F32)
     for coefficient in reversed(coefficients[:-1]):
         result = E.fma(result, x, coefficient)
@@ -54,7 +54,7 @@ def _split_exponential(x: Expr) -> tuple[Expr, Expr]:
     n = rounded - _ROUNDER
     r = E.fma(n, -_LN2_LOW, E.fma(n, -_LN2_HIGH, x))
     whole = E.bitcast(rounded, I32) - E.bitcast(E.const(_ROUNDER, F32), I32)
-    return whole, E.fma(r * r, _polynomial(r, _EXP), r)
+    return whole, E.fma(r * r, polynomial(r, _EXP), r)
 
 
 def exp(x: Expr) -> Expr:
@@ -92,7 +92,7 @@ def sigmoid(x: Expr) -> Expr:
 
 def erf(x: Expr) -> Expr:
     x = E.clamp(x, -3.92, 3.92)
-    return E.clamp(x * _polynomial(x * x, _ERF_ABOVE) / _polynomial(x * x, _ERF_BELOW), -1, 1)
+    return E.clamp(x * polynomial(x * x, _ERF_ABOVE) / polynomial(x * x, _ERF_BELOW), -1, 1)
 
 
 def log(x: Expr) -> Expr:
@@ -103,7 +103,7 @@ def log(x: Expr) -> Expr:
     m = E.bitcast(bits - (n << 23), F32)
     s = (m - 1) / (m + 1)
     power = n.cast(F32) - E.select(subnormal, E.const(23, F32), 0)
-    series = s * _polynomial(s * s, (2, 2 / 3, 2 / 5, 2 / 7, 2 / 9))
+    series = s * polynomial(s * s, (2, 2 / 3, 2 / 5, 2 / 7, 2 / 9))
     finite = E.fma(power, _LN2_HIGH, E.fma(power, _LN2_LOW, series))
     edge = E.select(x.eq(0), -math.inf, E.select(x < 0, math.nan, x))
     return E.select((x > 0) & (x < math.inf), finite, edge)
@@ -123,8 +123,8 @@ def _sine_ahead(x: Expr, quarters: int) -> Expr:
     nearest = E.unary("rint", turns * 4)
     r = ((turns * 4 - nearest) * (math.pi / 2)).cast(F32)
     quadrant = E.bitcast(nearest.cast(F32) + _ROUNDER, I32) + quarters
-    sine = E.fma(r * r * r, _polynomial(r * r, _SINE), r)
-    size = E.select((quadrant & 1).eq(0), sine, _polynomial(r * r, _COSINE))
+    sine = E.fma(r * r * r, polynomial(r * r, _SINE), r)
+    size = E.select((quadrant & 1).eq(0), sine, polynomial(r * r, _COSINE))
     return E.select((quadrant & 2).eq(0), size, -size)
 
 

@@ -1,6 +1,7 @@
 """Kernels generated for GPUs that are not here: checked for bounds and races under Oclgrind, run
 on the OpenCL device at hand, and compiled with NVRTC."""
 
+import math
 import os
 import re
 import shutil
@@ -14,6 +15,8 @@ import pytest
 
 from edgefuse import operators as ops
 from edgefuse.compiler.pipeline import compile_graph
+from edgefuse.dtypes import F32
+from edgefuse.graph import constant
 from edgefuse.options import Options
 from edgefuse.program import link
 from edgefuse.target import NAMED, costs
@@ -97,6 +100,20 @@ def test_cuda_kernels_compile(capability):
         assert (word in source) == (capability >= 80)
     assert ("griddepcontrol" in source) == (capability >= 90)
     assert gpus.compile_with_nvrtc(codes, target).startswith(b"\x7fELF")
+
+
+def test_the_quick_erf_of_a_half_product_is_good_to_six_places():
+    x = np.append(np.linspace(-6, 6, 508), [-6e4, -1e-4, 0, 6e4]).astype(np.float16).reshape(-1, 16)
+
+    def function(x):
+        return ops.unary("erf", ops.matmul(ops.cast(x, F32), constant(np.eye(16, dtype="f"))))
+
+    assert "erf" not in link(program_of((function, [x]), NAMED["h100"], precision="fp16").codes)
+    assert "erf" in link(program_of((function, [x]), NAMED["h100"]).codes)
+    gpus.driver_of("opencl")
+    with simulating(NAMED["h100"]):
+        (y,) = run_function(function, [x], "opencl", precision="fp16")
+    np.testing.assert_allclose(y, np.vectorize(math.erf)(x.astype(float)), rtol=0, atol=1e-6)
 
 
 def test_launch_bounds_leave_room_for_the_sums():

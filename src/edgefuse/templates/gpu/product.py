@@ -9,6 +9,7 @@ Neither operands nor results are ever transposed.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 from edgefuse import expr as E
 from edgefuse.dtypes import I32
@@ -16,6 +17,7 @@ from edgefuse.expr import Expr
 from edgefuse.kernel import ir
 from edgefuse.templates.gpu import instructions
 from edgefuse.templates.gpu.coordinates import item_coordinates
+from edgefuse.templates.gpu.functions import quick_functions
 from edgefuse.templates.gpu.grid import unrolled
 from edgefuse.templates.gpu.operands import Operands, common_width, join
 from edgefuse.templates.gpu.packing import Packing, TileWeights
@@ -63,7 +65,9 @@ class Product:
             self._stream(group, top, column_tile, early)
 
         def finish(row: Expr, column: Expr, total: Expr) -> None:
-            self._finish(group, top + row, left + column, total, store)
+            rounded = tile.is_matrix and self.context.options.precision == "fp16"
+            with quick_functions(builder) if rounded and total.dtype.is_float else nullcontext():
+                self._finish(group, top + row, left + column, total, store)
 
         if tile.slices > 1:
             self._join_slices(finish)
