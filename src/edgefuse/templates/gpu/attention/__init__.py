@@ -91,7 +91,7 @@ def emit_attention(context: KernelContext) -> None:
 def _for_many_queries(heads: Heads) -> None:
     context, chain = heads.context, heads.chain
     rows = max(typical(chain.queries), _FEW_QUERIES + 1) * chain.shared
-    usual = Problem(heads.sizes, typical(heads.count), rows, typical(chain.keys))
+    usual = Problem(heads.sizes, typical(heads.count), rows, typical(chain.keys), heads.is_causal)
     tile, large = chosen(context, tiles.ranked(usual)), E.FALSE
     if not isinstance(heads.count * heads.rows, int) and context.target.busy_items > 1:
         keys = chain.keys if isinstance(chain.keys, int) else _LONG

@@ -57,6 +57,13 @@ class Heads:
         start, stop = (self.context.builder.let("end", x) if ir.loads(x) else x for x in ends)
         return start, stop
 
+    @property
+    def is_causal(self) -> bool:
+        """Whether the keys that a query sees grow with its position."""
+        query = E.var("query", bounds=(0, E.LARGEST_SYMBOL))
+        start, stop = self.chain.key_range(E.ZERO, query, query)
+        return query in E.variables(stop) and query not in E.variables(start)
+
     def query(self, place: Place, channels: Expr, element: DType) -> Expr:
         return self._load(self.chain.q, lambda at: (*place, at), channels, E.TRUE, element)
 

@@ -146,6 +146,8 @@ class Problem:
     heads: int
     rows: int
     keys: int
+    causal: bool = False
+    """Whether later rows see more keys."""
 
 
 def _power_above(n: int) -> int:
@@ -204,7 +206,9 @@ def cycles(problem: Problem, tile: Tile) -> float:
     waves = _ceil(share, resident)
     each = math.hypot(busy, waves * (instructions + waits * cost.staged_latency))
     joining = (tile.slices > 1) * tile.item_rows * (cost.join_latency + 10 * tile.slices)
-    return _ceil(problem.keys, tile.keys) * each + waves * (cost.start_latency + joining)
+    # The busiest unit has the longest walk, and others that are ever shorter.
+    keys = problem.keys * (share + 1) // (2 * share) if problem.causal else problem.keys
+    return _ceil(keys, tile.keys) * each + waves * (cost.start_latency + joining)
 
 
 def candidates(sizes: Sizes) -> list[Tile]:
