@@ -18,10 +18,10 @@ from edgefuse.api.inspection import profile
 TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2}
 
 
-def _graph(shape, build):
+def _graph(shape, build, opset=13):
     net = networks.Network()
     x = helper.make_tensor_value_info("x", TensorProto.FLOAT, shape)
-    return net.serialize([x], build(net), None, opset=13)
+    return net.serialize([x], build(net), None, opset=opset)
 
 
 def _top(net, count):
@@ -31,6 +31,12 @@ def _top(net, count):
 
 def _sorted(net):
     return _top(net, net.node("Gather", net.node("Shape", "x"), [1]))
+
+
+def _attention(net):
+    """Causal, with each head of keys shared by four of queries."""
+    k, v = (net.node("Slice", "x", [start], [start + 2], [1]) for start in (0, 2))
+    return net.node("Attention", "x", k, v, is_causal=1)
 
 
 MODELS = {
@@ -53,6 +59,7 @@ MODELS = {
         ),
         [1, 64, 4096],
     ),
+    "attention": (lambda: _graph([1, 8, "length", 64], _attention, opset=23), [64, 4096]),
     "encoder": (lambda: networks.encoder("tokens"), [1, 64, 512]),
     "resnet50": (lambda: networks.resnet50("batch"), [1, 32]),
 }
