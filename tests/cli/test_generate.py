@@ -198,6 +198,12 @@ def test_the_folder_names_stop_tokens(edgefuse, says, name, settings):
     assert edgefuse(*RAW).out == "a\n"
 
 
+def test_settings_may_be_saved_by_another_program(edgefuse, says):
+    says(*b"abc")
+    Path("m/config.json").write_bytes(b'\xef\xbb\xbf{\r\n  "eos_token_id": 98.0\r\n}\r\n')
+    assert edgefuse(*RAW).out == "a\n"
+
+
 @pytest.mark.parametrize(
     ("name", "settings"),
     [("config.json", {"n_positions": 5}), ("genai_config.json", {"model": {"context_length": 5}})],

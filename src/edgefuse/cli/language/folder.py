@@ -34,6 +34,11 @@ def _local_files(root: Path) -> list[str]:
     return names + [path.relative_to(root).as_posix() for path in root.glob("*/*.onnx")]
 
 
+def _number(text: str) -> int | float:
+    """JSON has one kind of number, so `50.0` serves as a count."""
+    return int(value) if (value := float(text)).is_integer() else value
+
+
 @dataclass(frozen=True)
 class Folder:
     address: str
@@ -68,7 +73,7 @@ class Folder:
         """The value under these keys of a JSON file, or None if the file or a key is absent."""
         text = self.text(name)
         try:
-            value = None if text is None else json.loads(text)
+            value = None if text is None else json.loads(text, parse_float=_number)
         except (ValueError, RecursionError) as error:
             raise ModelError(f"{self.place(name)} is not valid JSON: {error}") from error
         for key in keys:
