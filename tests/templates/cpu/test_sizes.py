@@ -41,11 +41,6 @@ CASES = {
     "scores": (scores, F32, [(3, "m", 40), (3, "n", 40)]),
     "attention": (attend, F32, [(3, "m", 64), (3, "n", 64)]),
     "line": (lambda x: cases.line(x, 33, 5, dilation=(3,), padding="same"), F32, [("m", "n", 15)]),
-    "winograd line": (
-        lambda x: cases.line(x, 50, 7, dilation=(2,), padding="same"),
-        F32,
-        [("m", "n", 50)],
-    ),
     "strided line": (
         lambda x: cases.line(x, 20, 3, stride=(2,), padding="same"),
         F32,
@@ -80,6 +75,26 @@ def test_a_template_is_right_at_every_size_and_touches_no_guard_page(name):
     for size in SIZES:
         arrays = arrays_at(name, *size)
         assert_matches(model.run(arrays)["y0"], run_function(function, arrays, "reference")[0])
+    assert len(model.compiled) == 1
+
+
+def test_a_typically_long_line_takes_winograd_at_every_size():
+    def short(x):
+        return [cases.line(x, 50, 7, dilation=(2,), padding="same")]
+
+    def long(x):
+        return [*short(x), ops.pool("max", x, (1,), stride=(32,), padding="same")]
+
+    declared, target = [("m", "n", 50)], drivers("cpu")[0].target
+    for function in short, long:
+        graph = trace_general(FunctionFile(function, [noise(1, 1, 50)], declared)).stages[0].work
+        names = [group.name for group in compile_graph(graph, target, Options(threads=3)).groups]
+        assert ("winograd" in names) == (function is long)
+    guarded = [GuardedDriver(target, at_end=end) for end in (True, False)]
+    model = IsolatedModel(long, guarded, Options(threads=3), declared)
+    for size in SIZES:
+        arrays = [noise(*size, 50)]
+        assert_matches(model.run(arrays)["y0"], run_function(short, arrays, "reference")[0])
     assert len(model.compiled) == 1
 
 

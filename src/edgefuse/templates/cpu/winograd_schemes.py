@@ -27,6 +27,9 @@ _BYTES_A_CYCLE = 8
 """How fast one core reads weights that are in no cache."""
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
 """With infinity, they leave about as much error along one axis as six points do along two."""
+_LONG = 1024
+"""A line of varying length that is typically shorter may be a stream's chunk of a few positions,
+whose time is that of reading the weights."""
 _BLOCK = 48
 """About how many squares are transformed at a time."""
 
@@ -162,6 +165,8 @@ def _schemes(layer: Layer) -> Sequence[Scheme]:
         return ()
     if E.hint(layer.rows) < E.hint(layer.inputs) // 2:
         return ()  # It is a small part of the model's time, and would double a large weight.
+    if not isinstance(length := layer.y.shape[1], int) and E.hint(length) < _LONG:
+        return ()
     (taps,) = window.size
     whole = [_toom_cook(size, taps) for size in (4, 6) if size + taps - 2 <= len(_POINTS)]
     return whole or [_toom_cook(4, 4)]
