@@ -9,15 +9,18 @@ from typing import Any
 from edgefuse import expr as E
 from edgefuse.api.device import Device
 from edgefuse.api.model import Feeds, Model
+from edgefuse.api.tensor import Tensor
 from edgefuse.cache import open_store
 from edgefuse.compiler.plan import PlannedKernel, stage_kernels
 from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError
-from edgefuse.importers import ModelFile
+from edgefuse.importers import ModelFile, TensorSpec
 from edgefuse.runtime import discovery
+from edgefuse.runtime.region import Region
 from edgefuse.session.health import Outcome, check
 from edgefuse.session.run import Timings
-from edgefuse.session.state import State
+from edgefuse.session.state import Held, State
+from edgefuse.source.interface import shape_fits
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,30 @@ def missing_backends() -> dict[str, str]:
 def share_variables(model: Model, owner: Model) -> None:
     """From now on, `model` reads and writes the variables of `owner` that have the same names."""
     model._state = owner._state
+
+
+def can_be_variable(tensor: Tensor, spec: TensorSpec, device: Device) -> bool:
+    """Whether the tensor fits the input, and the device's kernels can work in its memory."""
+    region = tensor._for_run(True)
+    is_here = region.space is device._sharing and region.suits_kernels and not region.dma_buf
+    fits = spec.shape is not None and shape_fits(spec.shape, tensor.shape)
+    return is_here and region.address.memory.is_writable and fits and tensor.dtype == spec.dtype
+
+
+def lend_variables(model: Model, tensors: Mapping[str, Tensor]) -> None:
+    """Makes these tensors the variables of a model that has not run yet."""
+    model._state.values = {name: Held(x._for_run(True), x.shape) for name, x in tensors.items()}
+
+
+def return_variables(model: Model, tensors: Mapping[str, Tensor]) -> bool:
+    """Sees to it that the lent tensors hold the variables. True if a run updated all in place."""
+    stayed = True
+    for name, tensor in tensors.items():
+        value, region = model._state.values[name], tensor._for_run(True)
+        if not (isinstance(value.memory, Region) and value.memory.address == region.address):
+            region.write(value.read())
+            stayed = False
+    return stayed
 
 
 def variables_of(model: Model) -> dict[str, Array]:

@@ -87,6 +87,8 @@ class Recipe:
     outputs: Sequence[str] | None = None
     custom_ops: CustomOps | None = None
     state: StateNames | None = None
+    state_shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """As in `Request`. Only the drop-ins give it."""
 
     def load(self) -> Model:
         model = self.open()
@@ -100,7 +102,7 @@ class Recipe:
             self.precision, self.fast_math, self.fuse, self.threads, usable_cpus()
         )
         request = request_for(self.signature, self.outputs, self.custom_ops, self.state)
-        origin = Origin(self.source, request)
+        origin = Origin(self.source, replace(request, state_shapes=self.state_shapes))
         least = 1 if self.threads is None else options.threads
         store = open_store(self.cache)
         loader = Loader(origin, options, store, tune=bool(self.tune), least_threads=least)

@@ -90,7 +90,9 @@ class ModelCache:
         origin, request = self._origin, self._origin.request
         if self.store is None or (digest := origin.digest()) is None:
             return Interface.of(origin.open())
-        key = key_of(digest, request.signature, request.outputs, request.state)
+        key = key_of(
+            digest, request.signature, request.outputs, request.state, request.state_shapes
+        )
         interface, external = self._read("programs", key) or (None, {})
         if interface is None or external != self._external_digests(list(external)):
             origin.external.clear()

@@ -48,8 +48,8 @@ class Trace:
     effects: list[Node] = field(default_factory=list)
     """The nodes that bind symbols, which run although no output needs them."""
     variables: dict[str, Variable] = field(default_factory=dict)
-    fed_back: set[Value] = field(default_factory=set)
-    """The inputs that the model feeds itself."""
+    fed_back: dict[Value, tuple[int | str | None, ...]] = field(default_factory=dict)
+    """The inputs that the model feeds itself, with the shapes that are declared for them."""
     status: Value | None = None
     """An int32 scalar: zero, or one more than the position in `messages` of a failed check."""
     messages: list[str] = field(default_factory=list)

@@ -22,7 +22,7 @@ def open_model(data: memoryview, request: Request) -> ModelFile:
         if shown:
             names = tuple(dict.fromkeys((*shown, *pairs.values())))
             file = open_model(data, replace(plain, outputs=names))
-        return Feedback(file, pairs, shown)
+        return Feedback(file, pairs, request)
     package = importer_for(data, request.name)
     if request.custom_ops:
         from edgefuse.graph.trace import call_supplied

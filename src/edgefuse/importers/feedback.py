@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from edgefuse.errors import InputError, ModelError
-from edgefuse.importers.model_file import ModelFile, Pairs, TensorSpec, no_such
+from edgefuse.importers.model_file import ModelFile, Pairs, Request, TensorSpec, no_such
 
 if TYPE_CHECKING:
     from edgefuse.graph import Value
@@ -57,15 +58,18 @@ def _check_pair(before: TensorSpec, after: TensorSpec) -> None:
 class Feedback(ModelFile):
     """`file` without the paired inputs and outputs, which become variables."""
 
-    def __init__(self, file: ModelFile, pairs: Mapping[str, str], shown: Sequence[str]) -> None:
-        """The outputs named in `shown` stay outputs."""
+    def __init__(self, file: ModelFile, pairs: Mapping[str, str], request: Request) -> None:
+        """The outputs that the request names stay outputs."""
         for before, after in pairs.items():
             _check_pair(_named("input", before, file.inputs), _named("output", after, file.outputs))
-        hidden = set(pairs.values()) - set(shown)
+        hidden = set(pairs.values()) - set(request.outputs or ())
         self._file, self._pairs = file, pairs
         self.inputs = tuple(spec for spec in file.inputs if spec.name not in pairs)
         self.outputs = tuple(spec for spec in file.outputs if spec.name not in hidden)
-        self.state = tuple(spec for spec in file.inputs if spec.name in pairs)
+        shapes = dict(request.state_shapes)
+        self.state = tuple(
+            replace(x, shape=shapes.get(x.name, x.shape)) for x in file.inputs if x.name in pairs
+        )
         self.format, self.operators, self.detector = file.format, file.operators, file.detector
         self.optional_inputs, self.stored_shapes = file.optional_inputs, file.stored_shapes
         self.external_files = file.external_files
@@ -82,7 +86,7 @@ class Feedback(ModelFile):
         from edgefuse.graph import Variable, current_trace
 
         trace = current_trace()
-        trace.fed_back.update(feeds[name] for name in self._pairs)
+        trace.fed_back.update((feeds[spec.name], spec.shape or ()) for spec in self.state)
         names = [spec.name for spec in self._file.outputs]
         results = dict(zip(names, self._file.trace(feeds), strict=True))
         for spec in self.state:

@@ -64,6 +64,8 @@ class Request:
     """Each is called with a node's input Values, and its attributes as keywords. It returns a
     Value or a sequence of them."""
     state: Pairs = ()
+    state_shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """For inputs among `state`, a shape that they keep, whatever the file allows."""
 
 
 class ModelFile(ABC):

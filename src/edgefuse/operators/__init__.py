@@ -13,7 +13,7 @@ from edgefuse.operators.blocks import (
     unpack_codes,
 )
 from edgefuse.operators.branches import cond
-from edgefuse.operators.caches import continue_tokens, overwrite_tokens
+from edgefuse.operators.caches import cache_length, continue_tokens, overwrite_tokens
 from edgefuse.operators.control import check, variable
 from edgefuse.operators.convolution import conv, conv_transpose, matmul
 from edgefuse.operators.elementwise import (
@@ -105,7 +105,7 @@ from edgefuse.operators.windows import channels_first, channels_last, sliding_wi
 __all__ = [
     "BlockWeights", "Gate", "Growth", "Sight", "arg_extreme", "argsort", "attention",
     "average_pool", "axes_in", "axis_of", "binary", "bitcast", "block_gather", "block_matmul",
-    "bounds_of", "broadcast_to", "cast", "channels_first", "channels_last", "check",
+    "bounds_of", "broadcast_to", "cache_length", "cast", "channels_first", "channels_last", "check",
     "checked_index", "clip", "concat", "cond", "continue_tokens", "conv", "conv_transpose",
     "data_of", "dequantize", "device_loop", "elu", "equal", "example", "expand_dims",
     "expanded_block_matmul", "flip", "for_both_of_a_pair", "from_sizes", "full", "gather",

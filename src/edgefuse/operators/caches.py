@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from edgefuse.dtypes import I32
 from edgefuse.errors import ModelError
-from edgefuse.expr import Dim, select, shapes_agree
+from edgefuse.expr import Dim, at_most, larger, select, shapes_agree
 from edgefuse.graph import Value, apply, as_value, current_trace
 from edgefuse.graph.primitives import axes_of
 from edgefuse.operators.elementwise import full
@@ -24,6 +24,16 @@ def overwrite_tokens(cache: Value, new: Value, start: Value | Dim) -> Value:
         lambda at, first: (*at[:2], at[2] + first[0], at[3]),
         unique=True,
     )
+
+
+def cache_length(past: Value, tokens: Dim) -> Dim:
+    """Of a cache that is to hold `tokens`. It grows, unless it is state of a fixed length."""
+    declared = current_trace().fed_back.get(past)
+    if not (declared and isinstance(declared[2], int)):
+        return larger(tokens, past.shape[2])
+    if not at_most(tokens, past.shape[2]):
+        raise ModelError(f"{tokens} tokens do not fit a cache of {declared[2]}")
+    return past.shape[2]
 
 
 def continue_tokens(past: Value | None, new: Value, start: Value, length: Dim) -> Value:

@@ -39,26 +39,26 @@ def _detached(spec: TensorSpec) -> TensorSpec:
     return replace(spec, quantization=copy.deepcopy(spec.quantization))
 
 
-def _fits(wanted: Sequence[int | str | None], shape: Sequence[int]) -> bool:
+def shape_fits(wanted: Sequence[int | str | None], shape: Sequence[int]) -> bool:
     return len(wanted) == len(shape) and all(
         a == b for a, b in zip(wanted, shape, strict=True) if isinstance(a, int)
     )
 
 
 def _hint(wanted: Sequence[int | str | None], shape: tuple[int, ...]) -> str:
-    if _fits(wanted, (1, *shape)):
+    if shape_fits(wanted, (1, *shape)):
         return ". Add the batch axis: x[None]"
     if len(wanted) != 4 or len(shape) not in (3, 4):
         return ""
     full, batched = (1, *shape)[-4:], "x" if len(shape) == 4 else "x[None]"
     for perm, has, wants in (((0, 3, 1, 2), "NHWC", "NCHW"), ((0, 2, 3, 1), "NCHW", "NHWC")):
-        if _fits(wanted, [full[axis] for axis in perm]):
+        if shape_fits(wanted, [full[axis] for axis in perm]):
             return f". It looks like {has}, and the model takes {wants}: {batched}.transpose{perm}"
     return ""
 
 
 def check_shape(spec: TensorSpec, shape: tuple[int, ...]) -> None:
-    if spec.shape is not None and not _fits(spec.shape, shape):
+    if spec.shape is not None and not shape_fits(spec.shape, shape):
         hint = _hint(spec.shape, shape)
         raise InputError(f'input "{spec.name}" must have shape {spec.shape}, not {shape}{hint}')
 

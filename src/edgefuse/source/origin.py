@@ -26,7 +26,9 @@ class Origin:
             raise InputError("signature and outputs are for model files, not for a sketch")
         self._sketch = self._file
         if self._file and self.request.state:
-            self._file = Feedback(self._file, pairs_of(self._file, self.request.state), ())
+            self._file = Feedback(
+                self._file, pairs_of(self._file, self.request.state), self.request
+            )
         if self.content and (path := self.content.path):
             self.request = replace(self.request, name=path.name, folder=path.parent)
         self.external: dict[Path, tuple[int, int]] = {}

@@ -9,6 +9,7 @@ import numpy as np
 
 import edgefuse as ef
 from edgefuse.compat._errors import ArgumentError, RunError
+from edgefuse.compat.onnxruntime._caches import Caches
 from edgefuse.compat.onnxruntime._devices import device_for
 from edgefuse.compat.onnxruntime._options import RunOptions
 from edgefuse.compat.onnxruntime._values import OrtValue, allocated, at_address
@@ -25,6 +26,7 @@ class IOBinding:
         self._outputs: dict[str, OrtValue] = {}
         self._devices: dict[str, ef.Device | None] = {}
         """For the outputs whose memory is ours to allocate."""
+        self._caches = Caches()
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
         self._inputs[self._input(name)] = arr_on_cpu
@@ -108,7 +110,8 @@ class IOBinding:
         given = {name: x._held for name, x in self._outputs.items() if name not in self._devices}
         for name, (shape, dtype) in session._foreseen(model, feeds, self._devices).items():
             given[name] = self._memory(name, shape, dtype)._held
-        for name, result in zip(names, session._execute(model, names, feeds, given), strict=True):
+        results = session._execute(model, names, feeds, given, self._caches)
+        for name, result in zip(names, results, strict=True):
             if isinstance(result, list):
                 self._outputs[name] = OrtValue(result)
             elif name not in given:

@@ -20,6 +20,7 @@ from edgefuse.api.loading import Recipe
 from edgefuse.compat._errors import ArgumentError
 from edgefuse.compat._takeover import announce, overridden, overrides
 from edgefuse.compat.onnxruntime._binding import IOBinding
+from edgefuse.compat.onnxruntime._caches import Caches, Forms
 from edgefuse.compat.onnxruntime._devices import OrtMemoryInfo
 from edgefuse.compat.onnxruntime._exceptions import (
     Fail,
@@ -88,6 +89,8 @@ class InferenceSession:
         self._containers = {
             name: x for name, x in self._file.inputs.items() if x and _is_container(x)
         }
+        gives_sequences = any(x and "seq(" in x.type for x in self._file.outputs.values())
+        self._has_containers = bool(self._containers) or gives_sequences
         self.set_providers(providers, provider_options)
         if options.optimized_model_filepath:
             save(self._file, Path(options.optimized_model_filepath), entries)
@@ -126,6 +129,7 @@ class InferenceSession:
         backend, shapes = backends_for(chosen) or "auto", self._file.overridden_shapes()
         self._recipe = overridden(Recipe(self._file.content, backend, shapes, threads=threads))
         self._models: dict[tuple[Any, ...], ef.Model] = {}
+        self._forms = Forms(self._recipe)
         loaded = None if self._containers else self._model_for({})
         if not chosen:
             # Under an override the application goes on as it would have: with arrays on the host.
@@ -160,7 +164,7 @@ class InferenceSession:
     def _model_for(self, lengths: Mapping[str, int | None]) -> ef.Model:
         key, recipe = tuple(lengths.items()), self._recipe
         if (model := self._models.get(key)) is None:
-            if lengths or any(x and "seq(" in x.type for x in self._file.outputs.values()):
+            if self._has_containers:
                 from edgefuse.compat.onnxruntime._containers import flattened
 
                 content = self._file.rewritten(flattened(self._file.whole(), lengths))
@@ -328,6 +332,7 @@ class InferenceSession:
         names: Collection[str],
         feeds: Mapping[str, Any],
         out: Mapping[str, Any] | None,
+        caches: Caches | None = None,
     ) -> list[Any]:
         try:
             if profile := self._profile:
@@ -335,7 +340,9 @@ class InferenceSession:
                 results, kernels = profiled_run(model, feeds, out)
                 profile.add("model_run", start, kernels)
             else:
-                results = model.run(feeds, out)
+                is_plain = not self._has_containers
+                done = caches and out and is_plain and caches.run(self._forms, model, feeds, out)
+                results = done or model.run(feeds, out)
         except ef.Error as error:
             raise translated(error) from error
         return [results[name] if name in results else _sequence(results, name) for name in names]

@@ -222,7 +222,7 @@ def group_query_attention(
         q, k, v = map(split_heads, (query, key, value), counts)
     check_heads(past_key, past_value, attention_bias)
     total, queries, wide = size_in(total_length), q.shape[2], q.dtype.wide
-    keys = total if past_key is None else E.larger(total, past_key.shape[2])
+    keys = total if past_key is None else ops.cache_length(past_key, total)
     ends = per_entry(last_keys) + 1
     start = (ends - queries) * E.choose(total, "eq", queries, 0, 1)  # A first prompt may be padded.
     ops.check((start < 0) | (ends > keys), "a length in seqlens_k is out of range")
