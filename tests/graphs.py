@@ -63,7 +63,8 @@ def groups_for(function, arrays, **options):
     """The groups on a processor, where no template joins two of them."""
     graph, options = graph_of(function, arrays), Options(**options)
     unchained = Chaining(lambda *_: False, lambda _: 0)
-    fused = fuse(simplify(graph, options), drivers("cpu")[0].target, options, unchained)
+    target = drivers("cpu")[0].target
+    fused = fuse(simplify(graph, target, options), target, options, unchained)
     return list(leaves(fused.steps))
 
 

@@ -49,5 +49,5 @@ def test_a_quotient_that_goes_to_another_device_is_exact():
     schedule = trace_fixed(file, Sample({"x0": (F32, X.shape)}))
     targets = [replace(REFERENCE, has_float64=False), REFERENCE]
     first, second = partition(schedule, targets).stages
-    quotients = run_graph(simplify(first.work, Options()), [X])
+    quotients = run_graph(simplify(first.work, REFERENCE, Options()), [X])
     np.testing.assert_array_equal(run_graph(second.work, quotients)[0], WHOLE)

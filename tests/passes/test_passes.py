@@ -11,6 +11,7 @@ from edgefuse.graph import primitives as P
 from edgefuse.options import Options
 from edgefuse.passes import simplify
 from edgefuse.reference import run_graph
+from edgefuse.target import REFERENCE
 from tests.backends import assert_matches
 from tests.graphs import graph_of, noise
 
@@ -20,7 +21,7 @@ X = noise(1, 6, 6, 4)
 def simplified(function, arrays=(X,), **options):
     """The nodes that are left to run, which give the same answers as those traced."""
     before = graph_of(function, arrays)
-    after = simplify(before, Options(**options))
+    after = simplify(before, REFERENCE, Options(**options))
     for actual, expected in zip(run_graph(after, arrays), run_graph(before, arrays), strict=True):
         assert_matches(actual, expected)
     return [node for node in after.nodes if not node.output.is_constant]
@@ -157,8 +158,8 @@ def test_fast_math_requantizes_in_float_within_one_step(shape, double):
         return ops.saturate(ops.rescale(x, multiplier, shift, double=double) + 3, I8)
 
     exact = graph_of(requantize, sums)
-    assert "rescale" in operations(simplify(exact, Options()).nodes)
-    fast = simplify(exact, Options(fast_math=True))
+    assert "rescale" in operations(simplify(exact, REFERENCE, Options()).nodes)
+    fast = simplify(exact, REFERENCE, Options(fast_math=True))
     assert "rescale" not in operations(fast.nodes)
     steps = run_graph(fast, sums)[0].astype(int) - run_graph(exact, sums)[0]
     assert abs(steps).max() <= 1 and np.mean(steps != 0) < 0.02

@@ -80,9 +80,9 @@ def compile_graph(
     graph: Graph, target: Target, options: Options, observer: Observer | None = None
 ) -> Program:
     observer = observer or Observer()
-    graph = simplify(graph, options)
+    graph = simplify(graph, target, options)
     observer.simplified(graph)
     fused = fuse(graph, target, options, templates.chaining(target, options))
-    storage = choose_storage(fused, options)
+    storage = choose_storage(fused, target, options)
     observer.fused(storage)
     return assemble(storage, target, options, observer)

@@ -14,7 +14,7 @@ from edgefuse.fusion.inlining import inline_producers
 from edgefuse.fusion.merging import merge_elementwise, share_launches
 from edgefuse.fusion.ordering import order_for_memory
 from edgefuse.fusion.overwriting import overwrite_carried, overwrite_dead_inputs
-from edgefuse.fusion.placement import Placement, copy_of, place, transposed_outputs
+from edgefuse.fusion.placement import Placement, copy_of, place, worth_turning
 from edgefuse.graph import Graph, Node, Value, add_node, rewrite
 from edgefuse.graph import primitives as P
 from edgefuse.graph.elements import Load, bindings
@@ -24,7 +24,9 @@ from edgefuse.target import Target
 
 
 def fuse(graph: Graph, target: Target, options: Options, chaining: Chaining) -> Fused:
-    transposed = transposed_outputs(graph) if options.fuse and not target.has_work_groups else set()
+    transposed = (
+        worth_turning(graph, target) if options.fuse and not target.has_work_groups else set()
+    )
     placement = place(graph, transposed, fuse=options.fuse)
     outputs = tuple(y for y in placement.graph.outputs if not isinstance(y.op, P.Update))
     fused = Fused(graph.inputs, outputs)

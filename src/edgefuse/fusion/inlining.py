@@ -17,6 +17,8 @@ from edgefuse.target import Target
 
 _DEEPEST = 32
 _MOST_USES = 12
+_MOST_ON_A_PROCESSOR = 48
+"""Buffers. There they only cost registers."""
 _CHEAP = 4
 """Operations that cost no more than loading their result would."""
 _LAUNCH = 2048
@@ -170,7 +172,8 @@ class _Inliner:
         ):
             return False
         extra = Counter(group for group, _ in demand.times if len(node.inputs) > 1)
-        if any(self._buffers[group] + len(node.inputs) - 1 > MOST_BUFFERS for group in extra):
+        most = MOST_BUFFERS if self.target.has_work_groups else _MOST_ON_A_PROCESSOR
+        if any(self._buffers[group] + len(node.inputs) - 1 > most for group in extra):
             return False
         times, (cost, loads) = sum(demand.times.values()), self._costs[y]
         cost += demand.repeated

@@ -2,6 +2,9 @@
 
 Anchors write channels innermost. That order follows a tensor through transposes and elementwise
 work, so a channels-first model is stored channels-last and its transposes cost nothing.
+
+On a processor, a layer that works on each channel alone is the exception. If its input lies channel
+by channel, or has too few channels for a vector, it writes **planes**: one whole image for each.
 """
 
 from __future__ import annotations
@@ -18,9 +21,11 @@ from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
 from edgefuse.graph.elements import Load
 from edgefuse.options import Options
+from edgefuse.target import Target
 
 Order = tuple[int, ...]
 """Axes from the outermost in memory to the innermost. Constants are always row-major."""
+_NARROWEST_PLANE = 16
 
 
 @dataclass(frozen=True)
@@ -47,23 +52,63 @@ class Storage:
         return value, E.flatten([index[n] for n in order], [shape[n] for n in order])
 
 
-def choose_storage(fused: Fused, options: Options) -> Storage:
-    orders = natural_orders(fused.nodes)
+def choose_storage(fused: Fused, target: Target, options: Options) -> Storage:
+    orders = natural_orders(fused.nodes, target)
     for value in fused.outputs:
         orders.pop(value, None)
     return Storage(fused, orders, stored_as_half(fused, options))
 
 
-def natural_orders(nodes: Iterable[Node]) -> dict[Value, Order]:
+def natural_orders(nodes: Iterable[Node], target: Target) -> dict[Value, Order]:
     """The order that is cheapest to write, for each tensor that follows from an anchor's."""
     orders: dict[Value, Order] = {}
+    every: dict[Value, Order] = {}
+    """Also for those that follow from the inputs."""
     for node in nodes:
         if isinstance(node.op, P.Loop):
             carried = zip(node.inputs[: node.op.carried], node.outputs, strict=False)
             orders.update((y, orders[x]) for x, y in carried if x in orders)
-        elif not node.output.is_constant and (order := _order_after(node, orders)) is not None:
-            orders[node.output] = order
+        elif not (y := node.output).is_constant:
+            for x in node.inputs:
+                if x not in every and not x.is_constant:
+                    every[x] = orders.get(x, tuple(range(x.ndim)))
+            if planes := _order_of_planes(node, every, target):
+                orders[y] = planes
+            elif (order := _order_after(node, orders)) is not None:
+                orders[y] = order
+            every[y] = orders.get(y) or _order_after(node, every) or tuple(range(y.ndim))
     return orders
+
+
+def planar_order(node: Node) -> Order | None:
+    """With the channels outside the image, for a layer that may work so."""
+    op, x, y = node.op, node.inputs[0], node.output
+    if not isinstance(op, P.Pool | P.Contract) or not (rank := len(op.window.size)):
+        return None
+    if isinstance(op, P.Contract):
+        is_channelwise = E.exprs((x.shape[-1], y.shape[-1])) == (E.ONE, E.ONE)
+        if not (is_channelwise and node.inputs[1].is_constant):
+            return None
+    if (
+        E.hint(y.shape[rank]) < _NARROWEST_PLANE
+        or (E.as_expr(op.window.before[-1]) >= 0) is not E.TRUE
+    ):
+        return None
+    return (0, *range(1 + rank, y.ndim), *range(1, 1 + rank))
+
+
+def has_few_channels(node: Node, target: Target) -> bool:
+    """Whether it writes planes, whatever the order of its input."""
+    order = planar_order(node)
+    return order is not None and 2 * E.hint(node.output.shape[order[1]]) < target.lanes
+
+
+def _order_of_planes(node: Node, orders: dict[Value, Order], target: Target) -> Order | None:
+    if target.has_work_groups or not node.inputs or (order := planar_order(node)) is None:
+        return None
+    x = node.inputs[0]
+    inner = [axis for axis in orders.get(x, ()) if x.shape[axis] != 1][-1:]
+    return order if inner == [order[-1]] or has_few_channels(node, target) else None
 
 
 def _order_after(node: Node, orders: dict[Value, Order]) -> Order | None:

@@ -14,6 +14,7 @@ from edgefuse.dtypes import BOOL
 from edgefuse.fusion.layout import natural_orders
 from edgefuse.graph import Graph, Node, Value, add_node, clone, rewrite
 from edgefuse.graph import primitives as P
+from edgefuse.target import Target
 
 _MOST_PIECES = 8
 """A concatenation with more is never read piecewise."""
@@ -48,6 +49,7 @@ class _Placer:
         self.graph, self.fuse = graph, fuse
         self.result = Placement(graph)
         self._returned = set(graph.outputs) - transposed
+        self._sampled = transposed - set(graph.outputs)
         self._claimed: set[Value] = set()
         self._anchored: set[Value] = set()
         """Values that some anchor's kernel is likely to store."""
@@ -81,6 +83,8 @@ class _Placer:
         return self.claim(x if handed_on else copy_of(x, node.origin), node.origin)
 
     def rule(self, node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
+        if isinstance(node.op, P.Transpose) and node.output in self._sampled:
+            return [self.claim(copy_of(clone(node, inputs).output))]
         if all(y.is_constant for y in node.outputs):
             return None
         op = node.op
@@ -155,12 +159,15 @@ class _Placer:
         return new.outputs
 
 
-def transposed_outputs(graph: Graph) -> set[Value]:
-    """Large outputs, such as channels-first images, that an anchor would store lane by lane.
+def worth_turning(graph: Graph, target: Target) -> set[Value]:
+    """The tensors that a processor is several times faster to transpose in tiles, by a copy.
 
-    On a processor it is several times faster to store them as they come, and turn them in tiles.
+    They are large outputs, such as channels-first images, that an anchor would store lane by lane,
+    and channels-first images that are sampled, whose pixels would be loaded so again and again.
     """
-    orders, transposed = natural_orders(graph.nodes), set()
+    orders = natural_orders(graph.nodes, target)
+    views = [node.output for node in graph.nodes if isinstance(node.op, P.Transpose)]
+    transposed = {x for x in views if x not in orders and _is_sampled(x, graph)}
     for y in graph.outputs:
         extents = E.hints(y.shape)
         axes = [n for n in orders.get(y, ()) if extents[n] > 1]
@@ -169,6 +176,21 @@ def transposed_outputs(graph: Graph) -> set[Value]:
             if narrowest >= _NARROWEST_TRANSPOSED and y.dtype is not BOOL and not y.dtype.is_narrow:
                 transposed.add(y)
     return transposed
+
+
+def _is_sampled(x: Value, graph: Graph) -> bool:
+    """Whether gathers take lines along a transposed last axis, each twice or more."""
+    assert isinstance(x.op, P.Transpose)
+    if x.is_constant or x.op.perm[-1] == x.ndim - 1 or E.hint(x.shape[-1]) < _NARROWEST_TRANSPOSED:
+        return False
+    lines = [
+        reader.output
+        for reader in graph.readers[x]
+        if isinstance(reader.op, P.Gather)
+        and reader.inputs[0] is x
+        and reader.op.index[-1] is P.axes_of(reader.output.shape)[-1]
+    ]
+    return sum(E.hint(y.size) for y in lines) >= 2 * E.hint(x.size)
 
 
 def place(graph: Graph, transposed: Set[Value], *, fuse: bool) -> Placement:

@@ -1,4 +1,4 @@
-"""Rewrites of the graph that hold for every target. Each is a function from graph to graph."""
+"""Rewrites of the graph that keep its meaning. Each is a function from graph to graph."""
 
 from __future__ import annotations
 
@@ -22,14 +22,16 @@ from edgefuse.passes.pack_weights import pack_weights
 from edgefuse.passes.prune_loops import prune_loops
 from edgefuse.passes.requantize_in_float import requantize_in_float
 from edgefuse.passes.tabulate import tabulate
+from edgefuse.passes.unfold_depth import unfold_depth
+from edgefuse.target import Target
 
 
-def simplify(graph: Graph, options: Options) -> Graph:
+def simplify(graph: Graph, target: Target, options: Options) -> Graph:
     def inside_loops(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
         if not isinstance(node.op, P.Loop):
             return None
         body = replace(node.op.body, handed_on=node.op.body.outputs)
-        op = replace(node.op, body=simplify(body, options))
+        op = replace(node.op, body=simplify(body, target, options))
         return add_node(op, inputs, [(y.shape, y.dtype) for y in node.outputs], node.origin).outputs
 
     graph = rewrite(prune_loops(graph), inside_loops)
@@ -42,6 +44,8 @@ def simplify(graph: Graph, options: Options) -> Graph:
     graph = crop_windows(graph)
     graph = fold_affine(graph)
     graph = merge_siblings(graph)
+    if not target.has_work_groups:
+        graph = unfold_depth(graph)
     graph = tabulate(graph)
     graph = multiply_by_reciprocals(graph)
     if options.fast_math:

@@ -24,6 +24,8 @@ from edgefuse.target import Target
 
 _NOWHERE = "@nowhere = private unnamed_addr constant [512 x i8] zeroinitializer, align 64"
 """What a load reads in place of memory that it must not touch."""
+_WIDEST_STRIDE = 4
+"""Up to here, it is cheaper to load the elements between those of a vector too."""
 _LONG_LOOP = 30
 """Lines from which a loop that stores, or holds another, hides its counter behind `llvm.expect`.
 
@@ -71,6 +73,22 @@ def lane_of(x: Expr, n: int) -> Expr:
     ):
         return rebuild(x, tuple(lane_of(arg, n) for arg in x.args))
     return ir.shuffle(x, [n])
+
+
+def _held_lanes(register: Expr) -> int:
+    """A power of two. LLVM takes any other vector apart to carry it around a loop."""
+    return 1 << (register.lanes - 1).bit_length()
+
+
+def _strided(load: Expr, start: Expr, stride: int) -> Expr:
+    """The load, as dense ones and a shuffle. They read nothing before or after its elements."""
+    lanes, valid = load.lanes, load.args[1]
+    last = (lanes - 1) * (stride - 1)
+    offsets = [*range(0, last, lanes), last]
+    parts = [ir.load(load.attr, start + n + E.lane(lanes), valid, load.dtype) for n in offsets]
+    places = [n * stride for n in range(lanes)]
+    skip = (len(offsets) - 1) * lanes - last
+    return ir.shuffle(ir.joined(parts), [n + skip * (n >= last + skip) for n in places])
 
 
 @dataclass
@@ -137,12 +155,15 @@ class _Printer:
                     self._keep(name, text, len(self.scopes) - 1)
                     self._here(f"; {name!r} = {text}")
                 case ir.Declare(register, value) | ir.Assign(register, value):
-                    own = type_of(register.dtype, register.lanes)
+                    lanes = _held_lanes(register)
+                    own = type_of(register.dtype, lanes)
                     if isinstance(statement, ir.Declare):
                         self.allocations.append(f"  %{register.attr} = alloca {own}")
-                    self._here(
-                        f"store {own} {self.value(value, register.lanes)[0]}, ptr %{register.attr}"
-                    )
+                    name = self.value(value, register.lanes)[0]
+                    if lanes > register.lanes:
+                        self._level = len(self.scopes)
+                        name = self._resized(name, register.dtype, register.lanes, lanes)
+                    self._here(f"store {own} {name}, ptr %{register.attr}")
                 case ir.Store():
                     self._store(statement)
                 case ir.For():
@@ -254,7 +275,10 @@ class _Printer:
             return f"<{', '.join(f'i64 {n}' for n in range(x.lanes))}>", 0
         if x.op == "register":
             self._level = len(self.scopes)
-            return self._emit(f"load {type_of(x.dtype, x.lanes)}, ptr %{x.attr}"), self._level
+            lanes = _held_lanes(x)
+            name = self._emit(f"load {type_of(x.dtype, lanes)}, ptr %{x.attr}")
+            is_padded = lanes > x.lanes
+            return self._resized(name, x.dtype, lanes, x.lanes) if is_padded else name, self._level
         if x.op == "load":
             return self._load(x)
         if x.op == "sum":
@@ -271,6 +295,11 @@ class _Printer:
         return (
             self.operations.spell(x, names) if same_lanes else self._move(x, names)
         ), self._level
+
+    def _resized(self, name: str, dtype: DType, before: int, after: int) -> str:
+        picks = ", ".join(f"i32 {n if n < before else 'poison'}" for n in range(after))
+        own = type_of(dtype, before)
+        return self._emit(f"shufflevector {own} {name}, {own} poison, <{after} x i32> <{picks}>")
 
     def _move(self, x: Expr, args: list[str]) -> str:
         own, source = type_of(x.dtype, x.lanes), type_of(x.args[0].dtype, x.args[0].lanes)
@@ -333,6 +362,8 @@ class _Printer:
         line, own = E.lane_stride(index), type_of(x.dtype, lanes)
         floor = len(self.scopes) if buffer.writable else self.scopes[-1].sure
         dense = lanes == 1 or (line is not None and line[1] == 1)
+        if line and 1 < line[1] <= _WIDEST_STRIDE < lanes + 1 and valid.lanes == 1:
+            return self.value(_strided(x, *line))
         if not dense or (valid.lanes > 1 and x.dtype.bits < 32):
             parts = [
                 self.value(ir.load(buffer, lane_of(index, n), lane_of(valid, n), x.dtype))

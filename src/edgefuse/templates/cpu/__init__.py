@@ -9,7 +9,7 @@ from edgefuse.graph import primitives as P
 from edgefuse.options import Options
 from edgefuse.target import Target
 from edgefuse.templates.context import KernelContext
-from edgefuse.templates.cpu import attention, bands, dots, transposes
+from edgefuse.templates.cpu import attention, bands, channels, dots, planes, radix_sort, transposes
 from edgefuse.templates.cpu.bands import Bands
 from edgefuse.templates.cpu.blocks import BlockProducts
 from edgefuse.templates.cpu.lines import Lines
@@ -48,6 +48,8 @@ def emit(context: KernelContext) -> bool:
     if isinstance(context.group.op, P.Suppress):
         Suppression(context).emit()
         return True
+    if isinstance(context.group.op, P.Sort):
+        return radix_sort.emit(context)
     if isinstance(context.group.op, P.BlockProduct):
         BlockProducts(context).emit()
         return True
@@ -55,12 +57,18 @@ def emit(context: KernelContext) -> bool:
         return False
     layers = [Layer(group) for group in context.group.chain()]
     layer = layers[-1]
-    if cover := cover_in(context, layer):
+    if len(layers) == 1 and planes.suits(context, layer):
+        planes.Planes(context, layer).emit()
+    elif channels.has_narrow_groups(layer, context.target):
+        channels.Channels(context, layer).emit()
+    elif cover := cover_in(context, layer):
         Winograd(context, cover).emit()
     elif len(layers) > 1 or (bands.suits(layer) and _prefers_bands(layer)):
         Bands(context, layers).emit()
     elif layer.is_depthwise:
-        return False
+        if not channels.suits(layer):
+            return False
+        channels.Channels(context, layer).emit()
     elif is_packed(layer):
         (Lines if Lines.suits(layer) else Products)(context, layer, packed=True).emit()
     else:

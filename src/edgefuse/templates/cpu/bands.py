@@ -22,6 +22,7 @@ from __future__ import annotations
 from edgefuse import expr as E
 from edgefuse.expr import Dim, Expr
 from edgefuse.fusion import Group
+from edgefuse.fusion.layout import has_few_channels
 from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.options import Options
@@ -78,6 +79,8 @@ def accepts(first: Group, second: Group, tensor: Value, target: Target, options:
     if len(layers) > _LONGEST_CHAIN or not (suits(before) and suits(after)):
         return False
     if choose_cover(before, target) or choose_cover(after, target):
+        return False
+    if any(has_few_channels(layer.group.anchors[0], target) for layer in (before, after)):
         return False
     source = after.x
     while isinstance(source.op, P.Rearrangement):

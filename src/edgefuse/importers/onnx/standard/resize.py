@@ -271,7 +271,8 @@ class _Filter:
 
 def _interpolate(x: Value, axes: dict[int, _Axis], lines: dict[int, _Line], by: _Filter) -> Value:
     y = ops.cast(x, x.dtype.wide if x.dtype.is_float else F32)
-    for position in sorted(lines, reverse=True):
+    # The last axis is read a pixel at a time, so it goes where the image is likely to be smallest.
+    for position in sorted(lines, reverse=not by.antialias):
         y = by.resample(y, position, axes[position], lines[position])
     if x.dtype.is_float:
         return ops.cast(y, x.dtype)
