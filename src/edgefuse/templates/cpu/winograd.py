@@ -15,6 +15,7 @@ After, it takes 36. The weights are transformed once, when the model is compiled
 Small images use 2x2 squares, with 16 products for 36. A one-dimensional window of any length takes
 about half of its products. The error is about 1e-5 of the output.
 Half arithmetic always uses 2x2 squares, because 4x4 ones would lose two of its three digits.
+NEON without `sdot` also takes 8-bit layers this way, in integers and with no error.
 """
 
 from __future__ import annotations
@@ -79,7 +80,7 @@ class Winograd:
         self.squares = E.larger(every - cover.reach, 0) if cover.reach else every
         """Those that are multiplied. Any that lie between the items of a batch have no outputs."""
         self.format = format = cover.scheme.format
-        size = format.total.itemsize
+        size, self.span = format.x_type.itemsize, format.span(context.target)
         rows, heights = tiles.covered(self.squares), tiles.heights(self.squares, self.inputs, size)
         self.tile = tile = tiles.choose_tile(
             context.target, format, rows, self.outputs, heights, whole=True
@@ -111,8 +112,8 @@ class Winograd:
         held, line = block * tile.rows, 64 // size
         self.pitches = (held + cover.reach) * self.inputs + line, held * tile.width + line
         self.before, self.after = (
-            thread_scratch(context, "squares", format.total, cover.positions * pitch, self.tasks)
-            for pitch in self.pitches
+            thread_scratch(context, "squares", dtype, cover.positions * pitch, self.tasks)
+            for dtype, pitch in zip((format.x_type, format.total), self.pitches, strict=True)
         )
 
     def _transformed_weights(self) -> Array:
@@ -121,12 +122,13 @@ class Winograd:
         every = reduce(np.kron, [matrix] * self.layer.rank).astype(np.float32)
         (positions, taps), pieces = every.shape, self.cover.pieces
         w = fold(self.layer.w).reshape(self.outputs, -1, self.inputs)
+        w = w.astype(np.float32) - self.layer.w_zero if self.format.total.is_integer else w
         w = pad_axis(w, 1, taps).reshape(self.outputs, pieces, taps, self.inputs)
         shape = 1, self.panels, positions, pieces * self.inputs * width
-        result = empty_aligned(shape, self.format.total.numpy)
+        result = empty_aligned(shape, self.format.w_type.numpy)
         for n, panel in enumerate(result[0]):
             own = pad_axis(w[n * width : (n + 1) * width], 0, width).transpose(2, 1, 3, 0)
-            np.matmul(every, own.reshape(taps, -1), out=panel)
+            np.matmul(every, own.reshape(taps, -1), out=panel, casting="unsafe")
         return result
 
     def emit(self) -> None:
@@ -166,16 +168,16 @@ class Winograd:
 
         def transform(channels: Expr) -> None:
             taps = itertools.product(E.exprs(range(side)), repeat=layer.rank)
-            loaded = [
-                self.format.input(context.load_padded(layer.x, (*place, 0, channels), valid))
+            padded = [
+                context.load_padded(layer.x, (*place, 0, channels), valid, layer.x_zero)
                 for place, valid in (layer.under(corner, tap) for tap in taps)
             ]
-            results = _each_way(self.scheme.inputs, side, loaded)
+            results = _each_way(self.scheme.inputs, side, list(map(self.format.input, padded)))
             for position, y in enumerate(results):
                 at = self.before[1] + position * self.pitches[0] + row * self.inputs + channels
                 context.builder.store(self.before[0], at, y)
 
-        vector_loop(context.builder, "channel", self.inputs, self.tile.lanes, transform)
+        vector_loop(context.builder, "channel", self.inputs, self.span, transform)
 
     def _multiply(self, position: Expr, number: Expr, base: Expr, turn: Expr) -> None:
         square, tile = tiles.tile_rows(self.context, self.tile, number, self.squares), self.tile
@@ -187,7 +189,8 @@ class Winograd:
 
         def put(n: E.Operand, columns: Expr, total: Expr) -> None:
             start = self.after[1] + position * self.pitches[1] + (square(n) - base) * tile.width
-            self.context.builder.store(self.after[0], start + columns, self.format.input(total))
+            held = total if total.dtype is self.format.total else self.format.input(total)
+            self.context.builder.store(self.after[0], start + columns, held)
 
         own = Turn(turn, self.turns)
         if self.product.has_parts:
@@ -198,23 +201,29 @@ class Winograd:
                 put(n, v * tile.lanes + E.lane(tile.lanes), total)
 
     def _transform_outputs(self, square: Expr, row: Expr, panel: Expr) -> None:
-        builder, size, lanes = self.context.builder, self.scheme.size, self.tile.lanes
+        builder, size, lanes = self.context.builder, self.scheme.size, self.span
         batch, *corner = self._corner(square)
         held = builder.array("outputs", self.format.total, size**self.layer.rank * lanes)
         step, pitch = self.cover.dilation, self.pitches[1]
 
-        def transform(columns: Expr) -> None:
+        def transform(columns: Expr, within: Expr) -> None:
             channels = panel * self.tile.width + columns
             start = self.after[1] + row * self.tile.width + columns
             loaded = [
                 builder.let("m", ir.load(self.after[0], start + position * pitch))
                 for position in range(self.cover.positions)
             ]
-            within = E.lane(columns.lanes)
             results = _each_way(self.scheme.outputs, self.scheme.side, loaded)
             bias = 0 if self.bias is None else ir.load(self.bias, channels).cast(held.dtype)
             for at, y in enumerate(results):
-                builder.store(held, at * lanes + within, y + bias)
+                builder.store(held, at * lanes + within, self.scheme.finish(y) + bias)
+
+        def visit(start: Expr, used: int) -> None:
+            for part in range(0, used, self.tile.lanes):
+                within = part + E.lane(min(self.tile.lanes, used - part))
+                transform(start + within, within)
+            within = E.lane(used)
+            channels = panel * self.tile.width + start + within
             with ExitStack() as loops:
                 number, point = E.ZERO, [batch]
                 for first, extent in zip(corner, self.layer.y.shape[1:], strict=False):
@@ -225,11 +234,10 @@ class Winograd:
                 y = builder.let("y", ir.load(held, number * lanes + within))
                 self.layer.store(self.context)((*point, E.ZERO, channels), self.format.result(y))
 
-        whole = E.minimum(self.outputs // lanes - panel * self.tile.vectors, self.tile.vectors)
+        vectors = -(-self.tile.width // lanes)
+        whole = E.minimum(self.outputs // lanes - panel * vectors, vectors)
         with builder.loop("vector", whole) as n:
-            transform(n * lanes + E.lane(lanes))
+            visit(n * lanes, lanes)
         if self.outputs % lanes:
             with builder.when(panel.eq(self.panels - 1)):
-                transform(
-                    self.outputs // lanes % self.tile.vectors * lanes + E.lane(self.outputs % lanes)
-                )
+                visit(E.const(self.outputs // lanes % vectors * lanes), self.outputs % lanes)

@@ -9,15 +9,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
 
 import numpy as np
 
 from edgefuse import expr as E
-from edgefuse.dtypes import F32
+from edgefuse.dtypes import F32, I16, I32
 from edgefuse.expr import Expr
 from edgefuse.graph import primitives as P
+from edgefuse.reference import fold
 from edgefuse.target import Target
 from edgefuse.templates.cpu.formats import FLOATS, HALVES, OperandFormat
 from edgefuse.templates.layer import Layer
@@ -42,6 +43,7 @@ class Scheme:
     outputs: Transform
     weights: tuple[tuple[float, ...], ...]
     format: OperandFormat = FLOATS
+    finish: Callable[[Expr], Expr] = lambda total: total
 
     @property
     def side(self) -> int:
@@ -136,6 +138,19 @@ _FOR_IMAGES = (
     ),
 )  # fmt: skip
 IN_HALVES = Scheme(2, _means_4, _outputs_2, ((2, 0, 0), (1, 1, 1), (-1, 1, -1), (0, 0, 2)), HALVES)
+# The weights' transform times 24 is in whole numbers, and each output is then 576 times its sum.
+# Its last row is held at a quarter of that, to fit 16 bits.
+_IN_INTEGERS = Scheme(
+    4,
+    _inputs_6,
+    lambda m: _outputs_4([*m[:5], m[5] * 4]),
+    ((6, 0, 0), (-4, -4, -4), (-4, 4, -4), (1, 2, 4), (1, -2, 4), (0, 0, 6)),
+    OperandFormat(I32, I16, I16, joined=2),
+    # Integers wrap, so this is 64 times the sum even where 576 times it has overflowed.
+    lambda total: total * pow(9, -1, 1 << 32) >> 6,
+)
+_FEW_SQUARES = 16
+"""Fewer do not pay for reading integer weights, which grow eightfold, from beyond the cache."""
 
 
 def _times(matrix: Sequence[Sequence[float]], vector: Sequence[Expr]) -> list[Expr]:
@@ -172,15 +187,36 @@ def _schemes(layer: Layer) -> Sequence[Scheme]:
     return whole or [_toom_cook(4, 4)]
 
 
+def _exact_cover(layer: Layer, target: Target) -> Cover | None:
+    """For bytes on NEON without `sdot`, which multiplies eight of them a cycle or four int16."""
+    x, inputs, outputs = layer.x.dtype, int(layer.inputs), int(layer.outputs)
+    if not target.has_feature("neon") or target.has_dot4 or _schemes(layer) is not _FOR_IMAGES:
+        return None
+    format = replace(_IN_INTEGERS.format, x_shift=layer.x_zero)
+    cover = Cover(layer, replace(_IN_INTEGERS, format=format))
+    count = E.hint(E.volume(cover.grid))
+    cycles = cover.positions * count * (inputs * outputs / 4 + inputs + outputs)
+    is_cold = cover.positions * inputs * outputs * 2 > target.l2_bytes
+    if cycles > 0.8 * E.hint(layer.y.size) * 9 * inputs / 8 or (is_cold and count < _FEW_SQUARES):
+        return None
+    # The transforms enlarge an input at most 100 times, and a weight 144 times.
+    reach = max(layer.x_zero - x.lowest, x.highest - layer.x_zero)
+    sizes = abs(fold(layer.w).astype(np.int64) - layer.w_zero).reshape(outputs, -1)
+    fits = max(100 * reach, 144 * int(sizes.max())) <= I16.highest
+    return cover if fits and 64 * reach * int(sizes.sum(1).max()) <= I32.highest else None
+
+
 def choose_cover(layer: Layer, target: Target) -> Cover | None:
     """The one that should take the fewest cycles, if it clearly beats the direct sum."""
     if not isinstance(layer.op, P.Contract) or layer.op.is_exact:
         return None
-    if layer.dtype is not F32 or not layer.w.is_constant:
+    if layer.dtype not in (F32, I32) or not layer.w.is_constant:
         return None
     (groups, outputs, *_, inputs), lanes = E.hints(layer.w.shape), target.lanes
     if groups > 1 or min(inputs, outputs) < max(lanes, 16):
         return None
+    if layer.dtype is I32:
+        return _exact_cover(layer, target)
     direct = E.hint(layer.y.size) * layer.taps * inputs / lanes / 2
     covers = [Cover(layer, scheme) for scheme in _schemes(layer)]
     best = min(covers, key=lambda cover: cover.cycles(lanes), default=None)
