@@ -141,6 +141,17 @@ def test_a_chain_of_bytes_takes_any_size(cpu, tmp_path):
         )
 
 
+@pytest.mark.parametrize("cpu", ["cortex-a53", "neoverse-v1"])
+def test_whole_vectors_of_signed_bytes_are_read_where_they_are(cpu, tmp_path):
+    def function(x):
+        return [cases.quantized(x, 13, 1), cases.quantized_block(x, 24, 8)]
+
+    arrays = [cases.image(3, 9, 32, I8)]
+    assert "%rows" not in source(cpu, function, arrays)
+    assert "%rows" in source(cpu, function, [cases.image(3, 9, 28, I8)])
+    check(cpu, tmp_path, function, arrays)
+
+
 def test_winograd_is_exact_for_bytes_and_refuses_what_would_overflow(tmp_path):
     signs = np.array([1, 1, -1, -1, 1, 1])  # Those of the first and last rows of the transform.
     image = np.resize(signs, 14)[:, None] * np.resize(signs, 19) > 0

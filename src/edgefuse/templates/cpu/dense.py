@@ -27,7 +27,7 @@ from edgefuse.kernel import ir
 from edgefuse.reference import fold
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import tiles
-from edgefuse.templates.cpu.formats import FLOATS, OperandFormat
+from edgefuse.templates.cpu.formats import FLOATS, OperandFormat, may_read_in_place
 from edgefuse.templates.cpu.operands import Turn, pack
 from edgefuse.templates.cpu.producers import RowProducer, WorkSplit
 from edgefuse.templates.cpu.scratch import thread_scratch
@@ -65,7 +65,7 @@ class Dense(RowProducer):
         return f"tiles of {self.tile}{self.format.remark}"
 
     def _reads_in_place(self) -> bool:
-        if not (self.layer.is_pointwise and self.format.total.is_float):
+        if not may_read_in_place(self.context, self.layer, self.format):
             return False
         x = self.context.load(self.layer.x, P.axes_of(self.layer.x.shape))
         return self.format.input(x).op == "load"

@@ -150,6 +150,18 @@ def format_in(context: KernelContext, layer: Layer, *, packed: bool) -> OperandF
     return choose_format(layer, context.target, packed=packed)
 
 
+def may_read_in_place(context: KernelContext, layer: Layer, format: OperandFormat) -> bool:
+    """Whether a product needs no copy of an input that is in memory in the format's type."""
+    if not layer.is_pointwise or format.total.is_float:
+        return layer.is_pointwise
+    # Bytes are loaded a vector at a time, and only scratch may be read past its end.
+    *outer, channels = layer.x.shape
+    is_plain = format.dot and format.x_type is I8 and not format.w_zero
+    if not is_plain or E.as_expr(channels % 16) is not E.ZERO:
+        return False
+    return ir.is_dense(context.load(layer.x, (*P.axes_of(tuple(outer)), E.lane(16))))
+
+
 def choose_format(layer: Layer, target: Target, *, packed: bool) -> OperandFormat:
     """`packed` says that the weights are constants, laid out before the run."""
     op, total, neon = layer.op, layer.dtype, target.has_feature("neon")

@@ -26,7 +26,7 @@ from edgefuse.kernel import ir
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import tiles
 from edgefuse.templates.cpu.extents import round_up
-from edgefuse.templates.cpu.formats import format_in
+from edgefuse.templates.cpu.formats import format_in, may_read_in_place
 from edgefuse.templates.cpu.operands import CopiedPanels, Panels, Turn, pack
 from edgefuse.templates.cpu.scratch import growing_room, thread_scratch
 from edgefuse.templates.cpu.sums import Product
@@ -120,7 +120,7 @@ class Products:
 
     def _direct_stride(self) -> Expr | None:
         """The distance between pixels, if tiles can read the input where it is."""
-        if not (self.layer.is_pointwise and self.format.total.is_float):
+        if not may_read_in_place(self.context, self.layer, self.format):
             return None
         _, *rest = P.axes_of((1, *self.layer.x.shape[-2:]))
         pixel = E.coordinate("probe", E.as_expr(self.pixels) - 1)
