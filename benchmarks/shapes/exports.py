@@ -44,7 +44,7 @@ def _frames(shape):
     return [torch.from_numpy(frames.frame(n, shape)) for n in range(frames.FRAMES)]
 
 
-def _normalize(model, run):
+def normalize(model, run):
     """Gives each batch norm the statistics of one run, so that a frame's signal reaches the head.
 
     A bias of one keeps most units on the linear side, where rounding errors do not grow.
@@ -67,7 +67,7 @@ def _threshold(margins):
 
 def yolo():
     model, images = Yolo(), _frames(frames.YOLO)
-    _normalize(model, lambda: model.predict(images[0]))
+    normalize(model, lambda: model.predict(images[0]))
     logits = torch.stack([model.predict(x)[1].amax(-1) for x in images])
     excess = _threshold(logits) - math.log(CONFIDENCE / (1 - CONFIDENCE))
     for head in model.classes:
@@ -87,7 +87,7 @@ def ssdlite():
         features = model.backbone(model.transform(list(batch))[0].tensors)
         return model.head(list(features.values()))["cls_logits"].double()
 
-    _normalize(model, lambda: logits(torch.cat(images)))
+    normalize(model, lambda: logits(torch.cat(images)))
     scores = logits(torch.cat(images))
     # The softmax gives a class over a half if it outweighs the rest, the background included.
     objects = scores[..., 1:].exp()

@@ -144,7 +144,9 @@ CASES = {
     "Resize linear, down": lambda: resize((1, 3, 1080, 1920), 360, 640),
     "Resize cubic": lambda: resize((1, 3, 240, 320), 480, 640, mode="cubic"),
     "Resize antialiased": lambda: resize((1, 3, 720, 1280), 224, 224, antialias=1),
-    "Resize antialiased, cubic": lambda: resize((1, 3, 480, 640), 224, 224, mode="cubic", antialias=1),
+    "Resize antialiased, cubic": lambda: resize(
+        (1, 3, 480, 640), 224, 224, mode="cubic", antialias=1
+    ),
     "GridSample, 3 channels": lambda: sample((1, 3, 256, 256), 256, 256),
     "GridSample, 32 channels": lambda: sample((8, 32, 40, 40), 300, 4),
     "GridSample, border": lambda: sample((1, 64, 64, 64), 64, 64, padding_mode="border"),
@@ -181,7 +183,9 @@ CASES = {
     "Gather, rows": lambda: node("Gather", w(30000, 384), indices(30000, 2048)),
     "Gather, last axis": lambda: node("Gather", x(64, 8400), indices(8400, 3000), axis=1),
     "GatherElements": lambda: node("GatherElements", x(512, 512), indices(512, 512, 512), axis=1),
-    "ScatterND": lambda: node("ScatterND", x(8192, 64), indices(8192, 4096, 1), x(4096, 64), reduction="add"),
+    "ScatterND": lambda: node(
+        "ScatterND", x(8192, 64), indices(8192, 4096, 1), x(4096, 64), reduction="add"
+    ),
     "Add, by channel": lambda: node("Add", x(1, 64, 112, 112), x(1, 64, 1, 1)),
     "Where": lambda: node("Where", Fed(_random(512, 512) > 0), x(4, 512, 512), np.float32(0)),
     "Gelu": lambda: node("Gelu", x(197, 3072)),

@@ -105,7 +105,7 @@ FLOAT = [
     ("matmul", dequantized_columns, [noise(1, 333)]),
     ("matmul", lambda x: ops.matmul(x, ops.transpose(x, (1, 0))), [noise(19, 37)]),
     ("dots", dequantized_matmul, [noise(2, 333)]),
-    ("attention", attend, sequence(21)),
+    ("attention_ranges+attention", attend, sequence(21)),
 ]
 INTEGER = [
     ("conv", lambda x: looked_up(quantized(x, 37, 1, relu=False)), [image(9, 9, 5, I8)]),
