@@ -7,6 +7,7 @@ imports no other of edgefuse's, so that a child process can use it alone.
 from __future__ import annotations
 
 import ctypes
+import errno
 import mmap
 import os
 import signal
@@ -39,6 +40,8 @@ if sys.platform == "win32":
     import subprocess
 
     CUDA_DRIVER = "nvcuda.dll"
+    PIPE_CLOSED = errno.EINVAL
+    """What a write to a pipe with no reader fails with."""
     _SHARE_ALL = 7
     _FIRST_FAULT = 0xC0000000
     _EXTENDED_LIMITS, _LIMIT_TIME, _LIMIT_MEMORY = 9, 0x2, 0x100
@@ -104,6 +107,7 @@ else:
     import resource
 
     CUDA_DRIVER = "libcuda.so.1"
+    PIPE_CLOSED = errno.EPIPE
     _CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
 
     on_fork = os.register_at_fork

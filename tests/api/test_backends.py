@@ -1,5 +1,6 @@
 """How devices are found and chosen, and what happens when they fail."""
 
+import sys
 from dataclasses import replace
 
 import pytest
@@ -74,6 +75,7 @@ def test_auto_passes_over_a_cpu_driver_and_a_weak_gpu(install, figures, reason):
     assert name != "other" and reason in why
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have no device nodes")
 def test_no_device_node_means_no_gpu(tmp_path):
     assert not discovery.may_have_gpu(tmp_path)
     (tmp_path / "mali0").touch()

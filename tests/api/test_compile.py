@@ -18,6 +18,7 @@ from tests.api.devices import altered, count_calls
 from tests.api.files import WIDTH, perceptron_bytes
 from tests.backends import assert_matches, require
 from tests.graphs import noise
+from tests.importers.onnx.builder import Graph
 from tests.templates.cpu.processors import EmulatedDriver, driver_for
 
 DYNAMIC, FUNCTION = perceptron_bytes()
@@ -61,8 +62,11 @@ def test_bad_arguments():
         ef.compile(DYNAMIC, "a76")
     b = ef.Builder()
     b.output("y", ef.host_op(np.unique)(b.input("x", (4,))))
-    with pytest.raises(ef.InputError, match="cannot be compiled before a run"):
+    with pytest.raises(ef.InputError, match='"unique" needs Python and a run'):
         ef.compile(b.graph())
+    g = Graph()
+    with pytest.raises(ef.InputError, match="cannot be compiled before a run"):
+        ef.compile(g.file(g.Neg(g.input(X, None))))
 
 
 def test_compiling_leaves_the_trace_as_it_was():
@@ -113,7 +117,7 @@ def test_a_device_uses_the_best_named_target_that_it_can_run(tmp_path, monkeypat
 def test_a_board_uses_a_cache_from_a_workstation(cpu, dot, tmp_path, monkeypatch):
     """The boards are an RK3588, whose kernels run in QEMU, and one that lacks the dot product."""
     driver_for("cortex-a76", tmp_path)
-    features = f"+neon,+fp-armv8,{dot}lse,{dot}dotprod,-i8mm,-sve"
+    features = f"+neon,+fp-armv8,{dot}lse,{dot}fullfp16,{dot}dotprod,-i8mm,-sve"
     board = processor_target("aarch64-unknown-linux-gnu", cpu, features)
     driver = EmulatedDriver(replace(board, version="20.1", uneven_cores=True), tmp_path)
     ef.load(DYNAMIC, "cpu", cache=False)  # Sizes are computed here, by the host's code.

@@ -91,10 +91,10 @@ def test_state_stays_on_the_device_and_survives_a_failed_run(device, monkeypatch
     model = load_function(running_sum, [X, good], device._driver)
     for _ in range(2):
         model.run([X, good])
+    profile(model, [X, good])  # It works on a copy of the state.
     allocations = count_calls(monkeypatch, device._driver, "allocate")
     with pytest.raises(ef.InputError, match="out of range"):
         model.run([X, bad])
-    profile(model, [X, good])
     assert_matches(model.run([X, good])["y0"], 3 * X[1:2])
     assert allocations == []
     assert_matches(variables_of(model)["total"], 3 * X)

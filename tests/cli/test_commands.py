@@ -95,7 +95,8 @@ def test_an_error_is_one_message(edgefuse, chain, arguments, message):
 )
 def test_no_command_writes_over_what_it_reads(edgefuse, chain, arguments):
     np.save("x.npy", noise(4, 4))
-    Path("link.tosa").symlink_to(chain)
+    link = os.link if sys.platform == "win32" else os.symlink  # There, that takes a privilege.
+    link(chain, "link.tosa")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert "would be lost" in edgefuse.error(*arguments.split())
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
@@ -233,7 +234,9 @@ def test_as_a_process_with_an_ascii_terminal_a_closed_pipe_and_a_full_disk(edgef
     os.close(reader)
     done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
-    assert (done.returncode, done.stderr) == (141, b"Ran on reference (NumPy).\n")
+    assert (done.returncode, done.stderr.splitlines()) == (141, [b"Ran on reference (NumPy)."])
+    if sys.platform != "linux":
+        return
     with open("/dev/full", "wb") as full:
         done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
     assert done.returncode == 2

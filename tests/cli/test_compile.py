@@ -34,7 +34,7 @@ def test_inspect_for_a_target(edgefuse, model):
     report = edgefuse.json("inspect", model, "--target", "mali-g610")
     assert (report["backend"], report["device"]) == ("opencl", "mali-g610")
     assert "no --backend" in edgefuse.error("inspect", model, "--target", "h100", "-b", "cpu")
-    assert "invalid choice" in edgefuse.error("inspect", model, "--target", "mali")
+    assert "no target 'mali'" in edgefuse.error("inspect", model, "--target", "mali")
 
 
 def test_the_graph_and_its_groups(edgefuse, model):

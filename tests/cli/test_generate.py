@@ -25,7 +25,7 @@ from tests.cli.decoders import (
     write_tokenizer,
 )
 
-pytest.importorskip("tokenizers", "1")
+pytest.importorskip("tokenizers", "1", exc_type=ImportError)
 pytest.importorskip("jinja2")
 
 RAW = ("generate", "m", "?", "--raw", "-b", "reference")

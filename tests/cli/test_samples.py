@@ -76,7 +76,7 @@ def test_a_number_fills_an_input(edgefuse, echo):
         (["objects.npy", "b=0"], "cannot read the arrays"),
         (["cut.npy", "b=0"], "cannot read the arrays"),
         (["header.npy", "b=0"], "cannot read the arrays"),
-        (["long" * 100], "File name too long"),
+        (["long" * 100], "cannot read longlong"),
         (["others.npz"], "none is named for"),
         (["absent.npy"], "No such file"),
         (["empty"], "has no images"),
@@ -104,7 +104,7 @@ def test_a_folder_runs_past_a_damaged_file(edgefuse, echo):
     for name in ("broken.png", "._a.npy", "notes.txt"):
         Path("in", name).write_text("?")
     report = edgefuse.json("run", "echo.onnx", "in", "--save", "out", status=2)
-    inputs = [entry["input"] for entry in report["results"]]
+    inputs = [Path(entry["input"]).as_posix() for entry in report["results"]]
     assert inputs == ["in/a.npy", "in/broken.png", "in/deeper/a.npy"]
     assert "broken.png is not an image" in report["results"][1]["error"]
     assert_array_equal(np.load("out/a.npy.npz")["x_out"], A)

@@ -14,6 +14,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from edgefuse import system
 from edgefuse.errors import InputError
 from edgefuse.progress import on_terminal, watching
 
@@ -45,6 +46,8 @@ def writing() -> Iterator[None]:
     except BrokenPipeError:
         raise
     except OSError as error:
+        if error.errno == system.PIPE_CLOSED:
+            raise BrokenPipeError from error
         discard_output()
         raise InputError(f"cannot write the results: {error.strerror}") from error
 

@@ -38,7 +38,9 @@ class Origin:
         """Of the model, without its external data. None if it is partly the caller's Python."""
         if self.request.custom_ops:
             return None
-        return self._sketch.fingerprint() if self._sketch else self.content and self.content.digest
+        if self._sketch:
+            return self._sketch.fingerprint()
+        return self.content.digest if self.content else None
 
     def watch(self, paths: Iterable[Path]) -> None:
         for path in paths:

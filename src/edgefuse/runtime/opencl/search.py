@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import warnings
 from pathlib import Path
 
@@ -82,6 +83,8 @@ def diagnose(platforms: list[str], device_folder: Path) -> str:
             f"the installed drivers ({', '.join(platforms)}) found no hardware. Check that the "
             "GPU's kernel driver is loaded and, in a container, that its device node is passed in."
         )
+    if sys.platform != "linux":
+        return "no driver is installed. It comes with the GPU vendor's own graphics driver."
     return (
         "no driver (ICD) is listed in /etc/OpenCL/vendors. Install your GPU vendor's, or Mesa's "
         "(mesa-opencl-icd on Debian); OCL_ICD_VENDORS can name one that is elsewhere."
