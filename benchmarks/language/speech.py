@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 from huggingface_hub import hf_hub_download
 
 import edgefuse as ef
@@ -23,6 +24,12 @@ _PHONEMES = (
     "ðə tɹˈeɪn tə lˈʌndən stˈɑːɹts æt nˈuːn, "  # noqa: RUF001
     "ænd ðə nˈɛkst wˈʌn wɪl kˈʌm ɪnðə mˈɪdəl ʌvðə nˈaɪt."  # noqa: RUF001
 )
+_KOKORO_CUTS = (
+    "/decoder/decoder/generator/m_source/l_sin_gen/Transpose_3_output_0",
+    "/decoder/decoder/generator/Concat_3_output_0",
+)
+"""The angles of the voice's harmonics, which are so large that their last bits show in their sines;
+and the spectrum of those sines, whose phases jump by a turn."""
 
 
 def utterance():
@@ -100,13 +107,23 @@ def whisper(bench, threads):
     _race(bench, "Its encoder alone", threads, encoders, f"{found:.0e}")
 
 
-def _spectral_distance(wave, expected):
-    """Between the magnitudes of spectrograms, as a share of their size."""
-    if wave.shape != expected.shape:
-        return np.inf
-    frames = np.lib.stride_tricks.sliding_window_view(np.stack([wave[0], expected[0]]), 512, 1)
-    spectra = np.abs(np.fft.rfft(frames[:, ::128] * np.hanning(512)))
-    return np.linalg.norm(spectra[0] - spectra[1]) / np.linalg.norm(spectra[1])
+def _with_inputs(path, names):
+    """The model, which takes these tensors as inputs and returns its own as `NAME.own`."""
+    model = onnx.load(path)
+    for node in model.graph.node:
+        node.output[:] = [f"{name}.own" if name in names else name for name in node.output]
+    floats = partial(
+        onnx.helper.make_tensor_value_info, elem_type=onnx.TensorProto.FLOAT, shape=None
+    )
+    model.graph.input.extend(floats(name) for name in names)
+    model.graph.output.extend(floats(f"{name}.own") for name in names)
+    return model.SerializeToString()
+
+
+def _complex_parts(spectrum):
+    """Of magnitudes and phases. A phase that is a whole turn further changes neither part."""
+    sizes, phases = np.split(spectrum, 2, axis=1)
+    return sizes * np.stack([np.cos(phases), np.sin(phases)])
 
 
 def kokoro_feeds(folder, quick):
@@ -121,18 +138,26 @@ def kokoro_feeds(folder, quick):
 
 
 def kokoro(bench, threads):
-    """Its samples turn on the sign of rounding noise, so spectra are compared: see docs/onnx.md."""
+    """Its samples turn on the sign of rounding noise: see docs/onnx.md. So it is checked in three
+    parts, and ONNX Runtime starts each from edgefuse's result of the one before."""
     folder = bench.files["kokoro"]
     path, feeds = folder / "onnx/model.onnx", kokoro_feeds(folder, bench.quick)
-    models = ef.load(path, bench.backend, threads=threads), Peer(path, threads)
-    runs = [partial(model.run, feeds) for model in models]
-    ours, theirs = (run()["waveform"] for run in runs)
-    (unoptimized,) = session(path, threads, optimized=False).run(None, feeds)
-    found, own = (_spectral_distance(wave, theirs) for wave in (ours, unoptimized))
-    if not found <= 2 * own:
-        bench.failures.append(f"kokoro: the spectrum is {found:.2f} from ONNX Runtime's")
-    name = f"Kokoro, {theirs.size / 24_000:.1f} s"
-    _race(bench, name, threads, runs, f"{found:.3f}; ONNX Runtime from itself, {own:.3f}")
+    angles, spectrum = _KOKORO_CUTS
+    model = ef.load(path, bench.backend, threads=threads, outputs=["waveform", angles, spectrum])
+    ours = model.run(feeds)
+    given = {name: ours[name] for name in (angles, spectrum)}
+    theirs = Peer(_with_inputs(path, given), threads).run(feeds | given)
+    errors = {
+        "angles": error(ours[angles], theirs[f"{angles}.own"]),
+        "spectrum": error(*map(_complex_parts, (ours[spectrum], theirs[f"{spectrum}.own"]))),
+        "sound": error(ours["waveform"], theirs["waveform"]),
+    }
+    for part, found in errors.items():
+        if not found <= TOLERANCE:
+            bench.failures.append(f"kokoro: {found:.1e} from ONNX Runtime in the {part}")
+    runs = [partial(each.run, feeds) for each in (model, Peer(path, threads))]
+    name = f"Kokoro, {ours['waveform'].size / 24_000:.1f} s"
+    _race(bench, name, threads, runs, ", ".join(f"{x} {y:.0e}" for x, y in errors.items()))
 
 
 MODELS = {"whisper": whisper, "kokoro": kokoro}
