@@ -65,3 +65,19 @@ def test_a_scatter_is_in_place_unless_the_model_needs_the_old_elements(kernel_ba
         for pair in zip(bound.run(feeds), (y, cache), strict=True):
             assert_matches(*pair)
     assert (bound.binding._caches._model is None) == reads_old
+
+
+def test_a_cache_may_be_bound_by_its_address(kernel_backend):
+    """As a program does whose tensors are PyTorch's."""
+    if kernel_backend == "opencl":
+        pytest.skip("OpenCL memory has no addresses")
+    source, pairs, first, x, at = fixed_cache("ScatterND")
+    ((past, cache),) = first.items()
+    bound = Bound(ours, source, pairs, cache.shape, kernel_backend)
+    place = kernel_backend, 0, np.float32, cache.shape, bound.values[0].data_ptr()
+    for position in (4, 1):
+        bound.binding.bind_input(past, *place)
+        bound.binding.bind_output(pairs[past], *place)
+        cache[:, position] = row = normal(1, 1, 8, seed=position)
+        assert_matches(bound.run({x: row, at: np.array([position])})[1], cache)
+    assert is_in_place(bound.binding._caches._model)

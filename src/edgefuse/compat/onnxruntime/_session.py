@@ -340,8 +340,9 @@ class InferenceSession:
                 results, kernels = profiled_run(model, feeds, out)
                 profile.add("model_run", start, kernels)
             else:
-                is_plain = not self._has_containers
-                done = caches and out and is_plain and caches.run(self._forms, model, feeds, out)
+                done = None
+                if caches and out and not self._has_containers:
+                    done = caches.run(self._forms, model, feeds, out)
                 results = done or model.run(feeds, out)
         except ef.Error as error:
             raise translated(error) from error
