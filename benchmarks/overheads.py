@@ -55,6 +55,26 @@ print(imported - start, time.process_time() - imported)
     print(f"MobileNetV2, cached load: {cached:.3f} s")
 
 
+def sketches(folder):
+    path = folder / "mobilenet_v2.onnx"
+    path.write_bytes(networks.mobilenet_v2())
+    code = """
+import edgefuse as ef
+start, source = time.process_time(), sys.argv[1]
+if sys.argv[2] == "sketch":
+    b = ef.Builder()
+    rgb = ef.ops.cast(ef.ops.nv12_to_rgb(b.input("frame", (1, 1620, 1920), "uint8")), "float32")
+    image = ef.ops.transpose(ef.ops.resize(rgb, size=224), (0, 3, 1, 2))
+    b.output("best", ef.ops.top_k(b.call(source, [image])["logits"], 5)[1])
+    source = b.graph()
+ef.load(source, "cpu")
+print(time.process_time() - start)
+"""
+    for kind in ("file", "sketch"):
+        (cached,) = in_new_process(code, path, kind, repeats=4)  # The first one compiles.
+        print(f"MobileNetV2 as a {kind}, built and loaded from the cache: {cached:.3f} s")
+
+
 def runs(_):
     b = ef.Builder()
     b.output("y", b.input("x", (4,)) + 1)
@@ -118,7 +138,7 @@ def planner(_):
 
 
 def main():
-    parts = {part.__name__: part for part in (starts, runs, outputs, peaks, planner)}
+    parts = {part.__name__: part for part in (starts, sketches, runs, outputs, peaks, planner)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     names = parser.parse_args().only

@@ -20,7 +20,7 @@ from benchmarks.applications import stand_in_models
 from benchmarks.applications.runs import ROOT, Failure, difference, run
 
 PEERS = ("onnxruntime==1.32.0", "ai-edge-litert==2.4.1")
-OPTIMUM = ("optimum-onnx==0.1.0", "transformers==4.57.*")
+OPTIMUM = ("optimum-onnx==0.1.0", "transformers==4.57.6")
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,12 @@ class Application:
 
 
 APPLICATIONS = {
-    "ultralytics": Application(("ultralytics", "nudenet==3.4.2"), "torch"),
+    "ultralytics": Application(("ultralytics==8.4.190", "nudenet==3.4.2"), "torch"),
     "nudenet": Application(("nudenet==3.4.2",), steps=1),
     "fastembed": Application(("fastembed==0.10.0",)),
     "insightface": Application(("insightface==2.1",), seeded=("scrfd", "mobile_face_net")),
     "optimum": Application(OPTIMUM, "torch"),
-    "sentence_transformers": Application(("sentence-transformers<6", *OPTIMUM), "torch"),
+    "sentence_transformers": Application(("sentence-transformers==5.7.0", *OPTIMUM), "torch"),
     "silero": Application(("silero-vad==6.3",), "torch"),
     "silero_script": Application(),
     "rapidocr": Application(("rapidocr==3.10.0",)),
