@@ -30,7 +30,7 @@ class Bench(Failures):
 
     @property
     def rounds(self):
-        return 2 if self.quick else 7
+        return 3 if self.quick else 7
 
 
 def _selectors(case, work):

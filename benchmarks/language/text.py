@@ -3,6 +3,7 @@
 import statistics
 import time
 from functools import partial
+from importlib.util import find_spec
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -39,9 +40,10 @@ def _openers(bench, decoder, case, threads):
     ours = decoders.PlainEdgefuse if plain else decoders.Edgefuse
     theirs = decoders.BoundOnnxRuntime if case == "int4" else decoders.PlainOnnxRuntime
     found = [partial(ours, folder, threads, bench.backend), partial(theirs, folder, threads)]
-    if case == "int4":
+    if case == "int4" and not find_spec("llama_cpp"):
+        bench.notes.add("llama.cpp took no part: pip install llama-cpp-python")
+    elif case == "int4":
         try:
-            require("llama_cpp")
             found.append(partial(decoders.LlamaCpp, bench.files[f"{decoder}-gguf"], threads))
         except Missing as reason:
             bench.notes.add(f"llama.cpp took no part: {reason}")
