@@ -19,6 +19,7 @@ from edgefuse.runtime.driver import Argument, Buffers, Driver, Replay
 from edgefuse.runtime.executable import Executable
 from edgefuse.runtime.memory import Address, Memory
 from edgefuse.runtime.region import Region
+from edgefuse.runtime.results import Results
 from edgefuse.runtime.sharing import sharing_of
 
 _GROWTH = 1.25
@@ -43,6 +44,7 @@ class Workspace:
     def __init__(self, driver: Driver) -> None:
         self.driver, self.sharing = driver, sharing_of(driver)
         self.buffers: list[Memory] = []
+        self.results = Results()
         self._lengths: list[int] = []
         self._recordings = weakref.WeakKeyDictionary[Executable, _Recording]()
         self._boundaries: dict[int, Region] = {}
@@ -50,7 +52,7 @@ class Workspace:
 
     def release(self) -> None:
         """Gives all memory back, and remembers how large the arena was."""
-        for held in (self._recordings, self._boundaries, self._imports):
+        for held in (self._recordings, self._boundaries, self._imports, self.results):
             held.clear()
         self.buffers = []
 

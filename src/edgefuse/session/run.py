@@ -86,7 +86,8 @@ class Run:
                     if stage.updated or stage.assigned:
                         self._add_variables(stage, shapes, workspace, arguments)
                     for k, n, dtype, result in stage.outputs:
-                        arguments.append(self._output(n, shapes[k], dtype, result, workspace))
+                        made = self._output(n, shapes[k], dtype, result, workspace, symbols)
+                        arguments.append(made)
                     if timings is None and not self._dma_bufs:
                         replay.run(arguments)
                     else:
@@ -158,7 +159,13 @@ class Run:
         return self._copies[workspace, n].address  # type: ignore[no-any-return]
 
     def _output(
-        self, n: int, shape: Shape, dtype: np.dtype[Any], result: int, workspace: Workspace
+        self,
+        n: int,
+        shape: Shape,
+        dtype: np.dtype[Any],
+        result: int,
+        workspace: Workspace,
+        symbols: tuple[int, ...],
     ) -> Argument:
         place, is_host = self._places[result], workspace.driver.is_host
         if place is not None and place.shape != shape:
@@ -177,7 +184,10 @@ class Run:
             if array is not None and array.flags.carray:
                 self._slots[n] = place
                 return array if is_host else workspace.imported(n, array, writing=True)
-        fresh = self._slots[n] = np.empty(shape, dtype)
+        if symbols and is_host:
+            fresh = self._slots[n] = workspace.results.empty(n, shape, dtype)
+        else:
+            fresh = self._slots[n] = np.empty(shape, dtype)
         return fresh
 
     def _stays(self, n: int, workspace: Workspace) -> bool:
