@@ -115,3 +115,17 @@ def test_halves_need_both_options_the_instructions_and_ordinary_constants(
         return ops.matmul(bounded(x), constant(noise(8, 8) * scale)) + constant(noise(8) * bias)
 
     assert (PRODUCT in link(codes(function, [noise(2, 8)], cpu, options))) == in_halves
+
+
+def test_a_tied_table_is_held_once(tmp_path):
+    table = noise(700, 40)
+
+    def function(tokens):
+        x = bounded(ops.take(constant(table), tokens, 0))
+        return [ops.matmul(x, ops.transpose(constant(table), (1, 0)))]
+
+    arrays = [np.array([0, 699, 333], np.int32)]
+    program = compile_graph(graph_of(function, arrays), NAMED["cortex-a76"], Options(**ASKED))
+    held = {program.digests[n]: data.nbytes for n, data in program.constants.items()}
+    assert sum(held.values()) < 0.6 * table.nbytes
+    check(load(function, arrays, tmp_path), function, arrays)

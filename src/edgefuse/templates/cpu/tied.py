@@ -25,6 +25,7 @@ from edgefuse.reference import fold
 from edgefuse.templates.constants import SMALL_CONSTANT, is_expanded, pad_axis
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import dots
+from edgefuse.templates.cpu.formats import HALVES
 from edgefuse.templates.cpu.operands import (
     in_panels,
     integers_for_panels,
@@ -69,7 +70,10 @@ def _supply(context: KernelContext, table: Value, group: Group) -> bool:
     rows, sample = fold(table), slice(None, None, 97)
     if not np.array_equal(rows[sample], weights[0, sample]):
         return False
-    tile = Products(theirs, layer, packed=packed).tile
+    product = Products(theirs, layer, packed=packed)
+    tile = product.tile
+    if product.format is HALVES and np.array_equal(rows, weights[0]):
+        weights = product.format.weights(weights)
     rows = shortened(layer, rows.astype(weights.dtype, copy=False), context.target)
     held = pad_axis(rows, 0, tile.lanes if packed else tile.width)
     _read_from_panels(context, table, held, tile.width)
