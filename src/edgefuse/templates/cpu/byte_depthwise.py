@@ -43,7 +43,7 @@ class ByteDepthwise(Depthwise):
 
     def _packed(self, weights: Array) -> Array:
         """As `[term][vector][level][tap]`, and then rows within channels, or the other way."""
-        terms = []
+        terms: list[Array] = []
         lowest = -128 if self.format.dot else -127  # Two products of -128 would overflow 16 bits.
         while not terms or weights.any():
             terms.append(np.clip(weights, lowest, 127).astype(np.int8))

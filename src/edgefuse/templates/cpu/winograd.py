@@ -121,7 +121,7 @@ class Winograd:
         matrix, width = np.array(self.scheme.weights), self.tile.width
         every = reduce(np.kron, [matrix] * self.layer.rank).astype(np.float32)
         (positions, taps), pieces = every.shape, self.cover.pieces
-        w = fold(self.layer.w).reshape(self.outputs, -1, self.inputs)
+        w: Array = fold(self.layer.w).reshape(self.outputs, -1, self.inputs)
         w = w.astype(np.float32) - self.layer.w_zero if self.format.total.is_integer else w
         w = pad_axis(w, 1, taps).reshape(self.outputs, pieces, taps, self.inputs)
         shape = 1, self.panels, positions, pieces * self.inputs * width
