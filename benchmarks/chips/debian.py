@@ -24,6 +24,13 @@ def _mirror():
     return mirrors[0]
 
 
+def _apt_options():
+    """mmdebstrap does not read this system's settings, and its mirror may depend on these."""
+    asked = ["apt-config", "dump", "Acquire::Check-Valid-Until", "Acquire::http::Proxy"]
+    lines = subprocess.run(asked, capture_output=True, text=True, check=True).stdout.splitlines()
+    return [f"--aptopt={line}" for line in lines]
+
+
 @dataclass(frozen=True)
 class Root:
     """Packages and all that they depend on. Of several suites, the last is preferred."""
@@ -47,6 +54,7 @@ class Root:
             *("mmdebstrap", "--quiet", "--variant=extract", "--mode=chrootless"),
             *("--skip=check/qemu", f"--keyring={_KEYRING}", f"--arch={self.architecture}"),
             f'--aptopt=APT::Default-Release "{self.suites[-1]}"',
+            *_apt_options(),
             f"--include={','.join(self.packages)}",
             *(self.suites[0], partial),
             *(f"deb {_mirror()} {suite} main" for suite in self.suites),
