@@ -103,7 +103,8 @@ def fit(times, target):
     """
     measured = [np.array(list(timed.values())) for timed in times.values()]
     seconds, cycles = np.concatenate(measured), np.concatenate(predicted(times, target))
-    start = np.log([*astuple(target.costs.tiles), np.median(seconds / cycles), seconds.min() / 2])
+    present = [cost or 0.01 for cost in astuple(target.costs.tiles)]
+    start = np.log([*present, np.median(seconds / cycles), seconds.min() / 2])
 
     def residuals(x):
         *coefficients, cycle, overhead = np.exp(x).tolist()

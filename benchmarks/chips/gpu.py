@@ -60,11 +60,11 @@ CHIPS = {
         _on_rusticl("adreno-6xx"), Mesa("freedreno", "660"), gpu_listings.adreno, 64, 128
     ),
     "amd": Chip(
-        _on_rusticl("opencl-desktop", compute_units=12),
+        _on_rusticl("opencl-desktop", compute_units=12, has_half_arithmetic=True),
         *(Mesa("radeonsi", "rembrandt"), gpu_listings.amd, 64, 64),
     ),
     "intel": Chip(
-        replace(NAMED["opencl-desktop"], compute_units=2),
+        replace(NAMED["opencl-desktop"], compute_units=2, has_half_arithmetic=True),
         *(Intel("adl-n"), gpu_listings.intel, 16, 128),
     ),
 }
@@ -144,14 +144,16 @@ def run_counts(listing, followed):
 
 
 def _main_loop(listing, counts):
-    """The innermost loop that has over half of the products; without one, all the kernel."""
+    """The innermost loop that has over half of the products. If that was unrolled, it is the lines
+    from the first product to the last."""
     half = _total(listing, counts)["products"] / 2
     loops = [x for x in listing.loops if _total(listing, counts, x)["products"] > half]
-    return min(loops, key=len, default=None)
+    lines = [n for n, cost in enumerate(listing.costs) if cost["products"]] or [0]
+    return min(loops, key=len, default=range(lines[0], lines[-1] + 1))
 
 
 def add_launch(row, chip, kernel, sizes, groups):
-    followed = trace(kernel, sizes, groups, chip.subgroup_size)
+    followed = trace(kernel, chip.target, sizes, groups, chip.subgroup_size)
     counts = run_counts(row.listing, followed)
     work, loop = (_total(row.listing, counts, x) for x in (None, _main_loop(row.listing, counts)))
     # With too few work-items to hide its latencies, a compute unit is no sooner done.
@@ -178,7 +180,9 @@ def estimate(source, chip, options):
     for code, log in zip(codes, logs_of(chip.compiler, [link((x,)) for x in codes]), strict=True):
         heading = "; ".join(re.findall(r"(?m)^// (.*)", code.source))
         failure = log.partition("build failed:")[2].strip()
-        rows[code] = Row(heading, failure, None if "build failed:" in log else chip.read(log))
+        rows[code] = Row(
+            heading, failure, None if "build failed:" in log else chip.read(log).counted()
+        )
     for code, *launch, groups in launches:
         if rows[code].listing and groups:
             add_launch(rows[code], chip, *launch, groups)

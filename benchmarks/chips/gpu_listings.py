@@ -11,8 +11,8 @@ class Listing:
     spills: int
     lines: list = field(default_factory=list)
     costs: list = field(default_factory=list)
-    """For each line, a Counter of `arithmetic` slots, how many of those are `products` or go to a
-    `slow` unit, and `memory` accesses."""
+    """For each line, a Counter of `arithmetic` slots, how many of those are float `products`, are
+    `dots` or go to a `slow` unit, and `memory` accesses."""
     jumps: dict = field(default_factory=dict)
     """From a line to a label."""
     labels: dict = field(default_factory=dict)
@@ -20,6 +20,13 @@ class Listing:
     def add(self, line, **costs):
         self.lines.append(line.strip())
         self.costs.append(Counter(costs))
+
+    def counted(self):
+        """In a kernel with dots, those are the `products`: its floats only requantize."""
+        if any(cost["dots"] for cost in self.costs):
+            for cost in self.costs:
+                cost["products"] = cost["dots"]
+        return self
 
     def label(self, name):
         self.labels[name] = len(self.lines)
@@ -60,8 +67,8 @@ def valhall(log):
         else:
             slots = 1 + bool(re.match(r"\w+\.[isu]64", line))
             slow = slots * bool(re.match(_VALHALL_SLOW, line))
-            is_product = line.startswith(("FMA.", "IDPADD"))
-            listing.add(line, arithmetic=slots, slow=slow, products=is_product)
+            kinds = {"products": line.startswith("FMA."), "dots": line.startswith("IDPADD")}
+            listing.add(line, arithmetic=slots, slow=slow, **kinds)
     return listing
 
 
@@ -80,7 +87,8 @@ def bifrost(log):
         listing.add(
             f"{first} | {second}",
             arithmetic=not (is_access and first.startswith("NOP")),
-            products=first.startswith(("FMA.", "IDP")),
+            products=first.startswith("FMA."),
+            dots=first.startswith("IDP"),
             memory=is_access,
         )
     return listing
@@ -100,8 +108,8 @@ def adreno(log):
             if re.match(r"br|jump", name):
                 listing.jump(line.rpartition("#")[2])
             slots = (1 + _number(r"\(rpt(\d)", line)) / (2 if name.endswith(".f16") else 1)
-            is_product = re.match(r"mad\.f|mul\.f16|dp4acc|dp2acc", name)
-            listing.add(line, arithmetic=slots, products=slots * bool(is_product))
+            products, dots = (slots * name.startswith(x) for x in (("mad.f", "mul.f16"), "dp"))
+            listing.add(line, arithmetic=slots, products=products, dots=dots)
     return listing
 
 
@@ -119,8 +127,8 @@ def amd(log):
         elif re.match(r"global_|buffer_|scratch_|ds_|image_", line):
             listing.add(line, memory=1)
         elif line.startswith("v_"):
-            is_product = re.match(r"v_(pk_)?fmac?_|v_pk_mul_f16|v_dot4", line)
-            listing.add(line, arithmetic=1, products=bool(is_product))
+            is_product = re.match(r"v_(pk_)?fmac?_|v_pk_mul_f16", line)
+            listing.add(line, arithmetic=1, products=bool(is_product), dots="v_dot4" in line)
     return listing
 
 
@@ -140,6 +148,8 @@ def intel(log):
                 listing.add(line, memory=slots)
             elif not name.startswith("sync"):
                 slots /= 2 if name in ("mad", "mul") and line.count(":hf") > 2 else 1
-                is_product = name == "dp4a" or (name == "mad" and re.search(r":h?f\b", line))
-                listing.add(line, arithmetic=slots, products=slots * bool(is_product))
+                products = slots * bool(name == "mad" and re.search(r":h?f\b", line))
+                listing.add(
+                    line, arithmetic=slots, products=products, dots=slots * (name == "dp4a")
+                )
     return listing

@@ -28,8 +28,8 @@ class Trace:
     """By a loop's path, which is the names of the loops around it and then its own."""
 
 
-def trace(kernel, sizes, groups, subgroup_size):
-    return _Tracer(kernel, sizes, groups, subgroup_size).trace
+def trace(kernel, target, sizes, groups, subgroup_size):
+    return _Tracer(kernel, target, sizes, groups, subgroup_size).trace
 
 
 def _spread(count):
@@ -37,15 +37,17 @@ def _spread(count):
     return [(2 * n + 1) * count // (2 * samples) for n in range(samples)]
 
 
+def _bytes(values):
+    return sum(x.lanes * x.dtype.itemsize for x in values)
+
+
 class _Tracer:
-    def __init__(self, kernel, sizes, groups, subgroup_size):
-        self.trace, self.split, self.sizes = Trace(), LaneSplitter(), sizes
+    def __init__(self, kernel, target, sizes, groups, subgroup_size):
+        self.trace, self.split, self.sizes = Trace(), LaneSplitter(target), sizes
         self.width = min(subgroup_size, kernel.block[0])
         items = np.arange(kernel.block[0] // self.width * self.width)
         group, item = np.meshgrid(_spread(groups), items, indexing="ij")
         self.named = {"group0": group.ravel(), "item0": item.ravel()}
-        self.pointers = {}
-        """The address in bytes of each buffer that points into another."""
         self._block(kernel.body, (), 1, np.ones(group.size, bool), {})
 
     def _value(self, root, known):
@@ -64,9 +66,9 @@ class _Tracer:
     def _scalar(self, x):
         return self._value(self.split(x)[0], {})
 
-    def _access(self, buffer, index, unit, active, weight):
+    def _access(self, buffer, index, unit, offset, active, weight):
         if buffer.space != "private":
-            address = self.pointers.get(buffer, 0) + self._value(index, {}) * unit
+            address = self._value(index, {}) * unit + offset
             lines = np.where(active, address // LINE_BYTES, -(1 << 40)).reshape(-1, self.width)
             touched = [len(set(row[row > -(1 << 40)])) for row in lines]
             self.trace.accesses += weight
@@ -75,10 +77,10 @@ class _Tracer:
     def _evaluate(self, roots, weight, active, seen):
         for x in E.postorder(roots, seen):
             if x.op == "load":
-                unit = x.args[2].value if len(x.args) > 2 else x.dtype.itemsize
+                unit, offset = (y.value for y in x.args[2:])
                 valid = active & self._value(x.args[1], {})
-                self._access(x.attr, x.args[0], unit, valid, weight)
-            self.trace.products += weight * (x.op in ("fma", "dot", "fma_halves"))
+                self._access(x.attr, x.args[0], unit, offset * _bytes([x]), valid, weight)
+            self.trace.products += weight * (x.op in ("fma", "dot", "half_fma"))
             if not ir.changes(x):
                 seen[x] = None
 
@@ -89,8 +91,12 @@ class _Tracer:
             if isinstance(statement, ir.Store):
                 for access in self.split.stores(statement):
                     self._evaluate(access.values, weight, active, seen)
-                    unit = access.unit.itemsize
-                    self._access(statement.buffer, access.index, unit, active, weight)
+                    place = (
+                        access.index,
+                        access.unit.itemsize,
+                        access.offset * _bytes(access.values),
+                    )
+                    self._access(statement.buffer, *place, active, weight)
                 continue
             lanes = [lane for x in ir.expressions(statement) for lane in self.split(x)]
             self._evaluate(lanes, weight, active, seen)
@@ -100,9 +106,6 @@ class _Tracer:
                     self.named[name.attr[0]] = self._scalar(value)
                 case ir.Declare(name, value) | ir.Assign(name, value) if name.dtype is INDEX:
                     self.named[name.attr] = self._scalar(value)
-                case ir.Instruction("point", _, (start, *_), (pointer, source, *_)):
-                    offset = self._scalar(start) * pointer.dtype.itemsize
-                    self.pointers[pointer] = self.pointers.get(source, 0) + offset
                 case ir.For():
                     self._loop(statement, path, weight, active, seen)
                 case ir.While(_, body):

@@ -75,6 +75,7 @@ def test_arm_code_keeps_to_the_features_that_are_checked(name, capfd):
 
 G610 = replace(
     gpus.MOBILE, name="Mali-G610 r0p0", compute_units=4, max_allocation=7 << 30, dot4="arm",
+    has_half_arithmetic=True,
     has_float64=False, rounds_division=False, max_group_shape=(1024, 1024, 1024),
     local_memory_bytes=32 << 10, max_texels=1 << 16,
 )  # fmt: skip

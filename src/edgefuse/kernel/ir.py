@@ -111,12 +111,19 @@ def fold_lanes(kind: str, x: Expr) -> Expr:
     return x
 
 
-def dot(total: Expr, a: Expr, b: Expr, kind: Literal["s8s8", "u8s8", "s16s16", "s8s8x2"]) -> Expr:
+def dot(
+    total: Expr, a: Expr, b: Expr, kind: Literal["s8s8", "u8s8", "u8u8", "s16s16", "s8s8x2"]
+) -> Expr:
     """`total` plus the dot product of the bytes, or halves, packed in each int32 of `a` and `b`.
 
     `s8s8x2` takes four lanes as a 2x2 matrix, and multiplies two rows of eight bytes by two more.
     """
     return E.make("dot", I32, (total, a, b), kind)
+
+
+def half_fma(a: Expr, b: Expr, total: Expr) -> Expr:
+    """For GPUs: `a * b + total` in float16, on the two halves that are packed in each int32."""
+    return E.make("half_fma", I32, (a, b, total))
 
 
 def byte_pairs(a: Expr, b: Expr) -> Expr:
@@ -153,6 +160,11 @@ def quick(op: Literal["fmax", "exp2"], *args: Expr) -> Expr:
 def group_id(axis: int, count: Expr) -> Expr:
     """The work-group's place in the grid; on a CPU, the task's."""
     return E.coordinate(f"group{axis}", count)
+
+
+def group_count(axis: int) -> Expr:
+    """The extent of an OpenCL grid, as the kernel finds it when it runs."""
+    return E.var(f"groups{axis}", bounds=(1, I32.highest))
 
 
 def item_id(axis: int, count: int) -> Expr:

@@ -8,13 +8,15 @@ from edgefuse import expr as E
 from edgefuse.dtypes import BOOL, F16, F32, I8, I16, I32, INDEX, U8, U16, DType, unsigned
 from edgefuse.expr import Expr
 from edgefuse.expr.scalar import rebuild
-from edgefuse.kernel import ir, narrow, rescaling, saturation, tables
+from edgefuse.kernel import ir, narrow, rescaling, saturation, short_rescaling, tables
 from edgefuse.kernel.functions import FUNCTIONS
+from edgefuse.kernel.pointers import step_pointers
 from edgefuse.target import Target
 
 
 def legalize(kernel: ir.Kernel, target: Target) -> ir.Kernel:
-    return replace(kernel, body=ir.map_expressions(kernel.body, _Legalizer(target).lower))
+    body = ir.map_expressions(kernel.body, _Legalizer(target).lower)
+    return replace(kernel, body=body if target.has_fast_int64 else step_pointers(body))
 
 
 class _Legalizer:
@@ -53,7 +55,9 @@ class _Legalizer:
         return self.lower(expanded)
 
     def _improve(self, x: Expr) -> Expr | None:
-        """A cheaper equal of a node whose arguments are not yet rewritten, on a processor."""
+        """A cheaper equal of a node whose arguments are not yet rewritten."""
+        if not self.target.has_fast_int64:
+            return short_rescaling.saturated(x)
         if x.op == "cast" and x.dtype in (I8, U8, I16, U16) and x.args[0].dtype is I32:
             saturates = x.lanes > 2 and self.target.has_feature("neon")
             return saturation.narrow(x) if saturates else None
@@ -109,6 +113,8 @@ class _Legalizer:
                 if dtype is BOOL
                 else E.bitcast(x.args[0].cast(U8), dtype)
             )
+        if op == "cast" and dtype in (I8, U8) and not self.target.has_fast_int64:
+            return short_rescaling.low_byte(x)
         if op == "load":
             return tables.in_registers(x, self.target)
         if op == "sigmoid":

@@ -6,7 +6,7 @@ from edgefuse import expr as E
 from edgefuse.dtypes import I32, I64, U64
 from edgefuse.expr import Expr
 from edgefuse.expr.node import remembered
-from edgefuse.kernel import ir
+from edgefuse.kernel import ir, short_rescaling
 from edgefuse.target import Target
 
 
@@ -42,6 +42,9 @@ def expand(x: Expr, multiplier: Expr, shift: Expr, double: bool, target: Target)
             return rounding_shift(high, shift - 31)
     elif target.has_feature("sse4.1") and lanes % 2 == 0 and shift.lo >= 32:
         return _high_halves(ir.splat(x, lanes), multiplier, shift, double)
+    short = None if target.has_fast_int64 else short_rescaling.expand(x, multiplier, shift, double)
+    if short is not None:
+        return short
     count = shift.cast(I64)
     half = 1 << (count - 1)
     if double:

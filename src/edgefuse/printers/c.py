@@ -43,7 +43,7 @@ class _Printer:
         self.kernel = kernel
         self.dialect = (Cuda if target.dialect == "cuda" else OpenCL)(target, kernel.wide)
         self.operations = Operations(self.dialect)
-        self.split = LaneSplitter()
+        self.split = LaneSplitter(target)
         self.lines: list[str] = []
         self.depth = 1
         self.temporaries = 0
@@ -59,13 +59,14 @@ class _Printer:
         prefix, parameters, opening = dialect.opening(
             replace(kernel, parameters=kernel.parameters + table)
         )
+        opening += filter(None, map(dialect.late_declaration, table))
         index, pitch = dialect.type(INDEX), 1 if kernel.wide else 2
         for n, symbol in enumerate(kernel.symbols):
             opening.append(f"const {index} {symbol.attr[0]} = sizes[{n * pitch}];")
         used = {node.attr[0] for node in self.readers if node.op == "var"}
         coordinates = [
             f"const {index} {kind}{axis} = {dialect.coordinate(kind, axis)};"
-            for kind in ("group", "item")
+            for kind in ("group", "groups", "item")
             for axis in range(3)
             if f"{kind}{axis}" in used
         ]
@@ -114,12 +115,20 @@ class _Printer:
         self._line(f"const {self.operations.type_of(node)} {name} = {text.code};")
         return Text(name)
 
+    def _locate(self, buffer: ir.Buffer) -> None:
+        line, name = self.dialect.late_declaration(buffer), E.var(buffer.name)
+        if line and buffer in self.kernel.parameters and name not in self.known:
+            self.known[name] = Text(buffer.name)
+            self._line(line)
+
     def _texts(self, roots: Sequence[Expr]) -> list[Text]:
         """The scalars that one statement reads, after the lines that name their parts."""
         passing: dict[Expr, Text] = {}
         """What holds for this statement only."""
         for node in E.postorder(roots, self.known):
             args = [passing.get(arg) or self.known[arg] for arg in node.args]
+            if node.op == "load":
+                self._locate(node.attr)
             text = self.operations.spell(node, args)
             worth_naming = self.readers[node] > 1 or len(text.code) > _LONGEST_EXPRESSION
             if node.op == "load" or (node.args and node.op != "word" and worth_naming):
@@ -177,13 +186,15 @@ class _Printer:
     def _store(self, statement: ir.Store) -> None:
         accesses = list(self.split.stores(statement))
         texts = iter(self._texts([x for a in accesses for x in (a.index, *a.values)]))
+        self._locate(statement.buffer)
         for access in accesses:
             index, values = next(texts), [next(texts).code for _ in access.values]
             name, value = self.dialect.stored_type(access.values[0].dtype), values[0]
             if len(values) > 1:
                 name += str(len(values))
                 value = self.dialect.vector(name, values)
-            place = self.operations.element(statement.buffer, index, access.unit.itemsize, name)
+            unit = access.unit.itemsize
+            place = self.operations.element(statement.buffer, index, access.offset, unit, name)
             self._line(f"{place.code} = {value};")
 
     def _loop(self, loop: ir.For) -> None:
@@ -212,5 +223,11 @@ class _Printer:
     def _instruction(self, instruction: ir.Instruction) -> None:
         texts = self._texts([lane for arg in instruction.args for lane in self.split(arg)])
         results = [name for register in instruction.results for name in self._names(register)]
-        args = [text.within(PREFIX) for text in texts]
-        self._line(spell_instruction(instruction, results, args, self.dialect))
+        args, buffers = [text.within(PREFIX) for text in texts], instruction.buffers
+        if instruction.name == "point":
+            self._locate(buffers[1])
+            self._line(self.operations.point(buffers[0], buffers[1], texts[0]))
+        elif instruction.name == "advance":
+            self._line(f"{buffers[0].name} += {args[0]};")
+        else:
+            self._line(spell_instruction(instruction, results, args, self.dialect))

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from edgefuse.dtypes import BOOL, F32, F64, INDEX, U32, DType, unsigned
+from edgefuse.dtypes import BOOL, F16, F32, F64, INDEX, U32, DType, unsigned
 from edgefuse.kernel import ir
 from edgefuse.target import Target
 
@@ -99,20 +99,27 @@ class Dialect(ABC):
 
     def dot(self, kind: str) -> str:
         """The function `(total, a, b)` for `ir.dot`."""
-        first = {"s8s8": self.types["int8"], "u8s8": "uchar", "s16s16": "short"}[kind]
-        second, bits = ("short", 16) if kind == "s16s16" else (self.types["int8"], 8)
+        names = {"s8": self.types["int8"], "u8": "uchar", "s16": "short"}
+        first, second = names[kind[: len(kind) // 2]], names[kind[len(kind) // 2 :]]
+        bits = 16 if kind == "s16s16" else 8
         products = (f"({first})(a >> {n}) * ({second})(b >> {n})" for n in range(0, 32, bits))
         body = ["return (uint)total + " + " + ".join(products) + ";"]
-        spelling = self.target.dot4 if kind == "s8s8" else ""
-        if spelling == "ptx":
+        macro, dots = _DOT_EXTENSIONS.get(self.target.dot4, ("", {}))
+        if self.target.dot4 == "ptx" and kind == "s8s8":
             body = [_DP4A, "return total;"]
-        elif spelling:
+        elif dot := dots.get(kind):
             # A driver may list an extension, and yet lack it in OpenCL C 1.2.
-            macro, dot = _DOT_EXTENSIONS[spelling]
             if macro.startswith("cl_"):
                 self.need(f"#ifdef {macro}\n#pragma OPENCL EXTENSION {macro} : enable\n#endif")
-            body = [f"#ifdef {macro}", f"return (uint)total + {dot};", "#else", *body, "#endif"]
+            body = [f"#ifdef {macro}", f"return {dot};", "#else", *body, "#endif"]
         return self.define("int", f"dot_{kind}", "int total, int a, int b", *body)
+
+    def half_fma(self) -> str:
+        """The function for `ir.half_fma`, which only OpenCL targets ask for."""
+        self.need("#pragma OPENCL EXTENSION cl_khr_fp16 : enable")
+        fma = self.function("fma", F16)
+        body = f"return as_int({fma}(as_half2(a), as_half2(b), as_half2(total)));"
+        return self.define("int", "half_fma", "int a, int b, int total", body)
 
     def chooser(self, dtype: DType) -> str | None:
         """The function `(condition, a, b)` for a constant and a byte, if `?:` is unsafe."""
@@ -120,6 +127,10 @@ class Dialect(ABC):
 
     def guarded_loader(self, buffer: ir.Buffer, dtype: DType) -> str | None:
         """The function `(condition, pointer)` that gives the element or 0, if `?:` is unsafe."""
+        return None
+
+    def late_declaration(self, buffer: ir.Buffer) -> str | None:
+        """The pointer to a parameter's elements, if the `opening` leaves it until it is needed."""
         return None
 
     @abstractmethod
@@ -140,7 +151,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def coordinate(self, kind: str, axis: int) -> str:
-        """The place of the `group` or `item`."""
+        """The place of the `group` or `item`, or the number of `groups`."""
 
     @abstractmethod
     def array(self, buffer: ir.Buffer) -> str:
@@ -159,15 +170,30 @@ _DP4A = 'asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(total) : "r"(a), "r"(b));'
 _DOT_EXTENSIONS = {
     "khr": (
         "__opencl_c_integer_dot_product_input_4x8bit_packed",
-        "dot_4x8packed_ss_int((uint)a, (uint)b)",
+        {
+            "s8s8": "(uint)total + dot_4x8packed_ss_int((uint)a, (uint)b)",
+            "u8s8": "(uint)total + dot_4x8packed_us_int((uint)a, (uint)b)",
+            "u8u8": "(uint)total + dot_4x8packed_uu_uint((uint)a, (uint)b)",
+        },
     ),
-    "arm": ("cl_arm_integer_dot_product_int8", "arm_dot(as_char4(a), as_char4(b))"),
-    # Its second operand is unsigned, so that one is moved by 128 and the sum corrected.
+    "arm": (
+        "cl_arm_integer_dot_product_int8",
+        {
+            "s8s8": "(uint)total + arm_dot(as_char4(a), as_char4(b))",
+            "u8u8": "(uint)total + arm_dot(as_uchar4(a), as_uchar4(b))",
+        },
+    ),
     "qcom": (
         "cl_qcom_dot_product8",
-        "qcom_dot8_acc((uint)b, a ^ 0x80808080u, 0) - qcom_dot8_acc((uint)b, 0x80808080u, 0)",
+        {
+            # Its second operand is unsigned, so that one is moved by 128 and the sum corrected.
+            "s8s8": "(uint)total + qcom_dot8_acc((uint)b, a ^ 0x80808080u, 0)"
+            " - qcom_dot8_acc((uint)b, 0x80808080u, 0)",
+            "u8s8": "qcom_dot8_acc((uint)b, (uint)a, total)",
+        },
     ),
 }
+"""For each spelling, the macro that says it is there, and the kinds that it has."""
 _REFINED = {
     "div": ("float a, float b", "a / b", "{fma}(-x, b, a) / b"),
     "sqrt": ("float a", "sqrt(a)", "{fma}(-x, x, a) / (x + x)"),
@@ -207,6 +233,14 @@ class OpenCL(Dialect):
         parameters = f"bool c, __{buffer.space} const {name} *p"
         return self.define(name, f"load_{buffer.space}_{name}", parameters, *body)
 
+    def late_declaration(self, buffer: ir.Buffer) -> str | None:
+        """Mesa would add an offset to a pointer again at each access, but does that once for an
+        integer. The sum then takes two registers from there on."""
+        if self.target.has_fast_int64:
+            return None
+        name, pointer = buffer.name, self.pointer(buffer, self.stored_type(buffer.dtype))
+        return f"{pointer}{name} = ({pointer})((size_t){name}_base + {name}_offset);"
+
     def pointer(self, buffer: ir.Buffer, element: str) -> str:
         return f"__{buffer.space} {'' if buffer.writable else 'const '}{element} *"
 
@@ -220,7 +254,8 @@ class OpenCL(Dialect):
         return f"as_{self.type(after)}"
 
     def coordinate(self, kind: str, axis: int) -> str:
-        return f"get_{'group' if kind == 'group' else 'local'}_id({axis})"
+        function = {"group": "group_id", "groups": "num_groups", "item": "local_id"}[kind]
+        return f"get_{function}({axis})"
 
     def array(self, buffer: ir.Buffer) -> str:
         text = f"{self.stored_type(buffer.dtype)} {buffer.name}[{max(buffer.size, 1)}]"
@@ -240,7 +275,8 @@ class OpenCL(Dialect):
             name, pointer = buffer.name, self.pointer(buffer, self.stored_type(buffer.dtype))
             base = self.pointer(buffer, "uchar")
             parameters.append(f"{base}restrict {name}_base, const {offset} {name}_offset")
-            statements.append(f"{pointer}{name} = ({pointer})({name}_base + {name}_offset);")
+            if self.target.has_fast_int64:
+                statements.append(f"{pointer}{name} = ({pointer})({name}_base + {name}_offset);")
         prefix = f"__kernel __attribute__((reqd_work_group_size({block})))"
         return prefix, parameters, statements
 

@@ -2,7 +2,8 @@
 
 Today's GPUs compute on scalars, and gain from vectors only in memory accesses. So a vector
 survives only as a load or store of two or four aligned 32-bit words: a `load` whose index is the
-scalar position of its first word, read through `word` nodes.
+scalar position of its first word, read through `word` nodes. Such a load has two more
+arguments: the bytes in a step of its index, and how many such loads further on it lies.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from edgefuse.dtypes import BOOL, INDEX, U32, DType, unsigned
 from edgefuse.expr import Expr
 from edgefuse.expr.scalar import rebuild
 from edgefuse.kernel import ir
+from edgefuse.target import Target
 
 Lanes = tuple[Expr, ...]
 _WIDEST_ACCESS = 16
@@ -23,17 +25,22 @@ _WIDEST_ACCESS = 16
 
 @dataclass(frozen=True)
 class Access:
-    """Consecutive `values`, stored at once from `index`, which counts elements of `unit`."""
+    """Consecutive `values`, stored at once, `offset` such stores after element `index`."""
 
     index: Expr
+    offset: int
     unit: DType
+    """What `index` counts."""
     values: Lanes
 
 
 class LaneSplitter:
     """Gives the scalar expression of each lane."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target) -> None:
+        self._keeps_offsets = not target.has_fast_int64
+        self._has_short_vectors = target.dialect == "opencl" and not target.ptx
+        """Whether a word is cut into its `part`s, and `pack`ed from them, without shifts."""
         self._lanes: dict[Expr, Lanes] = {}
         self._multiples: dict[Expr, int] = {}
         self._sources: dict[Lanes, Expr] = {}
@@ -56,9 +63,14 @@ class LaneSplitter:
         run = self._run(store.buffer, index, dtype)
         for first in range(0, count, run):
             part = values[first : first + run]
-            yield Access(
-                index[first], dtype, part if run == 1 else self._regroup(part, _word(dtype))
-            )
+            words = part if run == 1 else self._regroup(part, _word(dtype))
+            yield Access(*self._apart(store.buffer, index[first], run, dtype), dtype, words)
+
+    def _apart(self, buffer: ir.Buffer, index: Expr, run: int, unit: DType) -> tuple[Expr, int]:
+        """An index without its constant, where accesses gain from sharing the rest."""
+        gains = self._keeps_offsets and buffer.space == "global" and run * unit.itemsize > 1
+        constant = E.terms_of(index)[1] if gains else 0
+        return (index - constant, constant // run) if index.lo >= constant else (index, 0)
 
     def _multiple(self, index: Expr) -> int:
         terms, constant = E.terms_of(index)
@@ -100,15 +112,23 @@ class LaneSplitter:
             run //= 2
         lanes: list[Expr] = []
         if run == 1 or run * dtype.itemsize < 4:
-            return tuple(ir.load(buffer, *pair, dtype) for pair in zip(index, valid, strict=True))
+            pairs = zip(index, valid, strict=True)
+            return tuple(self._placed(ir.load(buffer, *pair, dtype), 1, dtype) for pair in pairs)
         word, count = _word(dtype), run * dtype.itemsize // 4
         for first in range(0, len(index), run):
-            # The third argument says how many bytes a step of the index is.
-            place = (index[first], valid[first], E.const(dtype.itemsize))
-            vector = E.make("load", word, place, buffer, lanes=count)
+            load = E.make("load", word, (index[first], valid[first]), buffer, lanes=count)
+            vector = self._placed(load, run, dtype)
             words = [E.make("word", word, (vector,), n, lanes=1) for n in range(count)]
             lanes += self._regroup(words if count > 1 else [vector], dtype)
         return tuple(lanes)
+
+    def _placed(self, load: Expr, run: int, unit: DType) -> Expr:
+        if load.is_const:
+            return load
+        index, offset = self._apart(load.attr, load.args[0], run, unit)
+        place = (index, load.args[1], E.const(unit.itemsize), E.const(offset))
+        bounds = (load.lo, load.hi)
+        return E.make("load", load.dtype, place, load.attr, lanes=load.lanes, bounds=bounds)
 
     def _regroup(self, lanes: Sequence[Expr], dtype: DType) -> Lanes:
         """The same bytes as lanes of another type."""
@@ -122,15 +142,22 @@ class LaneSplitter:
 
     def _cut(self, x: Expr, dtype: DType) -> Lanes:
         bits = E.bitcast(x, unsigned(x.dtype.itemsize))
-        shifts = range(0, bits.dtype.bits, 8 * dtype.itemsize)
-        parts = tuple(E.bitcast((bits >> n).cast(unsigned(dtype.itemsize)), dtype) for n in shifts)
+        narrow, numbers = unsigned(dtype.itemsize), range(x.dtype.itemsize // dtype.itemsize)
+        if self._has_short_vectors and bits.dtype is U32 and not bits.is_const:
+            cuts = [E.make("part", narrow, (bits,), n) for n in numbers]
+        else:
+            cuts = [(bits >> n * narrow.bits).cast(narrow) for n in numbers]
+        parts = tuple(E.bitcast(cut, dtype) for cut in cuts)
         self._sources[parts] = x
         return parts
 
     def _join(self, parts: Sequence[Expr], dtype: DType) -> Expr:
         whole = self._sources.get(tuple(parts))
-        if whole is None:
-            narrow, wide = unsigned(parts[0].dtype.itemsize), unsigned(dtype.itemsize)
+        narrow, wide = unsigned(parts[0].dtype.itemsize), unsigned(dtype.itemsize)
+        is_known = all(part.is_const for part in parts)
+        if whole is None and self._has_short_vectors and wide is U32 and not is_known:
+            whole = E.make("pack", U32, tuple(E.bitcast(part, narrow) for part in parts))
+        elif whole is None:
             whole = E.const(0, wide)
             for n, part in enumerate(parts):
                 whole |= E.bitcast(part, narrow).cast(wide) << n * narrow.bits

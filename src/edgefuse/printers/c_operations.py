@@ -63,6 +63,19 @@ def _signed(code: str) -> Text:
     return Text(code, PREFIX if code.startswith("-") else ATOM)
 
 
+def _short_reciprocal(node: Expr) -> tuple[int, int] | None:
+    """A factor and a shift that divide a small index within 32 bits. A compiler, which does not
+    know that it is small, would take the high half of a long product."""
+    top, divisor = node.args
+    if not divisor.is_const or divisor.value.bit_count() == 1:
+        return None
+    for shift in range(32):
+        factor = (1 << shift) // divisor.value + 1
+        if top.hi * (factor * divisor.value - (1 << shift)) < 1 << shift:
+            return (factor, shift) if top.hi * factor < 1 << 32 else None
+    return None
+
+
 class Operations:
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
@@ -77,6 +90,12 @@ class Operations:
             return self._load(node, args)
         if op == "word":
             return Text(f"{args[0].code}.{'xyzw'[node.attr]}")
+        if op == "part":
+            vector = f"{self.dialect.type(node.dtype)}{4 // node.dtype.itemsize}"
+            return Text(f"as_{vector}({args[0].code}).s{node.attr}")
+        if op == "pack":
+            name = f"{self.dialect.type(node.args[0].dtype)}{len(args)}"
+            return Text(f"as_uint({self.dialect.vector(name, [arg.code for arg in args])})")
         if op == "select":
             return self._choose(node, *args)
         if op in _COMPARISONS:
@@ -114,8 +133,11 @@ class Operations:
             return Text(f"{value + 1}{suffix} - 1", SUM)
         return _signed(f"{value}{suffix}")
 
-    def element(self, buffer: ir.Buffer, index: Text, unit: int, name: str) -> Text:
-        """The value of the C type `name` that starts `index` steps of `unit` bytes in."""
+    def element(self, buffer: ir.Buffer, index: Text, offset: int, unit: int, name: str) -> Text:
+        """The value of the C type `name` that is `offset` such values after the place that is
+        `index` steps of `unit` bytes in."""
+        if buffer.space == "global" and not self.dialect.target.has_fast_int64:
+            return Text(f"({self._address(buffer, index, unit, name)})[{offset}]")
         own = self.dialect.stored_type(buffer.dtype)
         if name == own and unit == buffer.dtype.itemsize:
             return Text(f"{buffer.name}[{index.code}]")
@@ -124,6 +146,21 @@ class Operations:
             base = f"({self.dialect.pointer(buffer, self.dialect.type(unsigned(unit)))}){base}"
         pointer = self.dialect.pointer(buffer, name)
         return Text(f"*({pointer})({base} + {index.within(PRODUCT)})", PREFIX)
+
+    def point(self, pointer: ir.Buffer, source: ir.Buffer, index: Text) -> str:
+        """Declares `pointer`, at an element of `source`."""
+        name = self.dialect.stored_type(source.dtype)
+        address = self._address(source, index, source.dtype.itemsize, name)
+        return f"{self.dialect.pointer(source, name)}{pointer.name} = {address};"
+
+    def _address(self, buffer: ir.Buffer, index: Text, unit: int, name: str) -> str:
+        """An unsigned count of bytes needs no sign extended, and no shift in 64 bits."""
+        start = buffer.name
+        if index.code != "0":
+            count = self._as(U64 if self.dialect.wide else U32, index).code
+            count += f" * {unit}" * (unit > 1)
+            start = f"(({self.dialect.pointer(buffer, 'uchar')}){start} + {count})"
+        return f"({self.dialect.pointer(buffer, name)}){start}"
 
     def type_of(self, node: Expr) -> str:
         return self.dialect.type(node.dtype) + (str(node.lanes) if node.lanes > 1 else "")
@@ -135,9 +172,9 @@ class Operations:
         return _call(function, args) if function else _choice(*args)
 
     def _load(self, node: Expr, args: Sequence[Text]) -> Text:
-        unit = node.args[2].value if len(args) > 2 else node.dtype.itemsize
+        unit, offset = (arg.value for arg in node.args[2:])
         name = "uchar" if node.dtype is BOOL else self.type_of(node)
-        value = self.element(node.attr, args[0], unit, name)
+        value = self.element(node.attr, args[0], offset, unit, name)
         if node.args[1].is_const and node.args[1].value:
             return value
         if function := self.dialect.guarded_loader(node.attr, node.dtype):
@@ -183,6 +220,10 @@ class Operations:
         word = U64 if dtype.bits == 64 else U32
         if op == "dot":
             return _call(self.dialect.dot(node.attr), args)
+        if op == "half_fma":
+            return _call(self.dialect.half_fma(), args)
+        if op == "mul_hi":
+            return _call(op, [self._as(I32, arg) for arg in args])
         if op == "clz":
             bits = self._as(word, self._as(unsigned(dtype.itemsize), args[0]))
             count = self._as(dtype, _call(self.dialect.function("clz", word), [bits]))
@@ -210,6 +251,12 @@ class Operations:
         symbol = {"floordiv": "/", "mod": "%"}[node.op]
         if node.args[0].lo >= 0:
             word = U64 if self.dialect.wide else U32
+            if not self.dialect.target.has_fast_int64 and (short := _short_reciprocal(node)):
+                top = self._as(word, args[0]).code
+                quotient = self._as(INDEX, Text(f"{top} * {short[0]}u >> {short[1]}", BITWISE))
+                if symbol == "/":
+                    return quotient
+                return _infix(args[0], "-", _infix(quotient, "*", args[1], PRODUCT), SUM)
             return self._as(INDEX, _infix(self._as(word, args[0]), symbol, args[1], PRODUCT))
         index = self.dialect.type(INDEX)
         body = "a / b - (a % b < 0)" if symbol == "/" else "a % b + (a % b < 0 ? b : 0)"

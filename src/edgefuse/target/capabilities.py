@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from edgefuse.target.costs import Costs, processor_costs
 
 Dialect = Literal["numpy", "llvm", "opencl", "cuda"]
+DotSigns = Literal["s8s8", "u8s8", "u8u8"]
 
 
 class MatrixShape(NamedTuple):
@@ -54,6 +55,8 @@ class Target:
     has_float64: bool = True
     has_int64: bool = True
     """OpenCL's embedded profile may lack it."""
+    has_fast_int64: bool = True
+    """Whether 64-bit products and sums, which addresses are made of too, cost little."""
     has_math_library: bool = False
     """Whether the language has float32 `exp`, `tanh` and the like, fast enough to use."""
     has_fma: bool = True
@@ -62,6 +65,8 @@ class Target:
     """Whether float32 division and square roots are correctly rounded."""
     dot4: str = ""
     """How the 8-bit dot product is spelled; empty where there is none."""
+    dot_signs: tuple[DotSigns, ...] = ("s8s8",)
+    """The kinds of bytes for which a GPU's dot product is one instruction."""
 
     # Processors, in LLVM's names
     triple: str = ""

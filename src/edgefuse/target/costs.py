@@ -50,6 +50,8 @@ class TileCosts:
     global_access: float
     gather_access: float
     local_access: float
+    line_access: float
+    """For each line of the cache that a load touches, beyond its first."""
 
     # What a compute unit does in a cycle
     issued: float
@@ -100,6 +102,7 @@ _H100_TILES = TileCosts(
     global_access=4,
     gather_access=7.5,
     local_access=2.5,
+    line_access=0,
     issued=4,
     bandwidth=60,
     start_latency=260,
@@ -132,27 +135,56 @@ DESKTOP = Costs(
 DESKTOP_GRAPHS = replace(DESKTOP, launch_seconds=4e-6, launch_cycles=3500)
 """The same GPUs, where a whole run is launched as one CUDA graph."""
 
+_MALI_TILES = TileCosts(
+    # Instructions are counted in Mesa's listings for a Mali-G610.
+    product=4,
+    matrix_product=4,
+    load=3.5,
+    window=14,
+    gather=5,
+    result=12,
+    partial_result=5,
+    setup=70,
+    # In a cycle, a core runs four subgroups' instructions, reads one line of its cache, and takes
+    # 64 bytes into it. Those overlap well, so the costs of memory are halved.
+    global_access=0.5,
+    gather_access=1,
+    local_access=1,
+    line_access=0.5,
+    issued=4,
+    bandwidth=128,
+    # These are guesses. A round has several loads in flight.
+    start_latency=200,
+    load_latency=30,
+    staged_latency=120,
+    gather_latency=4,
+    join_latency=200,
+    slice_latency=10,
+    dependent_latency=8,
+)
+
 MOBILE = Costs(
     "mobile",
     unit_flops=25e9,
     launch_seconds=12e-6,
     launch_cycles=12000,
     # A Mali work-item has 64 registers, and using over 32 halves the work-items that a core holds.
-    # With these counts a 4x4 tile takes 46, as it does in Mesa's compiler for a Mali-G610.
+    # With these counts, the tiles that fit are those that Mesa builds for a Mali-G610 unspilled.
     occupancy=Occupancy(
         unit_items=1024,
         unit_registers=32 * 1024,
         item_registers=64,
         unrolled_registers=64,
         register_step=32,
-        fixed_registers=14,
+        fixed_registers=18,
         chunk_registers=2,
     ),
-    # That compiler's loop has 180 instructions for 16 products and 8 loads. Local memory is
-    # ordinary memory, so it costs what a global load does. The rest is the H100's.
-    tiles=replace(_H100_TILES, load=13.5, local_access=4, join_latency=425),
+    tiles=_MALI_TILES,
 )
 """Mali, Adreno and their like. It is an estimate: no such GPU has been timed."""
+
+ADRENO = replace(MOBILE, tiles=replace(_MALI_TILES, load=2, issued=2))
+"""A compute unit runs two subgroups of 64 in a cycle, and a load takes its offset as it is."""
 
 CPU_DRIVER = replace(DESKTOP, family="cpu driver", unit_flops=25e9)
 """OpenCL drivers that run on the processor, such as PoCL. They serve for tests."""

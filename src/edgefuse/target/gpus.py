@@ -18,11 +18,15 @@ MOBILE = Target(
     costs=costs.MOBILE,
     index_bits=32,
     has_float16=True,
+    has_fast_int64=False,
     has_math_library=True,
+    dot_signs=("s8s8", "u8u8"),
     subgroup_size=16,
 )
+ADRENO = replace(MOBILE, costs=costs.ADRENO, dot_signs=("u8s8",), subgroup_size=64)
+_WIDE = replace(MOBILE, has_fast_int64=True, dot_signs=("s8s8",))
 DESKTOP = replace(
-    MOBILE,
+    _WIDE,
     name="desktop",
     costs=costs.DESKTOP,
     shares_host_memory=False,
@@ -31,7 +35,7 @@ DESKTOP = replace(
     subgroup_size=32,
 )
 CPU_DRIVER = replace(
-    MOBILE, name="cpu driver", costs=costs.CPU_DRIVER, busy_items=1, subgroup_size=32
+    _WIDE, name="cpu driver", costs=costs.CPU_DRIVER, busy_items=1, subgroup_size=32
 )
 
 

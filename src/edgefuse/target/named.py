@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from types import MappingProxyType
+from typing import Any
 
 from edgefuse.target import gpus
 from edgefuse.target.capabilities import Target
@@ -31,14 +32,20 @@ def _arm(cpu: str, features: str, l2_bytes: int = 512 << 10) -> Target:
     return replace(target, compute_units=4, l2_bytes=l2_bytes)
 
 
-_PHONE = replace(
-    gpus.MOBILE,
-    has_float64=False,
-    rounds_division=False,
-    max_allocation=1 << 30,
-    local_memory_bytes=32 << 10,
-    max_texels=1 << 16,
-)
+def _phone(name: str, family: Target, **changes: Any) -> Target:
+    usual = replace(
+        family,
+        name=name,
+        has_float64=False,
+        has_half_arithmetic=True,
+        rounds_division=False,
+        max_allocation=1 << 30,
+        local_memory_bytes=32 << 10,
+        max_texels=1 << 16,
+    )
+    return replace(usual, **changes)
+
+
 _BEST_FIRST = (
     _x86("x86-64-v4-vnni", "x86-64-v4", f"{_X86_V4},+avx512vnni"),
     _x86("x86-64-v4", "x86-64-v4", _X86_V4),
@@ -50,12 +57,13 @@ _BEST_FIRST = (
     _arm("cortex-a55", _ARM_DOT),
     _arm("cortex-a72", _ARM_V8, l2_bytes=1 << 20),
     _arm("cortex-a53", _ARM_V8),
-    replace(_PHONE, name="mali-g610", dot4="arm", compute_units=4),
-    replace(_PHONE, name="mali-g52", dot4="arm", compute_units=2),
-    replace(_PHONE, name="adreno-6xx", dot4="qcom", compute_units=2, has_fma=False),
-    replace(
-        _PHONE,
-        name="rusticl",
+    _phone("mali-g610", gpus.MOBILE, dot4="arm", compute_units=4),
+    _phone("mali-g52", gpus.MOBILE, dot4="arm", compute_units=2),
+    _phone("adreno-6xx", gpus.ADRENO, dot4="qcom", compute_units=2, has_fma=False),
+    _phone(
+        "rusticl",
+        gpus.MOBILE,
+        has_half_arithmetic=False,
         has_fma=False,
         max_group_size=64,
         max_group_shape=(64, 64, 64),

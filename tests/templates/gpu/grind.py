@@ -13,7 +13,7 @@ from tests.backends import assert_matches
 from tests.graphs import load_function
 from tests.isolation import IsolatedModel
 from tests.templates.gpu import cases
-from tests.templates.gpu.simulation import KINDS, simulating, tiling
+from tests.templates.gpu.simulation import KINDS, simulating, tiling, with_free_launches
 
 SHARES = {
     "mali-g610": {
@@ -71,7 +71,7 @@ def _share(table, name, names, everything):
 
 
 def main(name, everything=False):
-    target = NAMED[name]
+    target = with_free_launches(NAMED[name]) if name == "mali-g52" else NAMED[name]
     precision = "fp16" if target.ptx else "fp32"
     print(drivers("opencl")[0].name)
     fixed = [(*pair, None) for pair in _share(SHARES, name, cases.CASES, everything)]

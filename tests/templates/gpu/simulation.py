@@ -1,6 +1,6 @@
 """Runs the kernels that other GPUs would get on the OpenCL device at hand.
 
-Their dot-product extensions become plain functions, written from the extensions' specifications.
+Their dots and half arithmetic become plain functions, written from the extensions' specifications.
 NVIDIA's warp instructions become exchanges through local memory, written from the PTX manual.
 """
 
@@ -26,6 +26,8 @@ _STAND_INS = """
 #define DOT(a, b) (a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w)
 #define arm_dot(a, b) DOT((a), (b))
 #define dot_4x8packed_ss_int(a, b) DOT(as_char4(a), as_char4(b))
+#define dot_4x8packed_us_int(a, b) DOT(as_uchar4(a), as_char4(b))
+#define dot_4x8packed_uu_uint(a, b) DOT(as_uchar4(a), as_uchar4(b))
 #define qcom_dot8_acc(a, b, total) (DOT(as_char4(a), as_uchar4(b)) + total)
 static inline float half_at(int word, int n) { return vload_half(n, (const half *)&word); }
 #define f16(a, b) (half_at(a, 0) * half_at(b, 0) + half_at(a, 1) * half_at(b, 1))
@@ -58,6 +60,13 @@ int4 load_matrices(__local int8 *all, __local ushort *halves, int at, int transp
   }
   barrier(CLK_LOCAL_MEM_FENCE);
   return vload4(0, words);
+}
+"""
+_HALF_FMA = """
+static inline int half_fma(int a, int b, int total) {
+  const float2 product = vload_half2(0, (const half *)&a) * vload_half2(0, (const half *)&b);
+  vstore_half2_rte(product + vload_half2(0, (const half *)&total), 0, (half *)&total);
+  return total;
 }
 """
 _BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
@@ -96,7 +105,13 @@ def _print(kernel, target):
             ") {\n", f") {{\n  __local int8 warps[{math.prod(code.block)}];\n", 1
         )
     stand_ins = _STAND_INS if target.ptx else _STAND_INS.partition("static")[0]
-    return replace(code, source=source, preamble=(stand_ins, *code.preamble))
+    preamble = [_HALF_FMA if "half_fma" in x else x for x in code.preamble if "fp16" not in x]
+    return replace(code, source=source, preamble=(stand_ins, *preamble))
+
+
+def with_free_launches(target):
+    """Small layers then get the kernels of large ones."""
+    return replace(target, costs=replace(target.costs, launch_cycles=-(1 << 30)))
 
 
 @contextmanager

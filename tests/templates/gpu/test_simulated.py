@@ -137,7 +137,7 @@ LARGE = bottleneck, [noise(1, 56, 56, 64)]
 @pytest.mark.parametrize("name", PHONES)
 def test_phones_get_register_tiles_and_vectors(name):
     target = NAMED[name]
-    codes = program_of(LARGE, target).codes
+    codes = [x for x in program_of(LARGE, target).codes if not x.name.startswith("border")]
     assert len(codes) == 4
     for code in codes:
         assert "__local" not in code.source

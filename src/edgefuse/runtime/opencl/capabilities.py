@@ -16,7 +16,7 @@ _DOT4 = {
 _ROUNDED = cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
 _LARGEST_GROUP = 256
 """Devices state more, but few allow it to a kernel that uses many registers."""
-_AMD, _INTEL, _NVIDIA = 0x1002, 0x8086, 0x10DE
+_AMD, _INTEL, _NVIDIA, _QUALCOMM = 0x1002, 0x8086, 0x10DE, 0x5143
 _UNKNOWN_UNITS, _USUAL_UNITS = 9999, 2
 """What rusticl reports for an Adreno, and what such a chip has."""
 _INTEL_UNITS_PER_CORE = 16
@@ -34,6 +34,7 @@ def target_of(device: cl.Device) -> Target:
         shares_host_memory=bool(device.host_unified_memory),
         max_allocation=device.max_mem_alloc_size,
         has_float64="cl_khr_fp64" in extensions,
+        has_half_arithmetic="cl_khr_fp16" in extensions,
         has_int64=device.profile == "FULL_PROFILE" or "cles_khr_int64" in extensions,
         has_fma=bool(device.single_fp_config & cl.device_fp_config.FMA),
         rounds_division=bool(device.single_fp_config & _ROUNDED),
@@ -46,14 +47,16 @@ def target_of(device: cl.Device) -> Target:
     if "cl_nv_device_attribute_query" not in extensions:
         return target
     major, minor = device.compute_capability_major_nv, device.compute_capability_minor_nv
-    return gpus.with_ptx(target, 10 * major + minor)
+    return gpus.with_ptx(replace(target, has_half_arithmetic=False), 10 * major + minor)
 
 
 def _family(device: cl.Device, extensions: list[str]) -> Target:
     if device.type & cl.device_type.CPU:
         return gpus.CPU_DRIVER
+    if device.vendor_id == _QUALCOMM or any(name.startswith("cl_qcom_") for name in extensions):
+        return gpus.ADRENO
     # Phone GPUs report dedicated local memory too, but do better with their caches.
-    is_phone = any(name.startswith(("cl_qcom_", "cl_arm_", "cl_img_")) for name in extensions)
+    is_phone = any(name.startswith(("cl_arm_", "cl_img_")) for name in extensions)
     is_dedicated = device.local_mem_type == cl.device_local_mem_type.LOCAL
     # Rusticl calls every GPU's local memory global.
     is_desktop = device.vendor_id in (_AMD, _INTEL, _NVIDIA) or (is_dedicated and not is_phone)

@@ -6,7 +6,7 @@ types are the four words of one vector load.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from edgefuse import expr as E
 from edgefuse.dtypes import F16, F32, I8, I32, U8, Array, DType
 from edgefuse.options import Options
 from edgefuse.target import Target, gpus
+from edgefuse.target.capabilities import DotSigns
 from edgefuse.templates.constants import fits_half
 from edgefuse.templates.layer import Layer
 
@@ -23,6 +24,13 @@ class Arithmetic:
     name: str
     element: DType
     total: DType
+    signs: DotSigns = "s8s8"
+    """Which of the input's bytes and the weights' an integer instruction takes as unsigned."""
+
+    @property
+    def bytes(self) -> tuple[DType, DType]:
+        """`signs`, as the two types."""
+        return U8 if self.signs.startswith("u8") else I8, U8 if self.signs.endswith("u8") else I8
 
     @property
     def chunk(self) -> int:
@@ -41,19 +49,30 @@ class Arithmetic:
 
 
 DOT4 = Arithmetic("dot4", I8, I32)
+HALF_FMA = Arithmetic("half fma", F16, F32)
+"""Multiplies an input by the weights of two columns. Its sums join `total` after a few steps."""
 MMA_S8 = Arithmetic("mma.s8", I8, I32)
 MMA_F16 = Arithmetic("mma.f16", F16, F32)
 MMA_TF32 = Arithmetic("mma.tf32", F32, F32)
 TF32_NUDGE = 1 + 0.72 * 2.0**-11
 """Tensor cores cut a float short. Growing it first by half a step, on average, rounds it."""
 
+HALF_TERMS = 64
+"""The most terms that are added up in float16."""
 _FEWEST_MATRIX_ROWS = 4
 
 
 def choose_arithmetic(
-    layer: Layer, target: Target, options: Options, *, halves: bool, packs: bool
+    layer: Layer,
+    target: Target,
+    options: Options,
+    *,
+    halves: bool,
+    packs: bool,
+    sums_halves: bool = False,
 ) -> Arithmetic:
-    """`halves` says that both operands may be float16; `packs`, that the weights are known.
+    """`halves` says that both operands may be float16; `packs`, that the weights are known;
+    `sums_halves`, that short sums may be float16 too.
 
     It is one choice for every size, so that a product's tiles share their weights and accuracy.
     """
@@ -64,20 +83,26 @@ def choose_arithmetic(
     may_round = options.fast_math or options.precision == "fp16"
     if total is F32 and gpus.MMA_TF32 in shapes and may_round:
         return MMA_TF32
-    # The input's zero point multiplies the sum of the weights, which only constants have at hand.
-    if (
-        total is I32
-        and target.has_dot4
-        and {x.dtype, w.dtype} <= {I8, U8}
-        and (packs or not signed_zero(layer.x_zero, x.dtype))
-    ):
-        return MMA_S8 if gpus.MMA_INT8 in shapes else DOT4
+    if sums_halves and halves and packs:
+        return HALF_FMA
+    if total is I32 and target.has_dot4 and {x.dtype, w.dtype} <= {I8, U8}:
+        kinds = [replace(DOT4, signs=signs) for signs in target.dot_signs]
+        for kind in sorted(kinds, key=lambda kind: _extra_work(layer, kind)):
+            # The input's zero point multiplies the sum of the weights, which only constants have.
+            if packs or not moved_zero(layer.x_zero, x.dtype, kind.bytes[0]):
+                return MMA_S8 if gpus.MMA_INT8 in shapes else kind
     return Arithmetic("fma", total if total.itemsize >= 4 else I32, total)
 
 
-def signed_zero(zero: int, dtype: DType) -> int:
-    """A zero point, once unsigned bytes have been moved down by 128."""
-    return zero - 128 * (dtype is U8)
+def _extra_work(layer: Layer, dot: Arithmetic) -> int:
+    """Moving the input costs an instruction a word, and so does a zero point in the weights."""
+    x, w = dot.bytes
+    return (x is not layer.x.dtype) + bool(moved_zero(layer.w_zero, layer.w.dtype, w))
+
+
+def moved_zero(zero: int, before: DType, after: DType) -> int:
+    """A zero point, once bytes have been moved by 128 into the range of the other type."""
+    return zero + int(after.lowest - before.lowest)
 
 
 def as_half(data: Array, options: Options) -> Array | None:

@@ -33,6 +33,7 @@ from edgefuse.target import Target
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.gpu import windows
 from edgefuse.templates.gpu.arithmetic import choose_arithmetic
+from edgefuse.templates.gpu.borders import add_border
 from edgefuse.templates.gpu.grid import place_group, typical
 from edgefuse.templates.gpu.operands import Operands, Upstream, piece_of
 from edgefuse.templates.gpu.packing import Packing
@@ -50,6 +51,7 @@ def emit_contraction(context: KernelContext, layer: Layer) -> None:
     group = context.group
     upstream = None if group.upstream is None else _depthwise(context, group.upstream)
     operands = Operands(context, layer, upstream)
+    add_border(operands)
     emit_product(operands, operands.problem(), context.store, "depthwise_" * bool(upstream))
 
 

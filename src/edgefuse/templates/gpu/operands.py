@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgefuse import expr as E
-from edgefuse.dtypes import F16, F32, I8, I32, U8, Array, DType
-from edgefuse.expr import Dim, Expr
+from edgefuse.dtypes import F16, F32, I8, I32, Array, DType
+from edgefuse.expr import Dim, Expr, Shape
 from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
@@ -27,7 +27,7 @@ from edgefuse.templates.gpu.arithmetic import (
     TF32_NUDGE,
     as_half,
     choose_arithmetic,
-    signed_zero,
+    moved_zero,
 )
 from edgefuse.templates.gpu.grid import typical
 from edgefuse.templates.gpu.tiles import Problem
@@ -48,6 +48,14 @@ class Upstream:
     loads: int
     work: int = 0
     """Instructions for each element, beyond those that go with its loads."""
+
+
+@dataclass(frozen=True)
+class Bordered:
+    """A copy of the input with its padding, as the arithmetic takes it."""
+
+    buffer: ir.Buffer
+    shape: Shape
 
 
 def join(parts: Sequence[Expr]) -> Expr:
@@ -79,6 +87,7 @@ class Operands:
         self.x, self.w, self.rows = layer.x, layer.w, layer.rows
         self.groups, self.columns = self.w.shape[:2]
         self.channels = (self.w if isinstance(self.w.shape[-1], int) else self.x).shape[-1]
+        self.bordered: Bordered | None = None
         self.data = self._known_weights()
         """The weights, if they are to be packed."""
         x_sample = None if upstream else self._sample(self.x, -1)
@@ -97,6 +106,7 @@ class Operands:
             context.options,
             halves=x_halves and w_halves,
             packs=self.data is not None,
+            sums_halves=layer.may_use_halves(context),
         )
         self.piece = piece_of(self.channels, self.arithmetic.chunk)
         self.pitch = E.ceil_div(self.channels, self.piece) * self.piece
@@ -104,9 +114,12 @@ class Operands:
         self.depth = layer.taps * self.pitch
         self.chunks = E.ceil_div(self.depth, self.arithmetic.chunk)
         self.x_zero, self.w_zero = self.layer.x_zero, self.layer.w_zero
+        self.held_dtype = self.arithmetic.element
+        """What the input's elements are, once they are in a chunk."""
         if self.arithmetic.element is I8:
-            self.x_zero = signed_zero(self.x_zero, self.x.dtype)
-            self.w_zero = signed_zero(self.w_zero, self.w.dtype)
+            self.held_dtype, w_dtype = self.arithmetic.bytes
+            self.x_zero = moved_zero(self.x_zero, self.x.dtype, self.held_dtype)
+            self.w_zero = moved_zero(self.w_zero, self.w.dtype, w_dtype)
         self.by_columns = (
             self.data is None
             and not all(map(ir.is_contiguous, ir.loads(self._sample(self.w, -1))[:1]))
@@ -145,6 +158,11 @@ class Operands:
         )
         return pieces * max(each, 1)
 
+    @property
+    def bordered_loads(self) -> int:
+        """The pieces of a chunk are then neighbours, and compilers merge some of their loads."""
+        return min(self.arithmetic.chunk // self.piece, 2)
+
     def problem(self) -> Problem:
         groups, rows, columns, chunks = map(
             typical, (self.groups, self.rows, self.columns, self.chunks)
@@ -157,11 +175,17 @@ class Operands:
                                 for n, size in enumerate((self.groups, self.chunks)))  # fmt: skip
                 copies = as_copy(self.input_chunk(row, group, chunk)) is not None
             copies &= self.arithmetic.is_packed or self.data.itemsize == 4
+        loads = self.bordered_loads if self.bordered else self._loads
+        # Stepped pointers find their places before the loop, and only padding costs within it.
+        is_stepped = not self.context.target.has_fast_int64
+        is_plain = self.layer.is_pointwise if is_stepped else self.layer.keeps_pixels
+        tap_chunks, rest = divmod(typical(self.pitch), self.arithmetic.chunk)
         return Problem(
-            *(self.arithmetic, groups, rows, columns, chunks, self._loads),
-            windowed=not self.layer.keeps_pixels,
+            *(self.arithmetic, groups, rows, columns, chunks, loads),
+            windowed=not (is_plain or self.bordered),
             packed=self.data is not None,
             copies=copies,
+            tap_chunks=0 if rest or not is_stepped or self.layer.taps == 1 else tap_chunks,
             work=self.upstream.work * self.arithmetic.chunk if self.upstream else 0,
         )
 
@@ -174,8 +198,9 @@ class Operands:
             return place
         return tuple(builder.let("at", at, below=n) for at, n in zip(place, shape, strict=True))
 
-    def _pieces(self, chunk: Expr) -> list[tuple[P.Index, Expr, Expr]]:
-        """For each piece of a chunk: its tap, its channels, and whether they exist."""
+    def _pieces(self, chunk: Expr, *, padded: bool = False) -> list[tuple[P.Index, Expr, Expr]]:
+        """For each piece of a chunk: its tap, its channels, and whether they exist. A `padded`
+        operand has channels up to the pitch."""
         count, result = self.arithmetic.chunk // self.piece, []
         shape = E.exprs((*self.layer.window.size, self.pitch // self.piece))
         for number in (chunk * count + n for n in range(count)):
@@ -185,23 +210,31 @@ class Operands:
                 number = self.context.builder.let("piece", E.minimum(number, last - 1), below=last)
             *taps, first = E.unflatten(number, shape)
             channels = first * self.piece + E.lane(self.piece)
-            if E.as_expr(self.pitch) is not E.as_expr(self.channels):
+            if E.as_expr(self.pitch) is not E.as_expr(self.channels) and not padded:
                 valid &= channels < self.channels
             result.append((tuple(taps), channels, valid))
         return result
 
     def input_chunk(self, row: P.Index, group: Expr, chunk: Expr) -> Expr:
         """Four lanes. What lies outside the input, or past the last chunk, adds nothing."""
-        context, parts = self.context, []
-        for taps, channels, valid in self._pieces(chunk):
+        parts, copy = [], self.bordered
+        for taps, channels, valid in self._pieces(chunk, padded=copy is not None):
             place, inside = self.layer.under(row, taps)
-            index, valid = (*place, group, channels), inside & valid
-            if self.upstream:
-                supplied = self.upstream.at(index)
-                context.supplied[self.upstream.tensor] = lambda *_, x=supplied: x
-            x = context.load(self.x, index, valid)
-            parts.append(self._piece(x, valid, self.layer.x_zero, self.x_zero))
+            if copy is None:
+                parts.append(self.input_piece((*place, group, channels), inside & valid))
+                continue
+            moved = zip(place, (0, *self.layer.window.before), strict=True)
+            index = E.flatten((*(at + n for at, n in moved), group, channels), E.exprs(copy.shape))
+            x = ir.load(copy.buffer, index, valid)
+            parts.append(self._piece(x, valid, 0, self.x_zero, self.held_dtype))
         return self._chunk(parts)
+
+    def input_piece(self, index: P.Index, valid: Expr) -> Expr:
+        if self.upstream:
+            supplied = self.upstream.at(index)
+            self.context.supplied[self.upstream.tensor] = lambda *_: supplied
+        x = self.context.load(self.x, index, valid)
+        return self._piece(x, valid, self.layer.x_zero, self.x_zero, self.held_dtype)
 
     def weight_chunks(self, group: Expr, first: Expr, count: int, chunk: Expr) -> list[Expr]:
         """Unpacked weights, for `count` columns from `first`, which is a multiple of it."""
@@ -224,19 +257,20 @@ class Operands:
                         lines.append(narrowed(line, self._held(self.w)))
                     values = [join([ir.shuffle(x, [n]) for x in lines]) for n in range(width)]
                 for part, value in zip(parts, values, strict=True):
-                    part.append(self._piece(value, valid, self.layer.w_zero, 0))
+                    held = self.arithmetic.bytes[1]
+                    part.append(self._piece(value, valid, self.layer.w_zero, 0, held))
             result += map(self._chunk, parts)
         return result
 
     def _held(self, value: Value) -> DType:
         return F16 if self.arithmetic.element is F16 else value.dtype
 
-    def _piece(self, x: Expr, valid: Expr, zero: int, fill: int) -> Expr:
-        """A piece as the arithmetic takes it. Packed integers keep their zero point, and take
-        `fill` where not valid."""
+    def _piece(self, x: Expr, valid: Expr, zero: int, fill: int, held: DType) -> Expr:
+        """A piece as the arithmetic takes it. Packed integers keep their zero point, are moved into
+        the range of `held`, and take `fill` where not valid."""
         element, lanes, flip = self.arithmetic.element, self.piece, 0
         if element is I8:
-            flip = 0x80 * (x.dtype is U8)
+            flip = 0x80 * (x.dtype is not held)
         else:
             x, fill = narrowed(x, element) if element is F16 else x.cast(element) - zero, 0
         if self.arithmetic is MMA_TF32:
@@ -249,7 +283,8 @@ class Operands:
             words = E.bitcast(x, I32) ^ flip * 0x01010101
             words = ir.splat(E.select(valid, words, (fill & 0xFF) * 0x01010101), words.lanes)
             return E.bitcast(words, element)
-        return ir.splat(E.select(valid, E.bitcast(x ^ flip, I8) if flip else x, fill), lanes)
+        x = E.bitcast(x ^ flip, I8) if element is I8 else x
+        return ir.splat(E.select(valid, x, fill), lanes)
 
     def _chunk(self, pieces: Sequence[Expr]) -> Expr:
         return E.bitcast(join(pieces), I32) if self.arithmetic.is_packed else join(pieces)

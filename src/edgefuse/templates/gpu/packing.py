@@ -16,7 +16,7 @@ from edgefuse.dtypes import F16, F32, I8, I32, Array, DType
 from edgefuse.expr import Expr
 from edgefuse.kernel import ir
 from edgefuse.templates.gpu import instructions
-from edgefuse.templates.gpu.arithmetic import MMA_TF32
+from edgefuse.templates.gpu.arithmetic import HALF_FMA, MMA_TF32
 from edgefuse.templates.gpu.coordinates import ItemCoordinates
 from edgefuse.templates.gpu.operands import Operands
 from edgefuse.templates.gpu.tiles import STAGE_CHUNKS, Tile
@@ -57,7 +57,8 @@ class Packing:
     def _converted(self, data: Array) -> Array:
         arithmetic = self.operands.arithmetic
         if arithmetic.element is I8:
-            return data if data.dtype == np.int8 else (data ^ 0x80).view(np.int8)
+            held = arithmetic.bytes[1].numpy
+            return data if data.dtype == held else (data.view(np.uint8) ^ 0x80).view(held)
         if arithmetic is MMA_TF32:
             bits = np.ascontiguousarray(data, np.float32).view(np.uint32)
             return np.where(np.isfinite(data), bits + 0x1000, bits).view(np.float32)
@@ -72,6 +73,10 @@ class Packing:
         if pitch != channels:
             taps = np.pad(taps, [(0, 0)] * 3 + [(0, pitch - channels)])
         padded[:, :columns, : taps[0, 0].size] = taps.reshape(groups, columns, -1)
+        if operands.arithmetic is HALF_FMA:
+            # Two columns share two slots, half about. Each slot has half of their chunk.
+            pairs = padded.reshape(groups, -1, 2, chunks, 2, size // 2)
+            padded = pairs.transpose(0, 1, 4, 3, 5, 2).reshape(padded.shape)
         if operands.arithmetic.is_packed:
             padded = padded.view(np.int32)
         outer = (groups * self._tiles, tile.column_items)
@@ -120,6 +125,7 @@ class TileWeights:
         self._packing = packing
         self.in_order = packing if packing and _order(packing.tile) == _order(tile) else None
         """The packing, if its slots are in this tile's order."""
+        self._starts: list[Expr] = []
 
     def chunks(self, group: Expr, first: Expr, count: int, chunk: Expr) -> list[Expr]:
         """What the slots of `count` columns hold, from `first`, which is a multiple of it."""
@@ -133,7 +139,18 @@ class TileWeights:
         chunk = step * tile.step_chunks + coordinates.chunk
         first = chunk // near * near * tile.columns + coordinates.column * near + chunk % near
         stride = tile.column_items * near
-        return self._unpaired([read(first + n * stride) for n in range(tile.item_columns)])
+        starts = self._starts or [n * stride for n in range(tile.item_columns)]
+        return self._unpaired([read(first + start) for start in starts])
+
+    def keep_apart(self) -> None:
+        """Reads the later columns through a second pointer. Mesa spends instructions on each
+        distinct offset from a pointer, and both then have the same offsets."""
+        tile, builder = self.tile, self.operands.context.builder
+        own = self.coordinates.column * self.coordinates.neighbours
+        stride = tile.column_items * self.coordinates.neighbours
+        half = -(-tile.item_columns // 2)
+        later = builder.let("slot", own + half * stride) - own
+        self._starts = [n // half * later + n % half * stride for n in range(tile.item_columns)]
 
     def _unpaired(self, slots: list[Expr]) -> list[Expr]:
         if not (self.tile.is_matrix and self._packing):

@@ -8,20 +8,22 @@ Neither operands nor results are ever transposed.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, nullcontext
 
 from edgefuse import expr as E
-from edgefuse.dtypes import I32
+from edgefuse.dtypes import F16, F32, I32
 from edgefuse.expr import Expr
 from edgefuse.kernel import ir
 from edgefuse.templates.gpu import instructions
+from edgefuse.templates.gpu.arithmetic import HALF_FMA
 from edgefuse.templates.gpu.coordinates import item_coordinates
 from edgefuse.templates.gpu.functions import quick_functions
 from edgefuse.templates.gpu.grid import unrolled
 from edgefuse.templates.gpu.operands import Operands, common_width, join
 from edgefuse.templates.gpu.packing import Packing, TileWeights
 from edgefuse.templates.gpu.staging import pipeline
+from edgefuse.templates.gpu.stepping import rounds
 from edgefuse.templates.gpu.tiles import Tile
 from edgefuse.templates.layer import Sink
 
@@ -39,6 +41,8 @@ class Product:
         self._sums_rows = self.arithmetic.is_packed and bool(operands.w_zero)
         """The weights' zero point multiplies the sum of each row: one more column, of ones."""
         self._totals: list[list[Expr]] = []
+        self._halves: list[list[Expr]] = []
+        """With half arithmetic, the sums of the round so far: a word for two columns."""
 
     def compute(
         self, group: Expr, row_tile: Expr, column_tile: Expr, store: Sink, *, first: bool = False
@@ -56,11 +60,25 @@ class Product:
             ]
             for _ in range(tile.item_rows)
         ]
+        if self.arithmetic is HALF_FMA:
+            self._halves = [
+                [builder.register("halves", E.const(0, I32)) for _ in totals[::2]]
+                for totals in self._totals
+            ]
         top, left = row_tile * tile.rows, column_tile * tile.columns
         early = first and self.context.target.overlaps_launches
 
         if tile.stages:
-            pipeline(self.operands, self.weights, group, top, column_tile, self._multiply, early)
+            calls = self._multiply, self._end_round
+            pipeline(self.operands, self.weights, group, top, column_tile, *calls, early)
+        elif not self.context.target.has_fast_int64:
+            # These two are all of the work-item's place that needs registers during the sum.
+            first_row = builder.let("row", top + self.coordinates.row)
+            run = builder.let("run", column_tile * tile.column_items + self.coordinates.column)
+            self._step(group, top, column_tile)
+            if tile.slices == 1 and E.as_expr(self.operands.columns % tile.item_columns) is E.ZERO:
+                self._finish_rows(group, first_row, run, store)
+                return
         else:
             self._stream(group, top, column_tile, early)
 
@@ -74,19 +92,42 @@ class Product:
         else:
             self._hand_over(finish)
 
+    def _rows(self, top: Expr) -> list[Sequence[Expr]]:
+        tile, first = self.tile, top + self.coordinates.row
+        return [self.operands.locate(first + n * tile.row_items) for n in range(tile.item_rows)]
+
+    def _step(self, group: Expr, top: Expr, column_tile: Expr) -> None:
+        """As `_stream`, for few registers: it loads an input only when it is needed."""
+        builder, tile, operands, rows = (
+            self.context.builder,
+            self.tile,
+            self.operands,
+            self._rows(top),
+        )
+        with rounds(operands, tile) as steps:
+            if steps[0] is E.ZERO:  # There is no loop, so there are registers to spare.
+                self.weights.keep_apart()
+            for step in steps:
+                ws = [builder.let("w", w) for w in self.weights.load(group, column_tile, step)]
+                chunk = step * tile.step_chunks + self.coordinates.chunk
+                xs = (builder.let("x", operands.input_chunk(row, group, chunk)) for row in rows)
+                self._multiply(xs, ws)
+            self._end_round()
+
     def _stream(self, group: Expr, top: Expr, column_tile: Expr, early: bool) -> None:
         """Loads operands straight into registers."""
-        builder, tile, operands = self.context.builder, self.tile, self.operands
-        rows = [
-            operands.locate(top + n * tile.row_items + self.coordinates.row)
-            for n in range(tile.item_rows)
-        ]
-        rounds = E.ceil_div(operands.chunks, tile.round_chunks)
+        builder, tile, operands, rows = (
+            self.context.builder,
+            self.tile,
+            self.operands,
+            self._rows(top),
+        )
+        count = E.ceil_div(operands.chunks, tile.round_chunks)
         # Packed weights can be on their way while the kernel before this one still runs.
-        preloads = early and E.as_expr(rounds) is E.ONE and operands.data is not None
+        preloads = early and E.as_expr(count) is E.ONE and operands.data is not None
         if early and not preloads:
             instructions.await_inputs(builder)
-        with builder.loop("round", rounds, unroll=1) as round_:
+        with builder.loop("round", count, unroll=1) as round_:
             steps = [round_ * tile.unroll + n for n in range(tile.unroll)]
             weights = [
                 [builder.let("w", w) for w in self.weights.load(group, column_tile, step)]
@@ -101,20 +142,28 @@ class Product:
             ]
             for xs, ws in zip(inputs, weights, strict=True):
                 self._multiply(xs, ws)
+            self._end_round()
 
-    def _multiply(self, xs: Sequence[Expr], ws: Sequence[Expr]) -> None:
+    def _multiply(self, xs: Iterable[Expr], ws: Sequence[Expr]) -> None:
         """One step: every row's chunk by every column's."""
-        builder, name = self.context.builder, self.arithmetic.name
+        builder, name, signs = self.context.builder, self.arithmetic.name, self.arithmetic.signs
+        if self._halves:
+            self._multiply_halves(xs, ws)
+            return
         if self._sums_rows:
             ws = [*ws, *[ir.splat(E.const(_ONES, I32), 4)] * (1 + self.tile.is_matrix)]
         if not self.tile.is_matrix:
+            # Under a first layer's window, the last lane of each chunk is only padding.
+            is_short = self.operands.bordered and name == "fma" and self.operands.pitch == 4
+            lanes = range(int(self.operands.channels) if is_short else 4)
             for x, totals in zip(xs, self._totals, strict=True):
                 for w, total in zip(ws, totals, strict=True):
                     value = total
-                    for a, b in ((ir.shuffle(x, [n]), ir.shuffle(w, [n])) for n in range(4)):
-                        value = E.fma(a, b, value) if name == "fma" else ir.dot(value, a, b, "s8s8")
+                    for a, b in ((ir.shuffle(x, [n]), ir.shuffle(w, [n])) for n in lanes):
+                        value = E.fma(a, b, value) if name == "fma" else ir.dot(value, a, b, signs)
                     builder.assign(total, value)
             return
+        xs = list(xs)
         for half in (0, 2):
             for x, totals in zip(xs, self._totals, strict=True):
                 for n, total in enumerate(totals):
@@ -122,6 +171,24 @@ class Product:
                     a = ir.shuffle(pair, [half, half + 4, half + 1, half + 5])
                     b = ir.shuffle(ir.splat(x, 4), [half, half + 1])
                     instructions.multiply_matrices(builder, name, total, a, b)
+
+    def _multiply_halves(self, xs: Iterable[Expr], ws: Sequence[Expr]) -> None:
+        for x, totals in zip(xs, self._halves, strict=True):
+            inputs = E.bitcast(ir.splat(x, 4), F16)
+            twice = [E.bitcast(ir.shuffle(inputs, [k, k]), I32) for k in range(inputs.lanes)]
+            for n, total in enumerate(totals):
+                value = total
+                for k, a in enumerate(twice):
+                    value = ir.half_fma(a, ir.shuffle(ws[2 * n + k // 4], [k % 4]), value)
+                self.context.builder.assign(total, value)
+
+    def _end_round(self) -> None:
+        for halves, totals in zip(self._halves, self._totals, strict=False):
+            for n, word in enumerate(halves):
+                pair = E.bitcast(word, F16).cast(F32)
+                for lane, total in enumerate(totals[2 * n : 2 * n + 2]):
+                    self.context.builder.assign(total, total + ir.shuffle(pair, [lane]))
+                self.context.builder.assign(word, E.const(0, I32))
 
     def _results(self) -> list[Expr]:
         """This work-item's sums: a vector along the columns for each of its rows."""
@@ -152,6 +219,18 @@ class Product:
             column = run * width + E.lane(width)
             total = ir.load(held, n * count + column)
             finish(self._row_of(n), self.coordinates.column * count + column, total)
+
+    def _finish_rows(self, group: Expr, first: Expr, run: Expr, store: Sink) -> None:
+        """Each row's branch lies within the last, so the columns' constants are loaded once."""
+        builder, operands, count = self.context.builder, self.operands, self.tile.item_columns
+        runs = operands.columns // count
+        with ExitStack() as branches:
+            branches.enter_context(builder.when(run < runs))
+            column = builder.let("run", run, below=runs) * count + E.lane(count)
+            for n, total in enumerate(self._results()):
+                row = first + n * self.tile.row_items
+                branches.enter_context(builder.when(row < operands.rows))
+                self._store(group, row, column, total, store)
 
     def _join_slices(self, finish: Callable[[Expr, Expr, Expr], None]) -> None:
         builder, tile, coordinates, results = (
@@ -186,6 +265,10 @@ class Product:
         with builder.when((row < operands.rows) & (run < runs)):
             row = builder.let("row", row, below=operands.rows)
             column = builder.let("run", run, below=runs) * width + E.lane(width)
-            total += self.weights.correction(group, column, total.dtype)
-            place = operands.layer.position(row)
-            store((*place, group, column), total.cast(self.arithmetic.total))
+            self._store(group, row, column, total, store)
+
+    def _store(self, group: Expr, row: Expr, column: Expr, total: Expr, store: Sink) -> None:
+        total += self.weights.correction(group, column, total.dtype)
+        store(
+            (*self.operands.layer.position(row), group, column), total.cast(self.arithmetic.total)
+        )

@@ -42,10 +42,11 @@ def pipeline(
     top: Expr,
     column_tile: Expr,
     multiply: Multiply,
+    end_round: Callable[[], None],
     early: bool,
 ) -> None:
-    """Calls `multiply` with this work-item's chunks at every step."""
-    stages = _Stages(operands, weights, group, top, column_tile)
+    """Calls `multiply` with this work-item's chunks at each step, and `end_round` for a stage."""
+    stages = _Stages(operands, weights, group, top, column_tile, end_round)
     if early:
         instructions.await_inputs(operands.context.builder)
     if operands.problem().copies and operands.context.target.has_async_copies:
@@ -58,8 +59,15 @@ class _Stages:
     """A stage holds the chunks of each row in turn, and then the weights' slots."""
 
     def __init__(
-        self, operands: Operands, weights: TileWeights, group: Expr, top: Expr, column_tile: Expr
+        self,
+        operands: Operands,
+        weights: TileWeights,
+        group: Expr,
+        top: Expr,
+        column_tile: Expr,
+        end_round: Callable[[], None],
     ) -> None:
+        self.end_round = end_round
         self.operands, self.weights, self.tile = operands, weights, weights.tile
         self.builder, self.group, self.column_tile = operands.context.builder, group, column_tile
         tile, arithmetic = self.tile, operands.arithmetic
@@ -112,6 +120,7 @@ class _Stages:
             ws = self.weights.columns(step, lambda slot: read(self.split + slot))
             rows = [n * tile.row_items + coordinates.row for n in range(tile.item_rows)]
             multiply([read(row * STAGE_CHUNKS + step + coordinates.chunk) for row in rows], ws)
+        self.end_round()
 
     def by_registers(self, multiply: Multiply) -> None:
         builder = self.builder

@@ -10,10 +10,11 @@ from itertools import product
 
 from edgefuse.target import Target
 from edgefuse.target.costs import Occupancy
-from edgefuse.templates.gpu.arithmetic import Arithmetic
+from edgefuse.templates.gpu.arithmetic import HALF_FMA, HALF_TERMS, Arithmetic
 
 STAGE_CHUNKS = 4
 """How far along the summed axis one stage in local memory reaches."""
+_MOST_ROUND_STEPS = HALF_TERMS // HALF_FMA.chunk
 MOST_CANDIDATES = 24
 """Tilings that the tuner may choose among."""
 
@@ -36,6 +37,8 @@ class Problem:
     """Whether both operands can be copied to local memory as they are."""
     work: int = 0
     """Further instructions that one chunk of the input takes, where the kernel computes it."""
+    tap_chunks: int = 0
+    """Where pointers are stepped: the chunks under one tap, which slices must share evenly."""
 
 
 @dataclass(frozen=True)
@@ -110,8 +113,14 @@ def _powers(low: int, high: int) -> list[int]:
     return [1 << n for n in range(low.bit_length() - 1, (max(high, low) - 1).bit_length() + 1)]
 
 
+def round_steps(count: int, each: int = 1) -> int:
+    """How many of a loop's `count` turns, of `each` steps, are written out as one round."""
+    return max(n for n in range(1, _MOST_ROUND_STEPS // each + 1) if count % n == 0)
+
+
 def _registers(problem: Problem, tile: Tile, limits: Occupancy) -> int:
     totals = tile.item_rows * tile.item_columns * (2 if tile.is_matrix else 1)
+    totals += totals // 2 * (problem.arithmetic is HALF_FMA)
     chunks = (tile.item_rows * min(problem.loads, 3) + tile.item_columns) * tile.unroll
     places = 2 * tile.item_rows * problem.windowed * (not tile.stages)
     used = limits.fixed_registers + totals + limits.chunk_registers * chunks + places
@@ -133,15 +142,20 @@ def _shapes(problem: Problem, target: Target) -> Iterator[Tile]:
     """Every tile, before the choice of how its operands arrive."""
     matrix, desktop = problem.arithmetic.is_matrix, target.fast_local_memory
     unit, largest = (8 if matrix else 1), (8 if desktop else 4)
-    sizes = [n for n in ((64, 128, 256, 512) if desktop else (64,)) if n <= target.max_group_size]
+    sizes = [64, 128, 256, 512] if desktop else [n for n in (32, 64) if n > target.subgroup_size]
+    sizes = [n for n in sizes or [64] if n <= target.max_group_size]
     sizes = sizes or [1 << (target.max_group_size.bit_length() - 1)]
-    # Where local memory is slow, slices are only for what would leave most of the GPU idle.
+    # Where local memory is slow, slices are only for what would leave part of the GPU idle.
     register_tiles = problem.groups * _ceil(problem.rows, 4) * _ceil(problem.columns, 4)
     idle = target.compute_units * (target.busy_items - 1) // register_tiles
-    most_slices = min(problem.chunks // (4 if matrix else 1), 256 if desktop else idle // 2, 256)
+    idle += target.busy_items > 1
+    most_slices = min(problem.chunks // (4 if matrix else 1), 256 if desktop else 4 * idle, 256)
     for item_rows, item_columns in product(
         _powers(1, min(largest, _ceil(problem.rows, unit))),
-        _powers(1 + matrix, min(largest, _ceil(problem.columns, unit))),
+        _powers(
+            1 + (matrix or problem.arithmetic is HALF_FMA),
+            min(largest, _ceil(problem.columns, unit)),
+        ),
     ):
         if not matrix and item_columns < min(problem.columns, 4) and problem.rows > 4:
             continue
@@ -152,7 +166,8 @@ def _shapes(problem: Problem, target: Target) -> Iterator[Tile]:
             for slices in _powers(1, most_slices):
                 row_items = rest // slices
                 spare = row_items > unit and row_items * item_rows >= 2 * problem.rows
-                if row_items >= unit and not (spare and items > sizes[0]):
+                fits = row_items >= unit and problem.tap_chunks % slices == 0
+                if fits and not (spare and items > sizes[0]):
                     yield Tile(matrix, item_rows, item_columns, row_items, column_items, slices)
 
 
@@ -208,6 +223,10 @@ def cycles(problem: Problem, tile: Tile, target: Target) -> float:
     )
     accesses = cost.global_access * (inputs + weights) + cost.gather_access * gathered
     accesses += cost.local_access * staged
+    # Each row that a subgroup reads is in a line of its own, and four chunks fill a line.
+    across = min(tile.column_items * tile.slices, target.subgroup_size)
+    lines = target.subgroup_size / across * _ceil(tile.slices, 4), _ceil(across, 4)
+    accesses += cost.line_access * (inputs * (lines[0] - 1) + weights * (lines[1] - 1))
     accesses += results * (1 / tile.item_columns + sliced / 4)
 
     traffic = 16 * problem.chunks * (tile.rows + tile.columns)
