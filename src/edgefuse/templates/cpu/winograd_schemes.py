@@ -155,7 +155,9 @@ _FEW_SQUARES = 16
 
 def _times(matrix: Sequence[Sequence[float]], vector: Sequence[Expr]) -> list[Expr]:
     lines = [[(x, float(c)) for x, c in zip(vector, row, strict=True) if c] for row in matrix]
-    return [reduce(lambda y, term: E.fma(*term, y), rest, x * c) for (x, c), *rest in lines]
+    return [
+        reduce(lambda y, term: E.fma(term[0], term[1], y), rest, x * c) for (x, c), *rest in lines
+    ]
 
 
 @cache
