@@ -4,7 +4,8 @@
 
 The share is of the fastest peer: ONNX Runtime, or OpenVINO if it is installed. Exporting the
 architectures needs torch, torchvision, timm, transformers, ultralytics and diffusers, which may be
-in the environment of another `--python`. The exit status is 1 for a failure or a wrong answer.
+in the environment of another `--python`. Quantizing to int4 needs onnx-ir. The exit status is 1 for
+a failure or a wrong answer.
 """
 
 import argparse

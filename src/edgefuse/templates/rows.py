@@ -14,7 +14,8 @@ After, all the passes over one row follow each other, while the row is in the ca
         for n: y[row, n] = kept[n] / s
 
 On a CPU the vectors lie along the row if it is contiguous. If it is not, or is very short, they
-lie across neighbouring rows.
+lie across neighbouring rows. A group norm's rows are a few channels of every pixel: there a vector
+holds several whole groups, and each group's lanes are joined after the pass.
 """
 
 from __future__ import annotations
@@ -31,6 +32,7 @@ from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.kernel.builder import Builder
+from edgefuse.operators import with_axis
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.sweep import contiguous_axes, spread, sweep, vector_loop
 
@@ -62,7 +64,13 @@ class _Rows:
         # Two vectors at a time hide the latency of the additions.
         self.along = self.across = 1
         self.inner: list[int] = []
-        if self.order[-1] not in self.axes:
+        self.shape = self.group.anchors[0].output.shape
+        """Of what the kernel visits: the rows, and any axis whose lanes are joined."""
+        self.joined = self._lanes_to_join(native)
+        if self.joined > 1:
+            self.shape = with_axis(self.shape, self.axes.pop(), self.joined)
+            self.across = native
+        elif self.order[-1] not in self.axes:
             several = (
                 not context.target.has_work_groups and E.hint(self.domain[self.order[-1]]) >= 32
             )
@@ -78,6 +86,15 @@ class _Rows:
         self.kept: dict[Value, ir.Buffer] = {}
         if any(spans_row(self.group, y) for y in self.group.stored):
             self._keep(self.group.anchors[-1].inputs[0])
+
+    def _lanes_to_join(self, lanes: int) -> int:
+        """The innermost extent, if several rows have that much of a vector each. Else 1."""
+        if self.context.target.has_work_groups or len(self.order) < 3 or len(self.axes) < 2:
+            return 1
+        groups, size = (self.domain[n] for n in self.order[-2:])
+        interleaved = self.order[-1] in self.axes and self.order[-2] not in self.axes
+        fits = isinstance(groups, int) and isinstance(size, int) and size < lanes
+        return int(size) if interleaved and fits and not lanes % int(size) else 1
 
     def _are_short(self, lanes: int) -> bool:
         """Whether rows would leave most of a vector idle, while their neighbours could fill one."""
@@ -96,7 +113,7 @@ class _Rows:
         self.context.store(point, results)
 
     def emit(self) -> None:
-        rows = self.group.anchors[0].output.shape
+        rows = self.shape
         length = E.volume(self.domain[n] for n in self.axes)
         cost = (length * (2 + sum(map(operations, self.group.nodes)))) // self.along + 1
         sweep(self.context, "rows", rows, self._row, order=self.order, lanes=self.across, cost=cost)
@@ -203,8 +220,18 @@ class _Rows:
                 each.carry(builder)
 
         self._walk(row, visit, flush if in_runs else None)
-        totals = [ir.fold_lanes(s.kind, s.total) if self.along > 1 else s.total for s in sums]
+        totals = [self._whole(each) for each in sums]
         return {a.output: builder.let("result", x) for a, x in zip(anchors, totals, strict=True)}
+
+    def _whole(self, part: _Sum) -> Expr:
+        """The result for the row, from what each lane has."""
+        if self.along > 1:
+            return ir.fold_lanes(part.kind, part.total)
+        total = part.total
+        for bit in range(self.joined.bit_length() - 1):
+            partners = ir.shuffle(total, [n ^ 1 << bit for n in range(total.lanes)])
+            total = E.binary(part.kind, total, partners)
+        return total
 
 
 class _Sum:

@@ -157,3 +157,11 @@ def test_random_numbers_have_their_distribution_and_differ_between_runs(backend)
     np.testing.assert_allclose(correlations, np.eye(4), atol=0.03)
     model.reset()
     np.testing.assert_array_equal(model.run(g.feeds)[outputs[0]], uniform)
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 5, 7), (2, 8, "height", "width")])
+def test_a_group_norm_as_exporters_spell_it(backend, shape):
+    g = Graph()
+    x = g.Conv(g.input(normal(2, 8, 5, 7), shape), normal(24, 8, 1, 1))
+    y = g.InstanceNormalization(g.Reshape(x, [0, 6, -1]), normal(6), normal(6, seed=1))
+    g.check(backend, g.Mul(g.Reshape(y, g.Shape(x)), normal(24, 1, 1)))

@@ -35,6 +35,15 @@ def in_planes(function):
     return lambda x: ops.channels_first(function(ops.channels_last(x)))
 
 
+def group_norm(size):
+    def function(x):
+        y = ops.reshape(x, (*x.shape[:-1], x.shape[-1] // size, size))
+        peak = ops.reduce("max", y, [1, 2, 4])
+        return ops.reshape((y - peak) / ops.reduce("add", (y - peak) * y, [1, 2, 4]), x.shape)
+
+    return function
+
+
 # Each has the words that its kernel's comment has on AVX2. The axes `m` and `n` vary.
 CASES = {
     "wide pool": ("by planes", pool("max", 5, 13), F32, (2, "m", "n", 1)),
@@ -54,6 +63,8 @@ CASES = {
     "pool of channels": ("runs of", pool("max", 2, 3, 3), F32, (1, 3, "m", "n", 11)),
     "groups of four": ("runs of", conv(4, 3, 3, dilation=(1, 2)), F32, (1, "m", "n", 20)),
     "volume": ("conv 3x3", conv(3, 3, 3, 3, outputs=10, stride=(2, 1, 1)), U8, (2, 5, "m", "n", 3)),
+    "norm of pairs": ("rows over 2x1x1x11x2", group_norm(2), F32, (2, "m", "n", 22)),
+    "norm of fours": ("rows over 1x1x1x5x4", group_norm(4), F32, (1, "m", "n", 20)),
     "strides": ("map", lambda x: math.prod(ops.unstack(x, 2)), F32, ("m", "n", 3)),
 }
 TYPICAL = (9, 53)

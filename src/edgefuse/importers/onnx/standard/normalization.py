@@ -6,6 +6,7 @@ from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.errors import ModelError
 from edgefuse.graph import Value, apply
+from edgefuse.graph import primitives as P
 from edgefuse.importers.expectations import positive, shape_as
 from edgefuse.importers.onnx.registry import Ints, one_of, operator
 from edgefuse.importers.onnx.tensors import element_type
@@ -45,10 +46,26 @@ def batch_normalization(
     return ops.cast(scaled(ops.widened(x), factor, bias - mean * factor), x.dtype)
 
 
+def _in_groups(x: Value) -> Value:
+    """Exporters spell a group norm as an instance norm of `(N, groups, -1)`. This gives that last
+    axis its parts back, so that they can lie in memory in any order."""
+    if not (x.ndim == 3 and isinstance(x.op, P.Reshape) and x.inputs[0].ndim > 2):
+        return x
+    (batch, channels, *rest), groups = x.inputs[0].shape, x.shape[1]
+    is_whole = (
+        isinstance(channels, int) and isinstance(groups, int) and groups and not channels % groups
+    )
+    if not (is_whole and E.as_expr(batch) is E.as_expr(x.shape[0])):
+        return x
+    return ops.reshape(x, (batch, groups, channels // groups, *rest))
+
+
 @operator("InstanceNormalization")
 def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    y = ops.normalize(ops.widened(x), range(2, x.ndim), epsilon)
-    return ops.cast(scaled(y, _per_channel(x, scale), _per_channel(x, bias)), x.dtype)
+    y = ops.widened(_in_groups(x))
+    y = ops.normalize(y, range(2, y.ndim), epsilon)
+    y = scaled(y, _per_channel(y, scale), _per_channel(y, bias))
+    return ops.reshape(ops.cast(y, x.dtype), x.shape)
 
 
 @operator("GroupNormalization")
