@@ -1,11 +1,12 @@
-"""Times the GPU backends and PyTorch in turns, after checking every answer.
+"""Times the GPU backends and their peers in turns, after checking every answer.
 
     python benchmarks/gpu.py [--backends cuda opencl] [--networks resnet50] [--tune] [--profile]
+    python benchmarks/gpu.py --backends vulkan opencl --peers ncnn
 
 Batch 1 is timed from host arrays to host arrays. Batch 32 has its input on the device, and with
 `--resident` every input and output is there. Expected answers are ONNX Runtime's on the CPU.
 `--model` adds a file, which is checked against `cpu`. `--compile` adds `torch.compile` under a CUDA
-graph, and compares with that.
+graph, and compares with that. ncnn runs the convolutional networks at batch 1, on Vulkan.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from edgefuse.api.inspection import profile
 TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2}
 SETTINGS = {"fp32": ("fp32", 1), "fp16": ("fp16", 1), "fp16x32": ("fp16", 32)}
 TOKENS = 64
+SEQUENCES = ("encoder", "whisper")
 
 
 @cache
@@ -70,10 +72,19 @@ def median_times(runners, rounds=7, seconds=0.04):
 
 
 def peers(name, precision, batch, feeds, args):
+    found = torch_peers(name, precision, batch, feeds, args) if "torch" in args.peers else {}
+    if "ncnn" in args.peers and batch == 1 and name not in SEQUENCES and not args.resident:
+        import ncnn_peer
+
+        found["ncnn"] = ncnn_peer.runner(model_file(name, batch), precision, feeds["input"])
+    return found
+
+
+def torch_peers(name, precision, batch, feeds, args):
     import gpu_peer
 
     dtype, array = gpu_peer.DTYPES[precision], next(iter(feeds.values()))
-    if name in ("encoder", "whisper"):
+    if name in SEQUENCES:
         forward = getattr(gpu_peer, name)(dtype)
     else:
         forward = gpu_peer.convolutional(model_file(name, batch), dtype)
@@ -86,6 +97,8 @@ def peers(name, precision, batch, feeds, args):
 
 
 def peer_of(args):
+    if args.peers[:1] == ["ncnn"]:
+        return "ncnn"
     return "PyTorch compiled" if args.compile else "PyTorch graph"
 
 
@@ -143,7 +156,7 @@ def measure(name, precision, batch, variants, args):
         print("|", " | ".join(map(str, cells)), "|", flush=True)
     for label, model in models.items() if args.profile else ():
         for row in [profile(model, feeds) for _ in range(3)][-1]:
-            heading = "; ".join(re.findall("^// (.*)", row.kernel.source, re.MULTILINE))
+            heading = "; ".join(re.findall("^(?://|;) (.*)", row.kernel.source, re.MULTILINE))
             print(f"  {label} {1e6 * row.seconds:7.1f} us  {row.kernel.name}: {heading}")
     return all(error <= limit for error in errors.values())
 
@@ -151,6 +164,7 @@ def measure(name, precision, batch, variants, args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backends", nargs="+", default=["cuda", "opencl"])
+    parser.add_argument("--peers", nargs="*", choices=("torch", "ncnn"), default=["torch"])
     parser.add_argument("--networks", nargs="*", default=["mobilenet_v2", "resnet50", "encoder"])
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--model", action="append", default=[], help="a .tflite or .onnx file")
@@ -165,7 +179,7 @@ def main():
     if args.unfused:
         variants[f"{first} unfused"] = (first, {"fuse": False})
     cases = [(name, *SETTINGS[key]) for name in args.networks for key in args.settings]
-    cases = [case for case in cases if case[0] not in ("encoder", "whisper") or case[2] == 1]
+    cases = [case for case in cases if case[0] not in SEQUENCES or case[2] == 1]
     cases += [(path, "fp32", 1) for path in args.model]
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         jobs = [pool.submit(compile_ahead, *c, *v) for c in cases for v in variants.values()]

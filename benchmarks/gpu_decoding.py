@@ -104,7 +104,9 @@ def main():
         metavar="DECODER",
         help=f"a folder, or one of {', '.join(seeded.SIZES)}",
     )
-    parser.add_argument("--backends", nargs="+", choices=("cuda", "opencl"), default=["cuda"])
+    parser.add_argument(
+        "--backends", nargs="+", choices=("cuda", "opencl", "vulkan"), default=["cuda"]
+    )
     parser.add_argument("--profile", action="store_true", help="list the kernels' times too")
     arguments, wrong = parser.parse_args(), []
     for name in arguments.decoders:

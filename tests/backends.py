@@ -8,7 +8,7 @@ import pytest
 import edgefuse as ef
 from edgefuse.runtime.discovery import drivers
 
-BACKENDS = os.environ.get("EDGEFUSE_TEST_BACKENDS", "reference,cpu,opencl").split(",")
+BACKENDS = os.environ.get("EDGEFUSE_TEST_BACKENDS", "reference,cpu,opencl,vulkan").split(",")
 EVERYTHING = bool(os.environ.get("EDGEFUSE_TEST_EVERYTHING"))
 """Whether GPUs get every case too, although their drivers are slow to build kernels."""
 

@@ -6,13 +6,14 @@ import pytest
 import edgefuse as ef
 from edgefuse import expr as E
 from edgefuse.kernel import ir
-from edgefuse.printers.c import print_kernel
+from edgefuse.kernel.legalize import legalize
+from edgefuse.printers import print_kernel
 from edgefuse.program import link
 from edgefuse.runtime.discovery import drivers
 from edgefuse.runtime.driver import Call, Port
 from tests.backends import BACKENDS, require
 
-GPU_BACKENDS = [name for name in BACKENDS if name in ("opencl", "cuda")]
+GPU_BACKENDS = [name for name in BACKENDS if name in ("opencl", "cuda", "vulkan")]
 
 
 def driver_of(backend):
@@ -39,6 +40,8 @@ def load_kernel(driver, kernel):
 
 def run_kernel(driver, kernel, arrays):
     """Runs one work-group. The arrays of writable parameters are filled."""
+    if driver.backend == "vulkan":  # C has more of its own, and is tested without help.
+        kernel = legalize(kernel, driver.target)
     run_code(driver, print_kernel(kernel, driver.target), kernel.parameters, arrays)
 
 

@@ -223,7 +223,7 @@ def summary(rows):
     ]
 
 
-def _locate(name, scratch):
+def locate(name, scratch):
     if name in cpu.FLOAT or name in cpu.INTEGER:
         return cpu.locate(name, scratch) or sys.exit(f"{name}: set EDGEFUSE_MODELS to its folder")
     shared = Path(os.environ.get("EDGEFUSE_MODELS", "."), f"{name}.tflite")
@@ -243,7 +243,7 @@ def main():
     count = 10 * (len(names) == 1) if arguments.kernels is None else arguments.kernels
     for name in names:
         with tempfile.TemporaryDirectory() as scratch:
-            results[name] = estimate(_locate(name, scratch), CHIPS[arguments.target], options)
+            results[name] = estimate(locate(name, scratch), CHIPS[arguments.target], options)
         if count:
             print_profile(results[name], count, arguments.listings)
     columns = "kernels built | spill | launches | main loops | worst loop | thousands of cycles"

@@ -25,6 +25,21 @@ _INTEL = Root("intel", ("sid",), "amd64", ("intel-ocloc", "libigc2", "libigdfcl2
 _LISTING = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
 
 
+def python_on_mali(packages, **settings):
+    """What runs the Python of an Arm root under QEMU, with a stand-in for Mali's driver."""
+    root = packages.unpacked()
+    if not (root / "lib").exists():
+        (root / "lib").symlink_to("usr/lib")
+    libraries = root / "usr/lib/aarch64-linux-gnu"
+    settings["LD_LIBRARY_PATH"] = ":".join(str(libraries / x) for x in ("", "blas", "lapack"))
+    settings["LD_PRELOAD"] = libraries / "libpanfrost_noop_drm_shim.so"
+    return [
+        *(_QEMU.unpacked() / "usr/bin/qemu-aarch64", "-cpu", "cortex-a76", "-L", root),
+        *(word for name, value in settings.items() for word in ("-E", f"{name}={value}")),
+        root / "usr/bin/python3",
+    ]
+
+
 @dataclass(frozen=True)
 class Mesa:
     driver: str
@@ -68,17 +83,8 @@ class Mesa:
         return result.stdout
 
     def _emulated(self):
-        root = _ARM_MESA.unpacked()
-        if not (root / "lib").exists():
-            (root / "lib").symlink_to("usr/lib")
-        libraries = root / "usr/lib/aarch64-linux-gnu"
-        return [
-            *(_QEMU.unpacked() / "usr/bin/qemu-aarch64", "-cpu", "cortex-a76", "-L", root),
-            *("-E", f"LD_LIBRARY_PATH={libraries}"),
-            *("-E", f"LD_PRELOAD={libraries}/libpanfrost_noop_drm_shim.so"),
-            *("-E", f"OCL_ICD_VENDORS={root}/etc/OpenCL/vendors"),
-            root / "usr/bin/python3",
-        ]
+        vendors = _ARM_MESA.unpacked() / "etc/OpenCL/vendors"
+        return python_on_mali(_ARM_MESA, OCL_ICD_VENDORS=vendors)
 
     def _native(self, folder):
         """Rusticl looks for its library under /usr, so bubblewrap puts the root there."""

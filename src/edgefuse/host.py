@@ -31,3 +31,10 @@ def address_of(array: Array) -> int:
 def as_bytes(array: Array) -> Array:
     """A C-contiguous array's own memory."""
     return array.reshape(-1).view(np.uint8)
+
+
+def owner_of(array: Array) -> Array:
+    """The first array of those that this is a view of. The memory lasts as long as that does."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array

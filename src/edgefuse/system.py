@@ -40,6 +40,7 @@ if sys.platform == "win32":
     import subprocess
 
     CUDA_DRIVER = "nvcuda.dll"
+    VULKAN_LOADER = "vulkan-1.dll"
     PIPE_CLOSED = errno.EINVAL
     """What a write to a pipe with no reader fails with."""
     _SHARE_ALL = 7
@@ -107,6 +108,7 @@ else:
     import resource
 
     CUDA_DRIVER = "libcuda.so.1"
+    VULKAN_LOADER = "libvulkan.1.dylib" if sys.platform == "darwin" else "libvulkan.so.1"
     PIPE_CLOSED = errno.EPIPE
     _CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
 

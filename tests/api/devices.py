@@ -14,7 +14,8 @@ DEVICES = [name for name in BACKENDS if name != "reference"] + ["discrete"] * ("
 
 def altered(device, **changes):
     """The device with other attributes of its driver, or of its target."""
-    getattr(device._driver, "queue", None)  # Opened now, so that both share it.
+    for opening in ("queue", "device"):  # Now, so that both share it.
+        getattr(device._driver, opening, None)
     driver = copy.copy(device._driver)
     driver.sharing = None
     for name in [name for name in changes if hasattr(driver, name)]:

@@ -33,16 +33,16 @@ class Pretender(CpuDriver):
 
 @pytest.fixture
 def install(monkeypatch):
-    def install(*opencl):
+    def install(*opencl, vulkan=()):
         real, asked = discovery.drivers, []
 
         def drivers(backend):
             asked.append(backend)
             if backend in ("cpu", "reference"):
                 return real(backend)
-            if backend == "cuda" or not opencl:
+            if not (found := {"opencl": opencl, "vulkan": vulkan}.get(backend)):
                 raise ef.DeviceError(f"there is no {backend} device")
-            return list(opencl)
+            return list(found)
 
         monkeypatch.setattr(discovery, "drivers", drivers)
         monkeypatch.setattr(discovery, "may_have_gpu", lambda: True)
@@ -73,6 +73,23 @@ def test_auto_passes_over_a_cpu_driver_and_a_weak_gpu(install, figures, reason):
     install(Pretender("other", **figures))
     name, why = chosen(LARGE)
     assert name != "other" and reason in why
+
+
+def test_auto_takes_vulkan_for_a_gpu_that_no_other_backend_can_use(install, monkeypatch):
+    def devices(*opencl, vulkan):
+        install(*opencl, vulkan=vulkan)
+        return [driver.name for driver in Recipe(LARGE, threads=2).open()._session.devices.drivers]
+
+    cpu, mali = ef.device("cpu").name, Pretender("Mali-G610 (Panfrost)", compute_units=100)
+    same, other = (Pretender(name, compute_units=200) for name in ("Mali-G610", "Radeon"))
+    assert devices(vulkan=[same]) == ["Mali-G610", cpu]
+    assert devices(vulkan=[Pretender("llvmpipe", "cpu", compute_units=200)]) == [cpu]
+    assert devices(mali, vulkan=[same]) == [mali.name, cpu]
+    assert devices(mali, vulkan=[same, other]) == ["Radeon", mali.name, cpu]
+    mali.vendor = other.vendor = 0x13B5
+    assert devices(mali, vulkan=[other]) == [mali.name, cpu]
+    monkeypatch.setattr("edgefuse.session.devices.fault_of", lambda gpu, _: "wrong" * (gpu is mali))
+    assert devices(mali, vulkan=[same]) == ["Mali-G610", cpu]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems have no device nodes")
@@ -115,7 +132,7 @@ def test_names_and_lists(install):
     assert set(asked) == {"cpu"}
     assert [d.backend for d in ef.devices()] == ["opencl", "opencl", "cpu", "reference"]
     assert ef.device("opencl").name == "first" and ef.device("opencl:1") == ef.devices()[1]
-    assert missing_backends() == {"cuda": "there is no cuda device"}
+    assert missing_backends() == {x: f"there is no {x} device" for x in ("cuda", "vulkan")}
     for backend in ("opencl:2", "cuda", ["cuda", "opencl:2"]):
         with pytest.raises(ef.DeviceError, match="there is no"):
             ef.load(SMALL, backend)

@@ -35,7 +35,7 @@ def test_dlpack_objects_feed_and_receive(device, doubler):
 
 def test_dlpack_round_trip_shares_memory_and_keeps_it(device):
     parent = tensor_of(device, X)
-    if device.backend == "opencl" and "host" in device.exports:
+    if device.target.has_work_groups and "host" in device.exports:
         origin = (0, 1, 0, 4)  # It comes back as host memory, which must be aligned.
     else:
         origin = (0, 1, 2, 3)

@@ -31,7 +31,7 @@ def test_sources(tmp_path):
 BAD_ARGUMENTS = {
     "a model is a path": {"source": 3},
     "hf://owner/repo/file": {"source": "hf://owner/repo"},
-    "no backend 'vulkan'": {"backend": "vulkan"},
+    "no backend 'metal'": {"backend": "metal"},
     "no backend 'cpu:x'": {"backend": ["cpu:x"]},
     "no backend 'opncl'": {"backend": ["cpu", "opncl"]},
     "empty list": {"backend": []},

@@ -1,4 +1,4 @@
-"""The C printer against `expr.evaluate`, on hand-built kernels."""
+"""The printers of GPU code against `expr.evaluate`, on hand-built kernels."""
 
 import re
 from dataclasses import replace
@@ -16,6 +16,7 @@ from edgefuse.target import NAMED
 from tests.gpus import GPU_BACKENDS, compile_with_nvrtc, driver_of, kernel_of, run_code, run_kernel
 
 COUNT = 64
+pytestmark = pytest.mark.every_backend
 
 
 @pytest.fixture(params=GPU_BACKENDS)
@@ -32,7 +33,7 @@ def operands(dtype):
     return np.array(list(product(values, values)), dtype.numpy).T.copy()
 
 
-def cases(a, b):
+def cases(a, b, target):
     dtype = a.dtype
     shared = [
         a + b,
@@ -52,23 +53,25 @@ def cases(a, b):
         small = E.select(abs(a) < 100, a, 0)
         halves = [a.cast(F16), a.cast(F16).cast(F32), E.bitcast(a, I32)] if dtype is F32 else []
         specials = [a * 0.1, a + np.inf, E.select(a < b, np.nan, a), small.cast(I8)]
-        return [*shared, *rounded, *halves, *specials, a / b, a * b + a, E.binary("rem", a, b)]
+        rest = [E.binary("rem", a, b)] * (dtype is F32 or target.has_float64_functions)
+        return [*shared, *rounded, *halves, *specials, a / b, a * b + a, *rest]
     divisor, count = (b & 63) + 1, b & (dtype.bits - 1)
     bitwise = [~a, a & b | 5, a ^ b, a << count, a >> count, E.unary("clz", a)]
     extremes = [E.minimum(a + b, 9), E.maximum(a, b), a + dtype.lowest, a + 1 < a]
     casts = [(a * b).cast(other) for other in (I8, U16, I64, F32)]
+    casts += [a.cast(other) < 40 for other in (I64, U64)]
     casts += [E.select(a < b, a.cast(other), -3) for other in (I16, I32, F32)]
     return [*shared, *bitwise, *extremes, *casts, a / divisor, E.binary("rem", a, divisor)]
 
 
-def operations_kernel(dtype, lanes):
+def operations_kernel(dtype, lanes, target):
     builder = Builder()
     names = (E.var("a", dtype), E.var("b", dtype))
     inputs = (ir.Buffer("first", dtype), ir.Buffer("second", dtype))
     out = ir.Buffer("results", U8, writable=True)
     index = ir.item_id(0, COUNT // lanes) * lanes + E.lane(lanes)
     loads = {name: ir.load(buffer, index) for name, buffer in zip(names, inputs, strict=True)}
-    for row, case in enumerate(cases(*names)):
+    for row, case in enumerate(cases(*names, target)):
         builder.store(
             out, row * COUNT * 8 // case.dtype.itemsize + index, E.substitute(case, loads)
         )
@@ -93,8 +96,12 @@ def operations_kernel(dtype, lanes):
 def test_operations(driver, dtype, lanes):
     if dtype is F64 and not driver.target.has_float64:
         pytest.skip(f"{driver.name} has no float64")
-    kernel, names = operations_kernel(dtype, lanes)
-    data, expressions = operands(dtype), cases(*names)
+    check_operations(driver, dtype, lanes)
+
+
+def check_operations(driver, dtype, lanes):
+    kernel, names = operations_kernel(dtype, lanes, driver.target)
+    data, expressions = operands(dtype), cases(*names, driver.target)
     results = np.zeros((len(expressions), COUNT * 8), np.uint8)
     run_kernel(driver, kernel, [*data, results])
     for row, case in zip(results, expressions, strict=True):
@@ -156,7 +163,8 @@ def test_a_rough_division_is_refined_to_the_exact_quotient(has_fma):
 
 def test_cuda_source_compiles():
     target = NAMED["h100"]
-    for kernel in (*(operations_kernel(t, 4)[0] for t in (I8, I64, F32, F64)), statements_kernel()):
+    kernels = [operations_kernel(dtype, 4, target)[0] for dtype in (I8, I64, F32, F64)]
+    for kernel in (*kernels, statements_kernel()):
         assert compile_with_nvrtc([print_kernel(kernel, target)], target).startswith(b"\x7fELF")
 
 

@@ -40,12 +40,12 @@ def target_named(name: object) -> tuple[Target, int]:
         from edgefuse.native.processor import host_target
 
         return host_target(), usable_cpus()
-    if isinstance(name, str) and name.partition(":")[0] == "opencl":
+    if isinstance(name, str) and name.partition(":")[0] in ("opencl", "vulkan"):
         return device(name)._driver.target, 1
     if not isinstance(name, str) or name not in NAMED:
         raise InputError(
-            f"there is no target {name!r}; there are {', '.join(targets())}, and opencl for this "
-            "machine's GPU"
+            f"there is no target {name!r}; there are {', '.join(targets())}, and opencl or vulkan "
+            "for this machine's GPU"
         )
     target = NAMED[name]
     return target, 1 if target.has_work_groups else target.compute_units
@@ -95,8 +95,8 @@ def compile(
     custom_ops: CustomOps | None = None,
     state: StateNames | None = None,
 ) -> Module:
-    """Compiles a model for one of `targets()`, and opens no device. The target "opencl" or
-    "opencl:1" asks a device of this machine for its limits.
+    """Compiles a model for one of `targets()`, and opens no device. The targets "opencl",
+    "opencl:1" and "vulkan" ask a device of this machine for its limits.
 
     The result also goes into the cache, where `load` finds it on any device that can run it. The
     other arguments are those of `load`; `threads` is by default the target's number of cores.

@@ -70,7 +70,8 @@ class Tensor:
 
     @property
     def native(self) -> Any:
-        """A NumPy array on `cpu`, the whole `pyopencl.Buffer` on `opencl`, a pointer on `cuda`."""
+        """A NumPy array on `cpu`, the whole `pyopencl.Buffer` on `opencl`, and a device address on
+        `cuda` and `vulkan`."""
         backing, region = self._open()
         return backing.sharing.native(region)
 

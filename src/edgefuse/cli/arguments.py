@@ -87,7 +87,7 @@ def add_target(group: _ArgumentGroup, default: str | None) -> None:
         default=default,
         metavar="NAME",
         help=f"compile for a device that need not be here: {', '.join(ef.targets())}; or "
-        "opencl, for this machine's GPU",
+        "opencl or vulkan, for this machine's GPU",
     )
 
 
@@ -97,8 +97,8 @@ def add_compilation(parser: ArgumentParser) -> _ArgumentGroup:
         "-b",
         "--backend",
         default="auto",
-        help="auto (the default), cpu, opencl, cuda or reference; opencl:1 for a second device; "
-        "cuda,cpu for an order of preference",
+        help="auto (the default), cpu, opencl, cuda, vulkan or reference; opencl:1 for a second "
+        "device; cuda,cpu for an order of preference",
     )
     add_code_options(group)
     group.add_argument(

@@ -32,8 +32,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def execute(args: Namespace) -> dict[str, Any]:
     with terminal.progress("Asking the drivers"):
         devices, missing = ef.devices(), missing_backends()
-    if {device.kind for device in devices if device.backend == "opencl"} == {"cpu"}:
-        missing["opencl"] = f"there is no OpenCL GPU: {_why_no_gpu()}"
+    for backend, name in (("opencl", "OpenCL"), ("vulkan", "Vulkan")):
+        if {device.kind for device in devices if device.backend == backend} == {"cpu"}:
+            missing[backend] = f"there is no {name} GPU: {_why_no_gpu(backend)}"
     entries = []
     seen: Counter[str] = Counter()
     for device in devices:
@@ -59,8 +60,12 @@ def execute(args: Namespace) -> dict[str, Any]:
     return {**report, "system": system, "status": int(bool(verdicts - {"ok"}))}
 
 
-def _why_no_gpu() -> str:
+def _why_no_gpu(backend: str) -> str:
     """A CPU driver must not hide that the GPU's own is missing, or out of reach."""
+    if backend == "vulkan":
+        from edgefuse.runtime.vulkan import search
+
+        return search.diagnose(Path("/dev"))
     import pyopencl
 
     from edgefuse.runtime.opencl.search import diagnose
@@ -95,7 +100,7 @@ def show(report: dict[str, Any], args: Namespace) -> None:
         terminal.line(report["system"])
         checked = [device for device in report["devices"] if "checks" in device]
         if not checked:
-            terminal.line("There is no OpenCL or CUDA driver to check.")
+            terminal.line("There is no OpenCL, CUDA or Vulkan driver to check.")
         for device in checked:
             _show_checks(device)
 

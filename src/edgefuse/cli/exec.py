@@ -24,7 +24,9 @@ _CANNOT_RUN, _NOT_FOUND = 126, 127
 def add_arguments(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("overriding the application's own choices")
     group.add_argument(
-        "-b", "--backend", help="auto, cpu, opencl, cuda, opencl:1, or a list such as cuda,cpu"
+        "-b",
+        "--backend",
+        help="auto, cpu, opencl, cuda, vulkan, opencl:1, or a list such as cuda,cpu",
     )
     group.add_argument("--precision", choices=("fp32", "fp16"), help="how floats are stored")
     group.add_argument("--threads", type=arguments.at_least(1), metavar="N", help="for cpu")

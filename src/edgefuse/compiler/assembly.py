@@ -18,7 +18,7 @@ from edgefuse.fusion import Group, Storage
 from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
-from edgefuse.kernel.arguments import with_grid_check, with_size_arguments
+from edgefuse.kernel.arguments import with_folded_grid, with_grid_check, with_size_arguments
 from edgefuse.kernel.legalize import legalize
 from edgefuse.memory.planner import plan_arena
 from edgefuse.options import Options
@@ -215,8 +215,14 @@ class _Assembler:
     def _launch(self, kernel: ir.Kernel, context: KernelContext, has_work: E.Expr) -> Launch:
         kernel, sizes = with_size_arguments(kernel)
         grid = E.select(has_work, kernel.grid[0], 0), *kernel.grid[1:]
-        if may_overrun := self.target.records_grids and not kernel.groups.is_const:
+        may_overrun = self.target.records_grids and not kernel.groups.is_const
+        row = self.target.longest_grid
+        is_too_long = 0 < row < kernel.groups.hi
+        if may_overrun or is_too_long:
             kernel, sizes = with_grid_check(kernel), (*sizes, grid[0])
+        if is_too_long:
+            kernel = with_folded_grid(kernel, row)
+            grid = E.minimum(grid[0], row), (grid[0] + row - 1) // row
         tensors = tuple(self._tensor(context.backing[buffer]) for buffer in kernel.parameters)
         return Launch(self._code(kernel), tensors, sizes, grid, len(self.groups), may_overrun)
 

@@ -10,6 +10,7 @@ from edgefuse import expr as E
 from edgefuse.compiler.schedule import Compute, Schedule, Slot, Stage
 from edgefuse.dtypes import F64
 from edgefuse.errors import DeviceError
+from edgefuse.expr.scalar import TRANSCENDENTAL
 from edgefuse.graph import Graph, Node, Value, detach
 from edgefuse.graph import primitives as P
 from edgefuse.target import Target
@@ -19,27 +20,30 @@ _NAMES_SHOWN = 5
 
 def partition(schedule: Schedule, targets: Sequence[Target]) -> Schedule:
     """Cuts each stage where it must change device."""
-    if targets[0].has_float64:
+    if targets[0].runs_everything:
         return schedule
     slots, names = list(schedule.slots), [target.label for target in targets]
     stages: list[Stage] = []
-    moved: defaultdict[int, list[Node]] = defaultdict(list)
+    moved: defaultdict[tuple[int, str], list[Node]] = defaultdict(list)
     for stage in schedule.stages:
         if not isinstance(stage, Compute):
             stages.append(stage)
             continue
         assert isinstance(stage.work, Graph)
         devices = {
-            node: _first_able(node, targets, names[0])
+            node: _first_able(node, targets)
             for node in stage.work.nodes
             if not all(y.is_constant for y in node.outputs)
         }
+        if not any(devices.values()):
+            stages.append(stage)
+            continue
         for node, device in devices.items():
-            moved[device].append(node)
+            moved[device, _lacked(node, targets[0])].append(node)
         stages += _cut(stage, stage.work, devices, len(targets), slots)
     notes = [
-        f"{names[device]} runs {_listed(nodes)}, because {names[0]} has no float64."
-        for device, nodes in moved.items()
+        f"{names[device]} runs {_listed(nodes)}, because {names[0]} has no {lacked}."
+        for (device, lacked), nodes in moved.items()
         if device
     ]
     return replace(
@@ -47,27 +51,30 @@ def partition(schedule: Schedule, targets: Sequence[Target]) -> Schedule:
     )
 
 
-def _first_able(node: Node, targets: Sequence[Target], first: str) -> int:
-    if not _uses_float64(node):
-        return 0
+def _first_able(node: Node, targets: Sequence[Target]) -> int:
     for n, target in enumerate(targets):
-        if target.has_float64:
+        if not _lacked(node, target):
             return n
     raise DeviceError(
-        f"{first} has no float64, which is needed for {_listed([node])}. Let the processor take "
-        f'such nodes with backend=["{targets[0].backend}", "cpu"].'
+        f"{targets[0].label} has no {_lacked(node, targets[0])}, which is needed for "
+        f"{_listed([node])}. Let the processor take such nodes with "
+        f'backend=["{targets[0].backend}", "cpu"].'
     )
 
 
-def _uses_float64(node: Node) -> bool:
-    if all(y.is_constant for y in node.outputs):
-        return False
+def _lacked(node: Node, target: Target) -> str:
+    """What the node needs and the target lacks, if anything."""
+    if target.runs_everything or all(y.is_constant for y in node.outputs):
+        return ""
     op = node.op
-    return (
-        any(x.dtype is F64 for x in (*node.inputs, *node.outputs))
-        or (isinstance(op, P.Map) and any(part.dtype is F64 for part in E.postorder([op.expr])))
-        or (isinstance(op, P.Loop) and any(map(_uses_float64, op.body.nodes)))
-    )
+    parts = [x for x in E.postorder([op.expr]) if x.dtype is F64] if isinstance(op, P.Map) else []
+    if not target.has_float64:
+        if parts or any(x.dtype is F64 for x in (*node.inputs, *node.outputs)):
+            return "float64"
+    elif missing := [x.op for x in parts if x.op in TRANSCENDENTAL or x.op == "rem"]:
+        return f"float64 {missing[0]}"
+    inner = (_lacked(x, target) for x in op.body.nodes) if isinstance(op, P.Loop) else ()
+    return next(filter(None, inner), "")
 
 
 def _cut(

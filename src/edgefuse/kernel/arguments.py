@@ -46,6 +46,19 @@ def with_grid_check(kernel: ir.Kernel) -> ir.Kernel:
     return replace(kernel, symbols=(*kernel.symbols, count), body=body)
 
 
+def with_folded_grid(kernel: ir.Kernel, row: int) -> ir.Kernel:
+    """The kernel for a grid that is cut into rows of this many work-groups, along a second axis."""
+
+    def renamed(x: Expr) -> Expr:
+        is_place = x.op == "var" and x.attr[0] == "group0"
+        return E.var("group", bounds=x.attr[1], below=x.attr[2]) if is_place else x
+
+    done: dict[Expr, Expr] = {}
+    body = ir.map_expressions(kernel.body, lambda x: E.transform(x, done, renamed))
+    place = ir.group_id(0, E.const(row)) + ir.group_id(1, E.const(_MOST_GROUPS // row)) * row
+    return replace(kernel, body=(ir.Let(E.var("group"), place), *body))
+
+
 class _Rewriter:
     def __init__(self) -> None:
         self.arguments: dict[Expr, Expr] = {}

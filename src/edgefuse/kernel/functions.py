@@ -28,11 +28,11 @@ _ERF_ABOVE = (1.1283791461248223, 0.19040819889003624, 0.052748937849546235, 0.0
 _ERF_BELOW = (1.0, 0.5020776133015228, 0.11410981483668317, 0.01496935828010908,
               0.0011625515522925515, 3.8091538337428073e-05)  # fmt: skip
 """`erf(x) / x` as a ratio of polynomials in `x**2`, for `|x| <= 3.92`; beyond that erf is 1."""
-_TURNS = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E4107F
+TURNS = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E4107F
 """`2**200 / (2 * pi)`"""
-_TURN_PARTS = [math.ldexp((_TURNS >> n) % (1 << 29), n - 200) for n in range(169, 52, -29)]
+_TURN_PARTS = [math.ldexp((TURNS >> n) % (1 << 29), n - 200) for n in range(169, 52, -29)]
 """Its leading bits, 29 at a time, so that a product with any float32 is exact in float64."""
-_TURN_REST = math.ldexp(_TURNS % (1 << 53), -200)
+_TURN_REST = math.ldexp(TURNS % (1 << 53), -200)
 _SINE = [(-1) ** (n // 2) / math.factorial(n) for n in range(3, 11, 2)]
 _COSINE = [(-1) ** (n // 2) / math.factorial(n) for n in range(0, 12, 2)]
 
@@ -44,7 +44,7 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return result
 
 
-def _power_of_two(n: Expr) -> Expr:
+def power_of_two(n: Expr) -> Expr:
     return E.bitcast((n + 127) << 23, F32)
 
 
@@ -61,19 +61,19 @@ def exp(x: Expr) -> Expr:
     # Two factors, because 2**128 is no float although results just under it are. Results that
     # would be subnormal are zero: some processors take a hundred times longer over those.
     n, p = _split_exponential(E.clamp(x, _LEAST, 89))
-    scale = _power_of_two(n >> 1)
-    return E.select(x < _LEAST, 0, E.fma(p, scale, scale) * _power_of_two(n - (n >> 1)))
+    scale = power_of_two(n >> 1)
+    return E.select(x < _LEAST, 0, E.fma(p, scale, scale) * power_of_two(n - (n >> 1)))
 
 
 def softmax_power(x: Expr) -> Expr:
     """`e**x` for `x <= 0`. Under 1e-30 it is zero, so that products with it are not subnormal."""
     n, p = _split_exponential(x)
-    return E.select(x < -69, 0, E.fma(p, _power_of_two(n), _power_of_two(n)))
+    return E.select(x < -69, 0, E.fma(p, power_of_two(n), power_of_two(n)))
 
 
 def _expm1_in_range(x: Expr) -> Expr:
     n, p = _split_exponential(x)
-    return E.fma(_power_of_two(n), p, _power_of_two(n) - 1)
+    return E.fma(power_of_two(n), p, power_of_two(n) - 1)
 
 
 def expm1(x: Expr) -> Expr:
@@ -87,7 +87,7 @@ def tanh(x: Expr) -> Expr:
 
 def sigmoid(x: Expr) -> Expr:
     n, p = _split_exponential(E.clamp(-x, -20, 88))
-    return E.select(x < _LEAST, 0, 1 / (E.fma(p, _power_of_two(n), _power_of_two(n)) + 1))
+    return E.select(x < _LEAST, 0, 1 / (E.fma(p, power_of_two(n), power_of_two(n)) + 1))
 
 
 def erf(x: Expr) -> Expr:
@@ -122,7 +122,11 @@ def _sine_ahead(x: Expr, quarters: int) -> Expr:
         turns += wide * part - E.unary("rint", wide * part)
     nearest = E.unary("rint", turns * 4)
     r = ((turns * 4 - nearest) * (math.pi / 2)).cast(F32)
-    quadrant = E.bitcast(nearest.cast(F32) + _ROUNDER, I32) + quarters
+    return sine_in_quadrant(r, E.bitcast(nearest.cast(F32) + _ROUNDER, I32) + quarters)
+
+
+def sine_in_quadrant(r: Expr, quadrant: Expr) -> Expr:
+    """`sin(r + quadrant * pi / 2)`, for `|r| <= pi / 4`."""
     sine = E.fma(r * r * r, polynomial(r * r, _SINE), r)
     size = E.select((quadrant & 1).eq(0), sine, polynomial(r * r, _COSINE))
     return E.select((quadrant & 2).eq(0), size, -size)

@@ -6,16 +6,25 @@ from dataclasses import replace
 
 from edgefuse import expr as E
 from edgefuse.dtypes import BOOL, F16, F32, I8, I16, I32, INDEX, U8, U16, DType, unsigned
+from edgefuse.errors import DeviceError
 from edgefuse.expr import Expr
 from edgefuse.expr.scalar import rebuild
-from edgefuse.kernel import ir, narrow, rescaling, saturation, short_rescaling, tables
+from edgefuse.kernel import ir, narrow, rescaling, saturation, short_rescaling, substitutes, tables
 from edgefuse.kernel.functions import FUNCTIONS
+from edgefuse.kernel.long_integers import as_words
 from edgefuse.kernel.pointers import step_pointers
 from edgefuse.target import Target
 
 
 def legalize(kernel: ir.Kernel, target: Target) -> ir.Kernel:
-    body = ir.map_expressions(kernel.body, _Legalizer(target).lower)
+    body = kernel.body
+    if target.matrix_shapes and not target.ptx:
+        body = substitutes.for_instructions(body, kernel.block[0])
+    body = ir.map_expressions(body, _Legalizer(target).lower)
+    if not target.has_int64:
+        if kernel.wide:
+            raise DeviceError(f"{target.label} has no 64-bit integers, which tensors of 1 GiB need")
+        body = as_words(body)
     return replace(kernel, body=body if target.has_fast_int64 else step_pointers(body))
 
 
@@ -105,6 +114,8 @@ class _Legalizer:
             return _by_positive_divisor(x) if op in ("floordiv", "mod") else None
         if op == "cast" and F16 in (dtype, x.args[0].dtype) and F32 not in (dtype, x.args[0].dtype):
             return x.args[0].cast(F32).cast(dtype)
+        if (substitute := substitutes.for_operation(x, self.target)) is not None:
+            return substitute
         if op in FUNCTIONS and dtype is F32 and not self.target.has_math_library:
             return FUNCTIONS[op](x.args[0])
         if op == "bitcast" and BOOL in (dtype, x.args[0].dtype):  # A byte in memory, a bit here.

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from edgefuse.kernel import ir
-from edgefuse.printers import c, llvm
+from edgefuse.printers import c, llvm, spirv
 from edgefuse.program import Code
 from edgefuse.target import Target
 
-_PRINTERS = {"llvm": llvm.print_kernel, "opencl": c.print_kernel, "cuda": c.print_kernel}
+_PRINTERS = {
+    "llvm": llvm.print_kernel,
+    "opencl": c.print_kernel,
+    "cuda": c.print_kernel,
+    "spirv": spirv.print_kernel,
+}
 
 
 def print_kernel(kernel: ir.Kernel, target: Target) -> Code:

@@ -84,16 +84,7 @@ class _Printer:
         return "\n".join(lines)
 
     def _count_readers(self) -> None:
-        roots: list[Expr] = []
-        for statement in ir.statements(self.kernel.body):
-            if isinstance(statement, ir.Let):
-                self.split.note_multiple(statement.name, statement.value)
-            elif isinstance(statement, ir.For):
-                self.split.note_multiple(statement.name, statement.start, statement.step)
-            if isinstance(statement, ir.Store):
-                roots += [x for a in self.split.stores(statement) for x in (a.index, *a.values)]
-            else:
-                roots += [lane for x in ir.expressions(statement) for lane in self.split(x)]
+        roots = self.split.scalars(ir.statements(self.kernel.body))
         self.readers.update(roots)
         for node in E.postorder(roots):
             self.readers.update(node.args * (2 if repeats_operands(node) else 1))

@@ -1,4 +1,4 @@
-"""Splits vectors into scalars, for the C dialects.
+"""Splits vectors into scalars, for the printers of GPU code.
 
 Today's GPUs compute on scalars, and gain from vectors only in memory accesses. So a vector
 survives only as a load or store of two or four aligned 32-bit words: a `load` whose index is the
@@ -9,7 +9,7 @@ arguments: the bytes in a step of its index, and how many such loads further on 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from edgefuse import expr as E
@@ -38,7 +38,7 @@ class LaneSplitter:
     """Gives the scalar expression of each lane."""
 
     def __init__(self, target: Target) -> None:
-        self._keeps_offsets = not target.has_fast_int64
+        self._keeps_offsets = not target.has_fast_int64 or target.dialect == "spirv"
         self._has_short_vectors = target.dialect == "opencl" and not target.ptx
         """Whether a word is cut into its `part`s, and `pack`ed from them, without shifts."""
         self._lanes: dict[Expr, Lanes] = {}
@@ -52,7 +52,21 @@ class LaneSplitter:
             self._lanes[node] = self._split(node)
         return self._lanes[x] * (count if count and x.lanes == 1 else 1)
 
-    def note_multiple(self, name: Expr, value: Expr, step: int = 0) -> None:
+    def scalars(self, statements: Iterable[ir.Statement]) -> list[Expr]:
+        """All that a kernel's statements evaluate. A printer calls it before anything else."""
+        roots: list[Expr] = []
+        for statement in statements:
+            if isinstance(statement, ir.Let):
+                self._note_multiple(statement.name, statement.value)
+            elif isinstance(statement, ir.For):
+                self._note_multiple(statement.name, statement.start, statement.step)
+            if isinstance(statement, ir.Store):
+                roots += [x for a in self.stores(statement) for x in (a.index, *a.values)]
+            else:
+                roots += [lane for x in ir.expressions(statement) for lane in self(x)]
+        return roots
+
+    def _note_multiple(self, name: Expr, value: Expr, step: int = 0) -> None:
         """Keeps what alignment needs to know of an index that is `value` plus some steps."""
         if name.dtype is INDEX and name.lanes == 1:
             self._multiples[name] = math.gcd(self._multiple(value), step)

@@ -15,7 +15,7 @@ from edgefuse.dtypes import Array, dtype_of
 from edgefuse.errors import InputError
 from edgefuse.runtime.region import Outline, Region, dense_strides
 
-CPU, CUDA, CUDA_HOST, OPENCL, CUDA_MANAGED = 1, 2, 3, 4, 13
+CPU, CUDA, CUDA_HOST, OPENCL, VULKAN, CUDA_MANAGED = 1, 2, 3, 4, 7, 13
 """Device types."""
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool"}
 

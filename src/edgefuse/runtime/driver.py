@@ -38,6 +38,16 @@ class Slice:
     offset: Register
 
 
+class Use(NamedTuple):
+    """What a call does with a buffer. The default assumes the worst."""
+
+    is_written: bool = True
+    nbytes: int | None = None
+    """None if it depends on the sizes."""
+    lifetime: tuple[int, int] | None = None
+    """For a tensor of the arena."""
+
+
 @dataclass(frozen=True)
 class Call:
     code: int
@@ -45,6 +55,8 @@ class Call:
     symbols: tuple[Number, ...]
     grid: tuple[Number, ...]
     """Work-groups along each axis, or CPU tasks. With none, the call is skipped."""
+    uses: tuple[Use | None, ...] = ()
+    """For each buffer, if they are known. A constant has None."""
 
 
 class Buffers(NamedTuple):
@@ -98,6 +110,8 @@ class Driver(ABC):
     name: str
     kind: Literal["cpu", "gpu"]
     target: Target
+    vendor = 0
+    """One of the numbers in `target.gpus`, or another."""
     alignment: int = 16
     """What kernels assume of the start of a tensor, in bytes."""
     is_host = False

@@ -11,7 +11,7 @@ from edgefuse import program as P
 from edgefuse.dtypes import Array
 from edgefuse.memory.arena import ArenaLayout
 from edgefuse.native.formulas import Formulas, Op, Register
-from edgefuse.runtime.driver import Call, Driver, Number, Port, Replay, Slice, Step
+from edgefuse.runtime.driver import Call, Driver, Number, Port, Replay, Slice, Step, Use
 from edgefuse.runtime.memory import Address, Memory
 
 _LEAST_GRID_STEP = 16
@@ -67,11 +67,22 @@ class Executable:
             first, *others = map(self._count, step.grid)
             if step.may_overrun and isinstance(first, Register):
                 first = self.formulas.coarsened(first, _LEAST_GRID_STEP)
-            return Call(step.code, buffers, symbols, (first, *others))
+            uses = tuple([self._use(t, step.group) for t in step.tensors])
+            return Call(step.code, buffers, symbols, (first, *others), uses)
         count = None if step.count is None else self._count(step.count)
         condition = None if step.condition is None else self.places[step.condition]
         assert not isinstance(condition, Port)
         return P.Loop(list(map(self._step, step.steps)), count, condition)
+
+    def _use(self, tensor: int, group: int) -> Use | None:
+        place, record = self.places[tensor], self.program.tensors[tensor]
+        if isinstance(place, Address):
+            return None
+        return Use(
+            tensor in self.program.groups[group].writes,
+            record.nbytes.value if record.nbytes.is_const else None,
+            record.lifetime if isinstance(place, Slice) else None,
+        )
 
     def record(self) -> Replay:
         return self.driver.record(self.kernels, self.steps, self.ports, self.threads)

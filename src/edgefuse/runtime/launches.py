@@ -17,11 +17,13 @@ import numpy as np
 
 from edgefuse.dtypes import Array
 from edgefuse.native.formulas import Register
-from edgefuse.runtime.driver import Buffers, Call, Number, Numbers, Port, Slice
+from edgefuse.runtime.driver import Buffers, Call, Number, Numbers, Port, Slice, Use
 from edgefuse.runtime.memory import Address, Memory
 from edgefuse.runtime.queue import Queue
 
 Play = Callable[[], None]
+Uses = Sequence[Sequence[Use | None]]
+"""`Call.uses` of each call, for a GPU that must be told which calls wait for which."""
 _BINDINGS = 2
 """A model's state, like a double-buffered input, goes back and forth between two places."""
 

@@ -29,6 +29,13 @@ class Queue(Driver):
                 'survive a fork. Start workers with the "spawn" method, or use the cpu backend.'
             )
 
+    def refuse_if_too_long(self, nbytes: int) -> None:
+        if nbytes > self.target.max_allocation:
+            raise DeviceError(
+                f"{self.name} allocates at most {self.target.max_allocation:,} bytes at once, "
+                f"and a tensor needs {nbytes:,}"
+            )
+
     @abstractmethod
     def calling(self) -> AbstractContextManager[None]:
         """Encloses calls of the driver beneath, and turns its failures into DeviceErrors."""

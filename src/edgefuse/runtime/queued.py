@@ -23,8 +23,9 @@ from edgefuse.runtime.driver import (
     Replay,
     Slice,
     Step,
+    Use,
 )
-from edgefuse.runtime.launches import Bindings, Launches, Play, SizeTable
+from edgefuse.runtime.launches import Bindings, Launches, Play, SizeTable, Uses
 from edgefuse.runtime.memory import Address
 from edgefuse.runtime.queue import Queue
 from edgefuse.runtime.transfers import Transfers
@@ -58,7 +59,7 @@ class GroupSizeError(DeviceError):
 
 class QueuedDriver(Queue):
     @abstractmethod
-    def launches(self, kernels: Sequence[Any]) -> Launches:
+    def launches(self, kernels: Sequence[Any], uses: Uses = ()) -> Launches:
         """One call of each kernel, with no arguments yet. The result keeps the kernels alive."""
 
     def record(
@@ -92,7 +93,8 @@ class QueuedReplay(Replay):
         self.driver, self._registers = driver, _Registers()
         self._calls: list[Call] = []
         self._steps = self._number(steps)
-        launches = partial(driver.launches, [kernels[call.code] for call in self._calls])
+        uses = [call.uses or [Use()] * len(call.buffers) for call in self._calls]
+        launches = partial(driver.launches, [kernels[call.code] for call in self._calls], uses)
         self._table = SizeTable(driver, self._calls)
         self._bindings = Bindings(self._calls, self._table, launches)
         ports = [port for port in ports if not port.is_updated]

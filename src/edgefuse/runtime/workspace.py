@@ -13,7 +13,7 @@ import numpy as np
 
 from edgefuse.dtypes import Array
 from edgefuse.errors import InputError
-from edgefuse.host import address_of, as_bytes
+from edgefuse.host import address_of, as_bytes, owner_of
 from edgefuse.locks import Lockable
 from edgefuse.runtime.driver import Argument, Buffers, Driver, Replay
 from edgefuse.runtime.executable import Executable
@@ -109,7 +109,7 @@ class Workspace:
             return array
         place, last = (address_of(array), array.nbytes), self._imports.get(number)
         if not (last and last[0]() is array and last[1] == place):
-            if self.sharing.may_copy and not _is_on_heap(array):
+            if self.sharing.may_copy and not owner_of(array).flags.owndata:
                 return array
             try:
                 address = Address(self.sharing.import_host(as_bytes(array)))
@@ -117,13 +117,6 @@ class Workspace:
                 return array
             last = self._imports[number] = (weakref.ref(array), place, address)
         return last[2] if last[2].memory.is_writable or not writing else array
-
-
-def _is_on_heap(array: Array) -> bool:
-    """Whether NumPy itself allocated the memory."""
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return bool(array.flags.owndata)
 
 
 class Workspaces(Lockable):

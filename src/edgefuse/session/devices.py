@@ -29,7 +29,7 @@ class DeviceList:
     @property
     def working(self) -> tuple[Driver, ...]:
         """Those that can get work: up to the first that runs everything."""
-        able = (n for n, driver in enumerate(self.drivers) if driver.target.has_float64)
+        able = (n for n, driver in enumerate(self.drivers) if driver.target.runs_everything)
         return self.drivers[: next(able, 0) + 1]
 
 
@@ -45,24 +45,18 @@ def fastest(threads: int, measure: Callable[[], Workload], store: Store | None) 
     baseline = _cpu_seconds(workload, cpu.target, threads)
     if baseline < _LEAST_GAIN * _GPU_ROUND_TRIP:
         return on_cpu(f"at about {_ms(baseline)}, the model is too small to gain from a GPU.")
-    gpus, absent = [], []
-    for backend in ("cuda", "opencl"):
-        try:
-            best = discovery.drivers(backend)[0]
-        except DeviceError as error:
-            absent.append(str(error))
-            continue
-        if best.kind == "gpu":
-            gpus.append(best)
-        else:
-            absent.append(f"{best.target.label} is a driver for the same processor.")
+
+    def gains(gpu: Driver) -> bool:
+        return _LEAST_GAIN * _gpu_seconds(workload, gpu.target) < baseline
+
+    gpus, absent = _gpus(lambda gpu: gains(gpu) and bool(fault_of(gpu, store)))
     if not gpus:
         return on_cpu(f"no GPU can be used. {' '.join(absent)}")
     seconds = {gpu: _gpu_seconds(workload, gpu.target) for gpu in gpus}
     gpus.sort(key=seconds.__getitem__)
     estimates = ", ".join(f"{_ms(seconds[gpu])} on {gpu.target.label}" for gpu in gpus)
     estimates = f"a run should take about {_ms(baseline)} on cpu, and {estimates}."
-    gaining = [gpu for gpu in gpus if _LEAST_GAIN * seconds[gpu] < baseline]
+    gaining = list(filter(gains, gpus))
     if not gaining:
         return on_cpu(f"the model is too small to gain from this GPU; {estimates}")
     faults = {gpu: fault for gpu in gaining if (fault := fault_of(gpu, store))}
@@ -71,6 +65,34 @@ def fastest(threads: int, measure: Callable[[], Workload], store: Store | None) 
         return on_cpu(" ".join(faults.values()))
     chosen = f"auto chose {sound[0].target.label}: {estimates}"
     return DeviceList((*sound, cpu), (chosen, *faults.values()))
+
+
+def _gpus(is_faulty: Callable[[Driver], bool]) -> tuple[list[Driver], list[str]]:
+    """The best GPU of each backend, and why the other backends have none.
+
+    Vulkan has been tried least, so it offers only a GPU that no other backend can use.
+    """
+    gpus, absent = list[Driver](), []
+    for backend in ("cuda", "opencl", "vulkan"):
+        try:
+            found = discovery.drivers(backend)
+        except DeviceError as error:
+            absent.append(str(error))
+            continue
+        if found[0].kind != "gpu":
+            absent.append(f"{found[0].target.label} is a driver for the same processor.")
+        others = gpus if backend == "vulkan" else []
+        for driver in found:
+            twins = (other for other in others if _is_same_gpu(driver, other))
+            if driver.kind == "gpu" and all(map(is_faulty, twins)):
+                gpus.append(driver)
+                break
+    return gpus, absent
+
+
+def _is_same_gpu(a: Driver, b: Driver) -> bool:
+    """Drivers agree on a GPU's vendor, or else on its name up to a remark in brackets."""
+    return 0 != a.vendor == b.vendor or a.name.partition(" (")[0] == b.name.partition(" (")[0]
 
 
 def with_faults(devices: DeviceList, store: Store | None) -> DeviceList:

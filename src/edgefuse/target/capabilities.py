@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from edgefuse.target.costs import Costs, processor_costs
 
-Dialect = Literal["numpy", "llvm", "opencl", "cuda"]
+Dialect = Literal["numpy", "llvm", "opencl", "cuda", "spirv"]
 DotSigns = Literal["s8s8", "u8s8", "u8u8"]
 
 
@@ -53,8 +53,10 @@ class Target:
     has_half_arithmetic: bool = False
     """Whether float16 can be multiplied and added as it is, at twice the rate of float32."""
     has_float64: bool = True
+    has_float64_functions: bool = True
+    """Whether `exp`, `sin`, the remainder and the like take float64 too, if the device has it."""
     has_int64: bool = True
-    """OpenCL's embedded profile may lack it."""
+    """Where it is missing, kernels compute on pairs of words."""
     has_fast_int64: bool = True
     """Whether 64-bit products and sums, which addresses are made of too, cost little."""
     has_math_library: bool = False
@@ -72,6 +74,7 @@ class Target:
     triple: str = ""
     cpu: str = ""
     features: str = ""
+    """For SPIR-V, some of `gpus.SPIRV_FEATURES`."""
     vector_registers: int = 16
     l2_bytes: int = 512 << 10
     uneven_cores: bool = False
@@ -80,6 +83,8 @@ class Target:
     # Work-groups
     max_group_size: int = 256
     max_group_shape: tuple[int, int, int] = (256, 256, 64)
+    longest_grid: int = 0
+    """A power of two. A grid of more work-groups is folded into two axes. 0 where none is."""
     busy_items: int = 256
     """Work-items that keep one compute unit busy. A driver that runs on a processor needs one."""
     local_memory_bytes: int = 16 << 10
@@ -101,7 +106,12 @@ class Target:
     @property
     def backend(self) -> str:
         """The name of the backend that builds and runs its dialect."""
-        return {"numpy": "reference", "llvm": "cpu"}.get(self.dialect, self.dialect)
+        named = {"numpy": "reference", "llvm": "cpu", "spirv": "vulkan"}
+        return named.get(self.dialect, self.dialect)
+
+    @property
+    def runs_everything(self) -> bool:
+        return self.has_float64 and self.has_float64_functions
 
     @property
     def label(self) -> str:

@@ -133,7 +133,7 @@ DESKTOP = Costs(
 """GPUs whose local memory is on the chip. The tiles' costs are fitted to timings on an H100."""
 
 DESKTOP_GRAPHS = replace(DESKTOP, launch_seconds=4e-6, launch_cycles=3500)
-"""The same GPUs, where a whole run is launched as one CUDA graph."""
+"""The same GPUs, where a whole run is launched as one CUDA graph or Vulkan command buffer."""
 
 _MALI_TILES = TileCosts(
     # Instructions are counted in Mesa's listings for a Mali-G610.

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from edgefuse.target import costs
 from edgefuse.target.capabilities import MatrixShape, Target
+
+AMD, APPLE, ARM, INTEL, NVIDIA, QUALCOMM = 0x1002, 0x106B, 0x13B5, 0x8086, 0x10DE, 0x5143
+"""The numbers by which drivers name a GPU's vendor."""
 
 MMA_FLOAT16 = MatrixShape("float16", 16, 8, 16)
 MMA_INT8 = MatrixShape("int8", 16, 8, 32)
@@ -58,4 +62,30 @@ def cuda_target(capability: int) -> Target:
         costs=costs.DESKTOP_GRAPHS,
         records_grids=True,
         overlaps_launches=capability >= 90,
+    )
+
+
+SPIRV_FEATURES = (
+    "storage8",  # A buffer can be loaded and stored by single bytes,
+    "storage16",  # and by pairs of them.
+    "special-floats",  # The compiler can be told to keep NaN, infinities and the sign of zero,
+    "subnormal-halves",  # to keep the smallest float16 numbers,
+    "rounded-halves",  # and to round a float32 to the nearest float16.
+)
+
+
+def vulkan_target(family: Target, features: Iterable[str] = SPIRV_FEATURES) -> Target:
+    """What every Vulkan driver of the family can do, if it has these features."""
+    return replace(
+        family,
+        dialect="spirv",
+        features=",".join(f"+{name}" for name in features),
+        costs=costs.DESKTOP_GRAPHS if family.costs is costs.DESKTOP else family.costs,
+        records_grids=True,
+        longest_grid=1 << 15,
+        has_float64_functions=False,
+        has_math_library=False,
+        has_fma=False,
+        rounds_division=False,
+        max_texels=0,
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
@@ -46,6 +46,13 @@ def _phone(name: str, family: Target, **changes: Any) -> Target:
     return replace(usual, **changes)
 
 
+def _vulkan(name: str, family: Target, features: Iterable[str], **changes: Any) -> Target:
+    limits = {"max_allocation": 1 << 30, "local_memory_bytes": 32 << 10, "has_float64": False}
+    return replace(gpus.vulkan_target(family, features), name=name, **limits | changes)
+
+
+_USUAL = ("storage8", "storage16", "special-floats", "rounded-halves")
+_PHONE_VULKAN = {"dot4": "khr", "has_half_arithmetic": True, "max_group_shape": (256, 64, 64)}
 _BEST_FIRST = (
     _x86("x86-64-v4-vnni", "x86-64-v4", f"{_X86_V4},+avx512vnni"),
     _x86("x86-64-v4", "x86-64-v4", _X86_V4),
@@ -87,6 +94,10 @@ _BEST_FIRST = (
         max_group_shape=(1024, 1024, 64),
         local_memory_bytes=48 << 10,
     ),
+    _vulkan("vulkan-desktop", gpus.DESKTOP, _USUAL, dot4="khr", compute_units=16),
+    _vulkan("vulkan-mali", gpus.MOBILE, _USUAL, compute_units=4, has_fma=True, **_PHONE_VULKAN),
+    _vulkan("vulkan-adreno", gpus.ADRENO, _USUAL[1:], compute_units=2, **_PHONE_VULKAN),
+    _vulkan("vulkan-minimal", gpus.MOBILE, (), has_int64=False, local_memory_bytes=16 << 10),
 )
 NAMED: Mapping[str, Target] = MappingProxyType({target.name: target for target in _BEST_FIRST})
 
@@ -124,6 +135,7 @@ def _gpu_runs(device: Target, named: Target) -> bool:
         and all(getattr(named, name) <= getattr(device, name) for name in _RELIED_ON)
         and all(a <= b for a, b in zip(named.max_group_shape, device.max_group_shape, strict=True))
         and named.has_int64 == device.has_int64
+        and enabled(named.features) <= enabled(device.features)
         and named.dot4 in ("", device.dot4)
         and set(named.matrix_shapes) <= set(device.matrix_shapes)
         and (named.subgroup_size == device.subgroup_size or not in_step)

@@ -56,10 +56,11 @@ def test_every_model_is_listed(models):
     assert sorted(path.stem for path in models.glob("*.tflite")) == MODELS
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize("name", MODELS)
 def test_model_equals_litert(models, name, backend):
     """One model takes the runs in turn, so the recurrent ones carry their state through them."""
-    sample_on_opencl(backend, name in QUICK_TO_BUILD)
+    sample_on_opencl(backend, name in QUICK_TO_BUILD, slow=("opencl", "vulkan"))
     data = (models / f"{name}.tflite").read_bytes()
     if b"Convolution2DTransposeBias" in data:
         names, oracle = None, LiteRT(data, xnnpack=True)

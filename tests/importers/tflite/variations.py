@@ -52,10 +52,10 @@ class Cases(GraphBuilder):
         return choices[self.rng.integers(len(choices))]
 
 
-def sample_on_opencl(backend, chosen):
+def sample_on_opencl(backend, chosen, slow=("opencl",)):
     """PoCL takes long over each kernel, so a default run gives it only the chosen tests."""
-    if backend == "opencl" and not chosen and not EVERYTHING:
-        pytest.skip("set EDGEFUSE_TEST_EVERYTHING=1 to build these kernels with OpenCL")
+    if backend in slow and not chosen and not EVERYTHING:
+        pytest.skip(f"set EDGEFUSE_TEST_EVERYTHING=1 to build these kernels with {backend}")
 
 
 def cases(tolerance=1e-4, kernels=None, **axes):

@@ -78,9 +78,10 @@ def _spell(instruction, results, args, dialect):
     if name.startswith("mma."):
         adds = " ".join(f"{total} += sum.s{n};" for n, total in enumerate(results))
         return f"{{ {kind}4 sum = mma_{name[4:]}(warps, (int8)({', '.join(args)}, 0, 0)); {adds} }}"
-    if name == "shuffle_xor":
+    if name in ("shuffle", "shuffle_xor"):
         publish = f"warps[get_local_id(0)].s0 = as_int({args[0]}); {_BARRIER}"
-        other = f"as_{kind}(warps[get_local_id(0) ^ {args[1]}].s0)"
+        first = "get_local_id(0)" if name == "shuffle_xor" else "(get_local_id(0) & -32)"
+        other = f"as_{kind}(warps[{first} ^ {args[1]}].s0)"
         return f"{publish} {results[0]} = {other}; {_BARRIER}"
     if name in ("load_matrices", "load_transposed"):
         local = f"(__local ushort *){instruction.buffers[0].name}"
@@ -95,7 +96,7 @@ def _spell(instruction, results, args, dialect):
     return spell_instruction(instruction, results, args, dialect) if portable else ""
 
 
-def _print(kernel, target):
+def printed(kernel, target):
     plain = replace(target, ptx=0, dot4=target.dot4.replace("ptx", "khr"))
     with patch.object(c, "spell_instruction", _spell):
         code = c.print_kernel(kernel, plain)
@@ -121,7 +122,7 @@ def simulating(target):
         driver = drivers("opencl")[0]
         in_opencl = replace(target, dialect="opencl", overlaps_launches=False)
         stack.enter_context(patch.object(driver, "target", in_opencl))
-        stack.enter_context(patch.object(assembly, "print_kernel", _print))
+        stack.enter_context(patch.object(assembly, "print_kernel", printed))
         yield
 
 

@@ -17,8 +17,8 @@ TOLERANCE = {"fp32": 1e-4, "fp16": 5e-3}
 
 @pytest.fixture(params=GPU_BACKENDS)
 def gpu(request):
-    """A backend that has a real GPU. Simulated ones stand in for it elsewhere."""
-    if driver_of(request.param).kind != "gpu":
+    """A backend that has a real GPU, or lavapipe. Simulated GPUs stand in for the others."""
+    if driver_of(request.param).kind != "gpu" and request.param != "vulkan":
         pytest.skip(f"{request.param} has no GPU here")
     return request.param
 

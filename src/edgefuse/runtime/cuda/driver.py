@@ -22,10 +22,10 @@ from edgefuse.runtime.cuda.launches import CudaLaunches, Kernel
 from edgefuse.runtime.cuda.memory import CudaMemory, pointer_of
 from edgefuse.runtime.cuda.native import STREAM, api, call
 from edgefuse.runtime.driver import Driver
-from edgefuse.runtime.launches import Launches
+from edgefuse.runtime.launches import Launches, Uses
 from edgefuse.runtime.memory import Address, Memory
 from edgefuse.runtime.queued import QueuedDriver
-from edgefuse.target.gpus import cuda_target
+from edgefuse.target.gpus import NVIDIA, cuda_target
 
 
 def find_drivers() -> list[Driver]:
@@ -49,6 +49,7 @@ def find_drivers() -> list[Driver]:
 class CudaDriver(QueuedDriver):
     backend = "cuda"
     kind = "gpu"
+    vendor = NVIDIA
 
     def __init__(self, ordinal: int) -> None:
         super().__init__()
@@ -138,5 +139,5 @@ class CudaDriver(QueuedDriver):
                 self.release_with(kernels[-1], api.cuModuleUnload, module)
         return kernels
 
-    def launches(self, kernels: Sequence[Kernel]) -> Launches:
+    def launches(self, kernels: Sequence[Kernel], uses: Uses = ()) -> Launches:
         return CudaLaunches(kernels, self.release_with, self.target.overlaps_launches)

@@ -16,7 +16,6 @@ _DOT4 = {
 _ROUNDED = cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
 _LARGEST_GROUP = 256
 """Devices state more, but few allow it to a kernel that uses many registers."""
-_AMD, _INTEL, _NVIDIA, _QUALCOMM = 0x1002, 0x8086, 0x10DE, 0x5143
 _UNKNOWN_UNITS, _USUAL_UNITS = 9999, 2
 """What rusticl reports for an Adreno, and what such a chip has."""
 _INTEL_UNITS_PER_CORE = 16
@@ -53,13 +52,15 @@ def target_of(device: cl.Device) -> Target:
 def _family(device: cl.Device, extensions: list[str]) -> Target:
     if device.type & cl.device_type.CPU:
         return gpus.CPU_DRIVER
-    if device.vendor_id == _QUALCOMM or any(name.startswith("cl_qcom_") for name in extensions):
+    if device.vendor_id == gpus.QUALCOMM or any(name.startswith("cl_qcom_") for name in extensions):
         return gpus.ADRENO
     # Phone GPUs report dedicated local memory too, but do better with their caches.
     is_phone = any(name.startswith(("cl_arm_", "cl_img_")) for name in extensions)
     is_dedicated = device.local_mem_type == cl.device_local_mem_type.LOCAL
     # Rusticl calls every GPU's local memory global.
-    is_desktop = device.vendor_id in (_AMD, _INTEL, _NVIDIA) or (is_dedicated and not is_phone)
+    is_desktop = device.vendor_id in (gpus.AMD, gpus.INTEL, gpus.NVIDIA) or (
+        is_dedicated and not is_phone
+    )
     return gpus.DESKTOP if is_desktop else gpus.MOBILE
 
 
@@ -67,7 +68,7 @@ def _compute_units(device: cl.Device) -> int:
     units = device.max_compute_units
     if units >= _UNKNOWN_UNITS:
         return _USUAL_UNITS
-    is_intel_gpu = device.vendor_id == _INTEL and not device.type & cl.device_type.CPU
+    is_intel_gpu = device.vendor_id == gpus.INTEL and not device.type & cl.device_type.CPU
     if is_intel_gpu and device.platform.name != "rusticl":
         return -(-units // _INTEL_UNITS_PER_CORE)
     return units

@@ -16,7 +16,7 @@ from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError, InputError
 from edgefuse.host import address_of
 from edgefuse.program import Code, link
-from edgefuse.runtime.launches import Launches
+from edgefuse.runtime.launches import Launches, Uses
 from edgefuse.runtime.memory import Address, Memory
 from edgefuse.runtime.opencl.capabilities import build_options, target_of
 from edgefuse.runtime.opencl.launches import Kernel, OpenCLLaunches
@@ -42,7 +42,7 @@ class OpenCLDriver(QueuedDriver):
             raise InputError("the OpenCL queue must run its commands in order")
         self.device = place.device if isinstance(place, cl.CommandQueue) else place
         self.target = target_of(self.device)
-        self.name = self.target.name
+        self.name, self.vendor = self.target.name, self.device.vendor_id
         self.kind = "cpu" if self.device.type & cl.device_type.CPU else "gpu"
         self.shares_host_memory = bool(self.device.host_unified_memory)
 
@@ -71,11 +71,7 @@ class OpenCLDriver(QueuedDriver):
             raise DeviceError(f"{self.name}: {error}") from None
 
     def allocate(self, nbytes: int) -> Memory:
-        if nbytes > self.target.max_allocation:
-            raise DeviceError(
-                f"{self.name} allocates at most {self.target.max_allocation:,} bytes at once, "
-                f"and a tensor needs {nbytes:,}"
-            )
+        self.refuse_if_too_long(nbytes)
         with self.calling():
             buffer = cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
         return OpenCLMemory(self, buffer, nbytes)
@@ -128,5 +124,5 @@ class OpenCLDriver(QueuedDriver):
             program.build(build_options(self.device), [self.device], cache_dir=False)  # type: ignore[arg-type]
         return program
 
-    def launches(self, kernels: Sequence[Kernel]) -> Launches:
+    def launches(self, kernels: Sequence[Kernel], uses: Uses = ()) -> Launches:
         return OpenCLLaunches(self, kernels)

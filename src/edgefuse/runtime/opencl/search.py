@@ -11,10 +11,9 @@ import pyopencl as cl
 
 from edgefuse.errors import DeviceError
 from edgefuse.locks import once
+from edgefuse.runtime.discovery import forbidden_node
 from edgefuse.runtime.driver import Driver
 from edgefuse.runtime.opencl.driver import OpenCLDriver
-
-_GPU_NODES = ("mali*", "kgsl-3d*", "kfd", "nvidia[0-9]*", "dri/renderD*")
 
 
 @once
@@ -66,13 +65,8 @@ def _devices(platform: cl.Platform) -> list[cl.Device]:
 
 def diagnose(platforms: list[str], device_folder: Path) -> str:
     """The likely cause, and its cure, when these platforms offer no device."""
-    for pattern in _GPU_NODES:
-        for node in sorted(device_folder.glob(pattern)):
-            if not os.access(node, os.R_OK | os.W_OK):
-                return (
-                    f"this user may not open {node}. Join the group that owns it, usually video "
-                    "or render, and log in again."
-                )
+    if forbidden := forbidden_node(device_folder):
+        return forbidden
     if "rusticl" in platforms and not os.environ.get("RUSTICL_ENABLE"):
         return (
             "Mesa's rusticl is installed, but not enabled for any GPU. Set RUSTICL_ENABLE to the "

@@ -99,6 +99,16 @@ class Sharing(ABC):
     def check_room(self, nbytes: int, what: str) -> None:
         refuse_if_over(nbytes, self.free_bytes, what, self.driver.name)
 
+    def allocate(self, nbytes: int, *, zeroed: bool) -> tuple[Memory, Array | None]:
+        """Memory for a tensor, and its bytes if the host sees them too."""
+        if self.is_unified and nbytes < self.driver.target.max_allocation:
+            host = host_bytes(-(-max(nbytes, 1) // CACHE_LINE) * CACHE_LINE, PAGE, zeroed=zeroed)
+            return self.import_host(host), host
+        memory = self.driver.allocate(nbytes)
+        if zeroed and nbytes:
+            memory.clear()
+        return memory, None
+
     def empty(
         self,
         shape: Sequence[int],
@@ -107,15 +117,8 @@ class Sharing(ABC):
         *,
         zeroed: bool = False,
     ) -> Region:
-        """New memory, which the host sees too if the device is unified."""
         strides = dense_strides(shape, dtype.itemsize) if strides is None else strides
         nbytes = span(shape, strides, dtype.itemsize)
         self.check_room(nbytes, "the tensor")
-        if self.is_unified and nbytes < self.driver.target.max_allocation:
-            host = host_bytes(-(-max(nbytes, 1) // CACHE_LINE) * CACHE_LINE, PAGE, zeroed=zeroed)
-            memory = self.import_host(host)
-        else:
-            host, memory = None, self.driver.allocate(nbytes)
-            if zeroed and nbytes:
-                memory.clear()
+        memory, host = self.allocate(nbytes, zeroed=zeroed)
         return Region(self, Address(memory), tuple(shape), dtype, tuple(strides), host)
