@@ -1,6 +1,5 @@
 """The printers of GPU code against `expr.evaluate`, on hand-built kernels."""
 
-import re
 from dataclasses import replace
 from itertools import product
 
@@ -11,7 +10,8 @@ from edgefuse import expr as E
 from edgefuse.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, INDEX, U8, U16, U32, U64
 from edgefuse.kernel import ir
 from edgefuse.kernel.builder import Builder
-from edgefuse.printers.c import print_kernel
+from edgefuse.kernel.legalize import legalize
+from edgefuse.printers import print_kernel
 from edgefuse.target import NAMED
 from tests.gpus import GPU_BACKENDS, compile_with_nvrtc, driver_of, kernel_of, run_code, run_kernel
 
@@ -139,9 +139,10 @@ def test_statements(driver):
 
 
 @pytest.mark.parametrize("has_fma", [True, False])
-def test_a_rough_division_is_refined_to_the_exact_quotient(has_fma):
-    """The driver's own division is made 2 ulps wrong, as OpenCL allows it to be."""
-    driver = driver_of("opencl")
+def test_a_rough_division_is_refined_to_the_exact_quotient(driver, has_fma):
+    """The driver's own division is made 2 ulps wrong, as OpenCL and Vulkan allow it to be."""
+    if has_fma and not driver.target.has_fma:
+        pytest.skip(f"{driver.name} may round an fma twice")
     target = replace(driver.target, rounds_division=False, has_fma=has_fma)
     rng = np.random.default_rng(0)
     quotient, b = (rng.integers(1, 4096, COUNT).astype(np.float32) / 2 for _ in range(2))
@@ -151,13 +152,18 @@ def test_a_rough_division_is_refined_to_the_exact_quotient(has_fma):
         ir.Buffer("bottom", F32),
         ir.Buffer("out", F32, writable=True),
     )
-    builder.store(buffers[2], index, ir.load(buffers[0], index) / ir.load(buffers[1], index))
-    code = print_kernel(kernel_of(builder, buffers, COUNT), target)
-    assert bool(re.search(r"\bfma\(", "".join(code.preamble))) == has_fma
-    rough = [x.replace("x = a / b", "x = as_float(as_int(a / b) + 2)") for x in code.preamble]
-    assert rough != list(code.preamble)
+    top, bottom = (ir.load(buffer, index) for buffer in buffers[:2])
+    builder.store(buffers[2], index, top / bottom)
+    kernel = legalize(kernel_of(builder, buffers, COUNT), target)
+    nodes = list(E.postorder([kernel.body[0].value]))
+    assert any(node.op == "fma" for node in nodes) == has_fma
+    (rough,) = (node for node in nodes if node.args == (top, bottom))
+    wrong = {rough: E.bitcast(E.bitcast(rough, I32) + 2, F32)}
+    body = ir.map_expressions(kernel.body, lambda x: E.substitute(x, wrong))
     out = np.zeros(COUNT, np.float32)
-    run_code(driver, replace(code, preamble=tuple(rough)), buffers, [quotient * b, b, out])
+    run_code(
+        driver, print_kernel(replace(kernel, body=body), target), buffers, [quotient * b, b, out]
+    )
     np.testing.assert_array_equal(out, quotient)
 
 

@@ -12,8 +12,10 @@ from edgefuse.target import Target
 
 
 def for_operation(x: Expr, target: Target) -> Expr | None:
-    """What replaces a node on a GPU that has no library of functions; None if it is legal."""
+    """What replaces a node on a GPU; None if it is legal."""
     op, dtype = x.op, x.dtype
+    if op in ("div", "sqrt") and dtype is F32 and x.attr is None and not target.rounds_division:
+        return _refined(x, target)
     if target.has_math_library or not target.has_work_groups:
         return None
     if dtype is F32 and op in rare_functions.FUNCTIONS:
@@ -26,8 +28,6 @@ def for_operation(x: Expr, target: Target) -> Expr | None:
         return E.select(high.eq(0), E.unary(op, low) + 32, E.unary(op, high)).cast(dtype)
     if op == "cast" and dtype is F16 and not target.has_feature("rounded-halves"):
         return E.bitcast(narrow.encode(x.args[0], F16), F16)
-    if op in ("div", "sqrt") and dtype is F32 and x.attr is None and not target.rounds_division:
-        return _refined(x, target)
     return None
 
 

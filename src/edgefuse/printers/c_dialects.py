@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from edgefuse.dtypes import BOOL, F16, F32, F64, INDEX, U32, DType, unsigned
+from edgefuse.dtypes import BOOL, F16, F32, F64, INDEX, DType, unsigned
 from edgefuse.kernel import ir
 from edgefuse.target import Target
 
@@ -76,26 +76,6 @@ class Dialect(ABC):
         """NVIDIA's own `exp2` spends three more instructions on subnormal results."""
         power = 'asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));'
         return self.define("float", "quick_exp2", "float x", power, "return x;")
-
-    def refined(self, op: str) -> str:
-        """A float32 `div` or `sqrt` that is exact wherever the true result is a float, as it is at
-        the ties of quantization."""
-        parameters, estimate, step = _REFINED[op]
-        step = step.format(fma="fma" if self.target.has_fma else self._remainder())
-        body = (f"const float x = {estimate};", f"const float step = {step};")
-        result = "return isfinite(step) && step != 0.0f ? x + step : x;"
-        return self.define("float", f"refined_{op}", parameters, *body, result)
-
-    def _remainder(self) -> str:
-        """`fma(a, b, c)` where the product nearly cancels `c`, with no such instruction. Each
-        factor is cut into halves of 12 bits, whose products are exact."""
-        as_bits, as_float = self.reinterpret(F32, U32), self.reinterpret(U32, F32)
-        halves = (
-            f"const float {x}1 = {as_float}({as_bits}({x}) & 0xfffff000u), {x}2 = {x} - {x}1;"
-            for x in "ab"
-        )
-        result = "return c + a1 * b1 + a1 * b2 + a2 * b1 + a2 * b2;"
-        return self.define("float", "cancelling_fma", "float a, float b, float c", *halves, result)
 
     def dot(self, kind: str) -> str:
         """The function `(total, a, b)` for `ir.dot`."""
@@ -194,11 +174,6 @@ _DOT_EXTENSIONS = {
     ),
 }
 """For each spelling, the macro that says it is there, and the kinds that it has."""
-_REFINED = {
-    "div": ("float a, float b", "a / b", "{fma}(-x, b, a) / b"),
-    "sqrt": ("float a", "sqrt(a)", "{fma}(-x, x, a) / (x + x)"),
-}
-"""Parameters, an estimate `x`, and the Newton step that corrects it."""
 
 
 class OpenCL(Dialect):

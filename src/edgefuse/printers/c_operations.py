@@ -204,9 +204,6 @@ class Operations:
     def _float(self, node: Expr, args: Sequence[Text]) -> Text:
         if node.op == "neg":
             return Text(f"-{args[0].within(ATOM)}", PREFIX)
-        exact = self.dialect.target.rounds_division or node.dtype is not F32
-        if node.op in ("div", "sqrt") and not exact:
-            return _call(self.dialect.refined(node.op), args)
         if node.op in _ARITHMETIC and node.op != "rem":
             symbol, level = _ARITHMETIC[node.op]
             return _infix(args[0], symbol, args[1], level)
