@@ -64,7 +64,7 @@ def _high(x: Expr, multiplier: Expr, *, rounds: bool) -> Expr:
     is_whole = x.lo > I32.lowest and x.hi < I32.highest
     if x.op == "shl" and is_whole and x.args[1].is_const and 0 < x.args[1].value < 31:
         # An operand of a quantized sum is a few bits, moved up. It needs two short products.
-        short, cut = x.args[0], 31 - x.args[1].value
+        short, cut = x.args[0], 31 - int(x.args[1].value)
         if max(-short.lo, short.hi) << cut < 1 << 30:
             rest = short * (multiplier & ((1 << cut) - 1)) + (rounds << (cut - 1))
             return short * (multiplier >> cut) + (rest >> cut)

@@ -159,11 +159,11 @@ class _Printer:
                     own = type_of(register.dtype, lanes)
                     if isinstance(statement, ir.Declare):
                         self.allocations.append(f"  %{register.attr} = alloca {own}")
-                    name = self.value(value, register.lanes)[0]
+                    text = self.value(value, register.lanes)[0]
                     if lanes > register.lanes:
                         self._level = len(self.scopes)
-                        name = self._resized(name, register.dtype, register.lanes, lanes)
-                    self._here(f"store {own} {name}, ptr %{register.attr}")
+                        text = self._resized(text, register.dtype, register.lanes, lanes)
+                    self._here(f"store {own} {text}, ptr %{register.attr}")
                 case ir.Store():
                     self._store(statement)
                 case ir.For():

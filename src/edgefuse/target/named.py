@@ -47,8 +47,14 @@ def _phone(name: str, family: Target, **changes: Any) -> Target:
 
 
 def _vulkan(name: str, family: Target, features: Iterable[str], **changes: Any) -> Target:
-    limits = {"max_allocation": 1 << 30, "local_memory_bytes": 32 << 10, "has_float64": False}
-    return replace(gpus.vulkan_target(family, features), name=name, **limits | changes)
+    usual = replace(
+        gpus.vulkan_target(family, features),
+        name=name,
+        has_float64=False,
+        max_allocation=1 << 30,
+        local_memory_bytes=32 << 10,
+    )
+    return replace(usual, **changes)
 
 
 _USUAL = ("storage8", "storage16", "special-floats", "rounded-halves")

@@ -22,10 +22,10 @@ _WORKGROUP = 2
 
 
 class Place(NamedTuple):
-    """`offset` bytes after element `index`, where an element has `unit` bytes."""
+    """`offset` bytes after an element, each of which has `unit` bytes."""
 
     buffer: ir.Buffer
-    index: str
+    element: str
     unit: int
     offset: int = 0
 
@@ -171,7 +171,7 @@ class Memory:
         """The word that holds a small element, the element's first bit in it, and `_access`."""
         value, constant, buffer = self._module.value, self._module.constant, place.buffer
         if buffer.space != "global":
-            low = self._times(self._narrow(place.index), place.unit, "%u32")
+            low = self._times(self._narrow(place.element), place.unit, "%u32")
             word = value("ShiftRightLogical", "%u32", low, constant(2))
             (pointer,), _ = self._in_array(Place(buffer, word, 4), 4, "%u32")
         else:
@@ -196,7 +196,7 @@ class Memory:
     def _in_array(self, place: Place, nbytes: int, kind: str = "") -> tuple[list[str], str]:
         """Pointers to the parts of an access, and their type. `kind` is the index's."""
         module, value, constant = self._module, self._module.value, self._module.constant
-        buffer, index = place.buffer, self._narrow(place.index, kind)
+        buffer, index = place.buffer, self._narrow(place.element, kind)
         element = "%u32x4" if buffer in self._in_vectors else "%u32"
         name, space = self._array(buffer, element)
 
@@ -248,7 +248,7 @@ class Memory:
         return self._addresses[buffer]
 
     def _address(self, place: Place) -> str:
-        address, index = self._base(place.buffer), place.index
+        address, index = self._base(place.buffer), place.element
         if index == self._operations.constant(0, INDEX):
             return self._moved(address, place.offset)
         if self._kind == "%u64" and self._module.target.has_fast_int64:

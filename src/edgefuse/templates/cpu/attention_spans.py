@@ -142,9 +142,9 @@ class Spans:
                 self._accumulate(sums, self._element(key, at, of_keys=True), self.q, at)
             for member, total in enumerate(sums):
                 builder.store(dots, self._vector(member * lanes + n), total)
-        with builder.loop("member", self.members) as member:
-            lines = [ir.load(dots, self._vector(member * lanes + k)) for k in range(lanes)]
-            builder.store(self.scores, member * _SPAN + self._vector(vector), _totals(lines))
+        with builder.loop("member", self.members) as head:
+            lines = [ir.load(dots, self._vector(head * lanes + k)) for k in range(lanes)]
+            builder.store(self.scores, head * _SPAN + self._vector(vector), _totals(lines))
 
     def _score_transposed(self, first: Expr, vector: Expr) -> None:
         builder, sums, keys = self.context.builder, self._sums(), self._vector(vector)

@@ -131,9 +131,11 @@ class Planes:
             return
         widths = [n for k in range(registers.bit_length()) if (n := lanes << k) <= extent]
         lanes = min(widths[::-1], key=lambda n: -(-extent // n) * (n + lanes // 2), default=extent)
-        with builder.loop("vector", -(-extent // lanes)) as n:
+        with builder.loop("vector", -(-extent // lanes)) as vector:
             last = extent - lanes
-            visit(builder.let("at", E.minimum(n * lanes, last), below=last + 1) + E.lane(lanes))
+            visit(
+                builder.let("at", E.minimum(vector * lanes, last), below=last + 1) + E.lane(lanes)
+            )
 
     def _pool(self) -> None:
         builder, window, kind = self.context.builder, self.window, self.layer.kind

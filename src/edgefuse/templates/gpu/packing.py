@@ -139,7 +139,7 @@ class TileWeights:
         chunk = step * tile.step_chunks + coordinates.chunk
         first = chunk // near * near * tile.columns + coordinates.column * near + chunk % near
         stride = tile.column_items * near
-        starts = self._starts or [n * stride for n in range(tile.item_columns)]
+        starts = self._starts or [E.as_expr(n * stride) for n in range(tile.item_columns)]
         return self._unpaired([read(first + start) for start in starts])
 
     def keep_apart(self) -> None:

@@ -92,7 +92,7 @@ class Product:
         else:
             self._hand_over(finish)
 
-    def _rows(self, top: Expr) -> list[Sequence[Expr]]:
+    def _rows(self, top: Expr) -> list[tuple[Expr, ...]]:
         tile, first = self.tile, top + self.coordinates.row
         return [self.operands.locate(first + n * tile.row_items) for n in range(tile.item_rows)]
 

@@ -51,7 +51,7 @@ def suits(context: KernelContext, layer: Layer) -> bool:
 
 
 def _planes(weights: Array) -> Array:
-    planes = []
+    planes: list[Array] = []
     while not planes or weights.any():
         planes.append(np.clip(weights, -128, 127))
         weights = weights - planes[-1]
