@@ -26,7 +26,15 @@ class Foreign:
         return self._inner.__dlpack_device__()
 
 
+def require_lending(device):
+    if "dlpack" not in device.exports:
+        with pytest.raises(BufferError, match="lends no memory"):
+            tensor_of(device, X).__dlpack__()
+        pytest.skip(f"{device.name} lends no memory")
+
+
 def test_dlpack_objects_feed_and_receive(device, doubler):
+    require_lending(device)
     for wrap in (np.array, lambda array: tensor_of(device, array)):
         x, y = wrap(X), wrap(-X)
         doubler.run([Foreign(x)], out={"y": Foreign(y)})
@@ -34,6 +42,7 @@ def test_dlpack_objects_feed_and_receive(device, doubler):
 
 
 def test_dlpack_round_trip_shares_memory_and_keeps_it(device):
+    require_lending(device)
     parent = tensor_of(device, X)
     if device.target.has_work_groups and "host" in device.exports:
         origin = (0, 1, 0, 4)  # It comes back as host memory, which must be aligned.

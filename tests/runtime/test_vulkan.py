@@ -159,10 +159,11 @@ def test_float64_functions_go_to_the_next_backend(driver):
         load_function(function, [x], driver).run([x])
     b = ef.Builder()
     given = b.input("x", x.shape, "float64")
-    b.output("y", ef.ops.exp(given @ given))
+    b.output("y", ef.ops.exp(ef.ops.matmul(given, given)))
     model = ef.load(b.graph(), ["vulkan", "cpu"])
     assert_matches(model.run([x])["y"], np.exp(x @ x), 1e-14)
-    assert model.plan.kernels[-1].backend == "cpu" and "has no float64" in model.plan.notes[-1]
+    assert model.plan.kernels[-1].backend == "cpu"
+    assert any("has no float64" in note for note in model.plan.notes)
 
 
 @pytest.mark.parametrize(

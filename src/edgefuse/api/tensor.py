@@ -160,6 +160,8 @@ class Tensor:
             return self.numpy().__dlpack__(**options)
         if device != self.__dlpack_device__():
             raise BufferError(f"the tensor is on {self.device.name}, not on device {device}")
+        if "dlpack" not in self.device.exports:
+            raise BufferError(f"{self.device.name} lends no memory; ask for a copy on the host")
         region = region.copied() if options.get("copy") else region
         return dlpack.lend(region, backing.sharing.dlpack_place(region))
 

@@ -125,6 +125,7 @@ def attention_in_a_buffer(tokens, beams):
 
 @pytest.mark.parametrize(("tokens", "beams"), [(1, None), (2, None), (1, BEAMS), (2, BEAMS)])
 def test_attention_with_a_cache_of_fixed_length(quick_backend, tokens, beams):
+    pytest.importorskip("onnxruntime", "1.32", reason="older ones give another answer")
     source, feeds = attention_in_a_buffer(tokens, beams)
     check(source, quick_backend, *map(feeds, range(5 - tokens)))
 

@@ -101,7 +101,7 @@ class Operations:
             if before is F16:
                 pair = module.function("UnpackHalf2x16", "%f32x2", x)
                 return value("CompositeExtract", kind, pair, 0)
-            half = value("FConvert", "%f16", x)
+            half = value("FConvert", "%f16", x, exact=True)  # Or widening it would undo this.
             pair = value("CompositeConstruct", "%f16x2", half, module.zero("%f16"))
             return value("Bitcast", kind, pair)
         if before is BOOL:
