@@ -26,6 +26,7 @@ import edgefuse as ef
 from benchmarks.applications import runs, stand_in_models
 
 FEEDS = {"224x224 floats": ((1, 3, 224, 224), "float32"), "1080p NV12": ((1, 1620, 1920), "uint8")}
+CLASSIFIERS = ("mobilenet_v2", "resnet50")
 IN_FLIGHT, FRAMES, ROUNDS = 2, 4, 5
 
 
@@ -107,26 +108,26 @@ def main():
 
 def measure(backends, folder, seconds):
     os.environ["EDGEFUSE_CACHE"] = str(folder / "cache")
-    stand_in_models.write("mobilenet_v2", folder / "models")
-    classifier = folder / "models" / "mobilenet_v2.onnx"
+    for name in CLASSIFIERS:
+        stand_in_models.write(name, folder / "models")
+    works = list(product(FEEDS, [folder / "models" / f"{name}.onnx" for name in CLASSIFIERS]))
     jobs = ["processor_script", *["frigate_onnx"] * ("EDGEFUSE_MODELS" in os.environ)]
     with ProcessPoolExecutor(min(os.cpu_count(), 10), multiprocessing.get_context("spawn")) as pool:
-        compiled = [
-            pool.submit(compile_ahead, x, classifier, y) for x, y in product(FEEDS, backends)
-        ]
+        compiled = [pool.submit(compile_ahead, *x, y) for x, y in product(works, backends)]
         start = partial(pool.submit, runs.run, sys.executable)
         records = {(x, y): start(x, folder, 0, y) for y, x in product([*backends, None], jobs)}
-        cases = {feed: frames_and_answers(feed, classifier) for feed in FEEDS}
+        cases = {work: frames_and_answers(*work) for work in works}
         check_applications(jobs, backends, records)
         for future in compiled:
             future.result()
-    print("| Device | MobileNetV2 is fed | `run`, ms | `submit`, ms | Ratio |\n" + "|---" * 5 + "|")
-    for backend, feed in product(backends, FEEDS):
+    print("| Device | Model | Fed | `run`, ms | `submit`, ms | Ratio |\n" + "|---" * 6 + "|")
+    for backend, (feed, classifier) in product(backends, works):
         device = ef.device(backend)
         model = ef.load(sketch(feed, classifier), device)
         for copies in (False, True):
-            run, submit = milliseconds(model, *cases[feed], copies, seconds)
-            what = f"{backend} ({device.name}) | {feed}{', copied first' * copies}"
+            run, submit = milliseconds(model, *cases[feed, classifier], copies, seconds)
+            fed = feed + ", copied first" * copies
+            what = f"{backend} ({device.name}) | {classifier.stem} | {fed}"
             print(f"| {what} | {run:.3f} | {submit:.3f} | {submit / run:.2f} |", flush=True)
 
 

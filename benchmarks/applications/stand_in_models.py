@@ -8,7 +8,7 @@ import math
 import numpy as np
 from onnx import TensorProto, helper
 
-from benchmarks.networks import Network, mobilenet_v2
+from benchmarks.networks import Network, mobilenet_v2, resnet50
 
 _LANDMARKS = (-1.1, -1, 1.1, -1, 0, 0.2, -0.9, 1.3, 0.9, 1.3)
 """Eyes, nose and corners of the mouth, in strides from an anchor."""
@@ -135,6 +135,7 @@ def write(name, folder):
         "mobile_face_net": (mobile_face_net, "faces"),
         "u2netp": (u2netp, ""),
         "mobilenet_v2": (mobilenet_v2, ""),
+        "resnet50": (resnet50, ""),
     }[name]
     (folder / place).mkdir(parents=True, exist_ok=True)
     (folder / place / f"{name}.onnx").write_bytes(make())

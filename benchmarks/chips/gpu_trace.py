@@ -48,6 +48,7 @@ class _Tracer:
         items = np.arange(kernel.block[0] // self.width * self.width)
         group, item = np.meshgrid(_spread(groups), items, indexing="ij")
         self.named = {"group0": group.ravel(), "item0": item.ravel()}
+        self.split.scalars(ir.statements(kernel.body))
         self._block(kernel.body, (), 1, np.ones(group.size, bool), {})
 
     def _value(self, root, known):
@@ -102,7 +103,6 @@ class _Tracer:
             self._evaluate(lanes, weight, active, seen)
             match statement:
                 case ir.Let(name, value) if name.dtype in (INDEX, BOOL) and name.lanes == 1:
-                    self.split.note_multiple(name, value)
                     self.named[name.attr[0]] = self._scalar(value)
                 case ir.Declare(name, value) | ir.Assign(name, value) if name.dtype is INDEX:
                     self.named[name.attr] = self._scalar(value)
@@ -116,7 +116,6 @@ class _Tracer:
                     self._block(otherwise, path, weight, active & ~holds, seen)
 
     def _loop(self, loop, path, weight, active, seen):
-        self.split.note_multiple(loop.name, loop.start, loop.step)
         start, stop = self._scalar(loop.start), self._scalar(loop.stop)
         count = max(int(np.max(-((start - stop) // loop.step))), 0)
         path = (*path, loop.name.attr[0])

@@ -221,7 +221,7 @@ def test_devices_accounts_for_every_backend(edgefuse):
     report = edgefuse.json("devices")
     assert [ef.device(entry["id"]) for entry in report["devices"]] == ef.devices()
     gpus = {entry["backend"] for entry in report["devices"] if entry["kind"] == "gpu"}
-    assert report["missing"].keys() == {"cuda", "opencl"} - gpus
+    assert report["missing"].keys() == {"cuda", "opencl", "vulkan"} - gpus
     assert "cpu" in edgefuse("devices").out
 
 

@@ -69,8 +69,8 @@ def test_a_scatter_is_in_place_unless_the_model_needs_the_old_elements(kernel_ba
 
 def test_a_cache_may_be_bound_by_its_address(kernel_backend):
     """As a program does whose tensors are PyTorch's."""
-    if kernel_backend == "opencl":
-        pytest.skip("OpenCL memory has no addresses")
+    if kernel_backend in ("opencl", "vulkan"):
+        pytest.skip(f"{kernel_backend} memory has no addresses")
     source, pairs, first, x, at = fixed_cache("ScatterND")
     ((past, cache),) = first.items()
     bound = Bound(ours, source, pairs, cache.shape, kernel_backend)

@@ -214,6 +214,7 @@ def test_values_stay_on_a_device(kernel_backend):
         int64[1, k] positive) {
         present = Add(past, x) twice = Add(x, x) on = Relu(present) positive = NonZero(on)}""")
     provider = {"cpu": CPU, "opencl": "OpenCLExecutionProvider", "cuda": "CUDAExecutionProvider"}
+    provider["vulkan"] = "VulkanExecutionProvider"
     session = ours.InferenceSession(model.SerializeToString(), providers=[provider[kernel_backend]])
     state = ours.OrtValue.ortvalue_from_numpy(np.float32([-1, -3, -5]), kernel_backend, 0)
     address, binding = state.data_ptr(), session.io_binding()

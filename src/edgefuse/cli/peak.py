@@ -119,6 +119,7 @@ class _Meter:
         rounds = 1 if self._driver.target.has_work_groups else 4096
         group_bytes = 4 * rounds * self._items * self._lanes
         groups = min(_COPY_BYTES, self._driver.target.max_allocation) // group_bytes
+        groups = min(groups, self._driver.target.longest_grid or groups)
         with builder.loop("round", rounds) as n:
             place = self._place(groups, rounds) + n * self._lanes
             builder.store(result, place, ir.load(source, place))

@@ -292,9 +292,9 @@ def rebuild(node: Expr, args: tuple[Expr, ...]) -> Expr:
         return math.prod(args, start=ONE)
     if op in ("floordiv", "mod"):
         return index.divide(*args)[op == "mod"]
-    if op in BINARY:
+    if op in BINARY and node.attr is None:
         return binary(op, *args)
-    if op in UNARY:
+    if op in UNARY and node.attr is None:
         return unary(op, args[0])
     if op in ("lt", "le", "eq"):
         return compare(op, *args)

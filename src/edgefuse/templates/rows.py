@@ -91,6 +91,8 @@ class _Rows:
         """The innermost extent, if several rows have that much of a vector each. Else 1."""
         if self.context.target.has_work_groups or len(self.order) < 3 or len(self.axes) < 2:
             return 1
+        if not all(spans_row(self.group, y) for y in self.group.stored):
+            return 1
         groups, size = (self.domain[n] for n in self.order[-2:])
         interleaved = self.order[-1] in self.axes and self.order[-2] not in self.axes
         fits = isinstance(groups, int) and isinstance(size, int) and size < lanes

@@ -13,10 +13,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.compiler.pipeline import compile_graph
-from edgefuse.dtypes import F32
+from edgefuse.dtypes import F32, I32
 from edgefuse.graph import constant
+from edgefuse.kernel import substitutes
 from edgefuse.options import Options
 from edgefuse.program import link
 from edgefuse.target import NAMED, costs
@@ -209,18 +211,14 @@ def test_quantized_weights_stay_small(case):
 
 
 def test_ties_survive_a_driver_whose_division_is_inexact(monkeypatch):
-    driver = gpus.driver_of("opencl")
-    compile_ = driver.compile
+    refined, spoiled = substitutes._refined, set()
 
-    def roughly(text):
-        return re.sub(r"x = (a / b|sqrt\(a\));", r"x = as_float(as_int(\1) - 2);", text)
+    def roughly(x, target):
+        spoiled.add(x.op)
+        rough = E.make(x.op, F32, x.args, "rough")
+        return E.substitute(refined(x, target), {rough: E.bitcast(E.bitcast(rough, I32) - 2, F32)})
 
-    def compile_roughly(codes):
-        rough = [replace(code, preamble=tuple(map(roughly, code.preamble))) for code in codes]
-        assert link(rough).count("- 2);") == 2
-        return compile_(tuple(rough))
-
-    monkeypatch.setattr(driver, "compile", compile_roughly)
+    monkeypatch.setattr(substitutes, "_refined", roughly)
     halves, steps = np.arange(64, dtype=np.float32) + 0.5, np.arange(3, 67, dtype=np.float32)
     with simulating(NAMED["adreno-6xx"]):
         results = run_function(
@@ -228,4 +226,5 @@ def test_ties_survive_a_driver_whose_division_is_inexact(monkeypatch):
             [halves * steps, steps, halves**2],
             "opencl",
         )
+    assert spoiled == {"div", "sqrt"}
     np.testing.assert_array_equal(results, [halves, halves])

@@ -47,12 +47,12 @@ class OrtDeviceVendorId(IntEnum):
 
 
 def device_for(device_type: str, device_id: int = 0) -> ef.Device | None:
-    """None for the host. "opencl" is a type that only edgefuse has."""
-    if device_type == "cpu":
+    """None for the host. "opencl" and "vulkan" are types that only edgefuse has."""
+    backend = "cuda" if device_type == "gpu" else device_type
+    if backend == "cpu":
         return None
-    if device_type not in ("cuda", "gpu", "opencl"):
-        raise RunError(f'there is no device type "{device_type}"; there are cpu, cuda and opencl')
-    backend = "opencl" if device_type == "opencl" else "cuda"
+    if backend not in ("cuda", "opencl", "vulkan"):
+        raise RunError(f'there is no device type "{backend}", only cpu, cuda, opencl and vulkan')
     try:
         return ef.device(f"{backend}:{device_id or 0}")
     except ef.Error as error:

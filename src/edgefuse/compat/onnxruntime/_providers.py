@@ -12,7 +12,12 @@ from edgefuse.compat._errors import ArgumentError
 from edgefuse.compat._takeover import overrides
 
 CPU = "CPUExecutionProvider"
-BACKENDS = {"CUDAExecutionProvider": "cuda", "OpenCLExecutionProvider": "opencl", CPU: "cpu"}
+BACKENDS = {
+    "CUDAExecutionProvider": "cuda",
+    "OpenCLExecutionProvider": "opencl",
+    "VulkanExecutionProvider": "vulkan",
+    CPU: "cpu",
+}
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
 ProviderOptions = dict[str, dict[str, str]]

@@ -55,7 +55,7 @@ def at_address(
     if device is None:
         return OrtValue(data.view(dtype).reshape(shape))
     if device.backend != "cuda":
-        raise RunError("OpenCL memory has no addresses: bind an OrtValue")
+        raise RunError(f"{device.backend} memory has no addresses: bind an OrtValue")
     memory = dlpack.CudaBytes(data, device._driver.ordinal)  # type: ignore[attr-defined]
     return OrtValue(device.wrap(memory, shape=shape, dtype=dtype))
 
