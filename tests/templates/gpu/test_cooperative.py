@@ -15,6 +15,7 @@ from edgefuse.kernel import ir, substitutes
 from edgefuse.kernel.builder import Builder
 from edgefuse.options import Options
 from edgefuse.printers.spirv import assemble
+from edgefuse.printers.spirv.subgroups import WORD_ORDER
 from edgefuse.runtime.vulkan import matrices
 from edgefuse.target import NAMED, gpus
 from edgefuse.templates.gpu import instructions
@@ -36,6 +37,21 @@ def test_the_trial_of_a_driver_expects_what_ptx_does(shape):
     words, before, expected = matrices.dealt_out(shape)
     simulate(matrices.trial_kernel(shape, before), [words, before, found := np.zeros_like(before)])
     np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "first", "last"),
+    [
+        (gpus.MMA_FLOAT16, [-155, -283, -72, 122], [-64, -149, -135, 4]),
+        (gpus.MMA_INT8, [-11, 63, -57, -2], [-341, -28, -102, 72]),
+    ],
+)
+def test_the_order_of_words_explains_what_a_driver_gave(shape, first, last):
+    """Two work-items' sums on an H200 with driver 580, which had the words in PTX's order."""
+    words, before, _ = matrices.dealt_out(shape)
+    as_read, found = words[:, np.argsort(WORD_ORDER)], np.zeros_like(before)
+    simulate(matrices.trial_kernel(shape, before), [as_read, before, found])
+    assert found[[0, -1]].tolist() == [first, last]
 
 
 def test_matrices_are_loaded_as_ptx_does_it():

@@ -101,9 +101,12 @@ class Operations:
             if before is F16:
                 pair = module.function("UnpackHalf2x16", "%f32x2", x)
                 return value("CompositeExtract", kind, pair, 0)
-            half = value("FConvert", "%f16", x, exact=True)  # Or widening it would undo this.
+            half = value("FConvert", "%f16", x)
             pair = value("CompositeConstruct", "%f16x2", half, module.zero("%f16"))
-            return value("Bitcast", kind, pair)
+            # NVIDIA's compiler drops a rounding that is widened again, even with NoContraction.
+            # It cannot see through this, which only turns one NaN into another.
+            bits = value("Bitcast", kind, pair)
+            return module.function("UMin", kind, bits, module.constant(0xFFFE))
         if before is BOOL:
             return value("Select", kind, x, self.constant(1, after), self.constant(0, after))
         if after.is_float:

@@ -10,6 +10,9 @@ _SUBGROUP = 3
 """The scope."""
 _MATRICES = {"mma.f16": ("%f16", 2, "%f32"), "mma.s8": ("%s8", 4, "%s32")}
 """The type of the operands' elements, how many a word holds, and the type of the sums."""
+WORD_ORDER = (0, 2, 1, 3, 4, 5)
+"""PTX's words of the operands, as NVIDIA's driver numbers their elements: it has both words of the
+upper row before those of the lower."""
 _SIGNED = "|".join(f"Matrix{name}SignedComponentsKHR" for name in ("A", "B", "C", "Result"))
 
 
@@ -37,7 +40,7 @@ def multiply_matrices(
             x = value("CompositeInsert", whole, part, x, n)
         return x
 
-    vectors = [value("Bitcast", f"{element}x{per_word}", word) for word in words]
+    vectors = [value("Bitcast", f"{element}x{per_word}", words[n]) for n in WORD_ORDER]
     parts = [value("CompositeExtract", element, x, n) for x in vectors for n in range(per_word)]
     operands = (
         matrix(0, element, 16, depth, parts[: 4 * per_word]),
