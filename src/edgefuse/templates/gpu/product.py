@@ -18,6 +18,7 @@ from edgefuse.kernel import ir
 from edgefuse.templates.gpu import instructions
 from edgefuse.templates.gpu.arithmetic import HALF_FMA
 from edgefuse.templates.gpu.coordinates import item_coordinates
+from edgefuse.templates.gpu.epilogue import storing_last
 from edgefuse.templates.gpu.functions import quick_functions
 from edgefuse.templates.gpu.grid import unrolled
 from edgefuse.templates.gpu.operands import Operands, common_width, join
@@ -87,10 +88,11 @@ class Product:
             with quick_functions(builder) if rounded and total.dtype.is_float else nullcontext():
                 self._finish(group, top + row, left + column, total, store)
 
-        if tile.slices > 1:
-            self._join_slices(finish)
-        else:
-            self._hand_over(finish)
+        with storing_last(self.context) if tile.is_matrix else nullcontext():
+            if tile.slices > 1:
+                self._join_slices(finish)
+            else:
+                self._hand_over(finish)
 
     def _rows(self, top: Expr) -> list[tuple[Expr, ...]]:
         tile, first = self.tile, top + self.coordinates.row
@@ -262,7 +264,10 @@ class Product:
     def _finish(self, group: Expr, row: Expr, column: Expr, total: Expr, store: Sink) -> None:
         builder, operands, width = self.context.builder, self.operands, column.lanes
         run, runs = (column - E.lane(width)) // width, operands.columns // width
-        with builder.when((row < operands.rows) & (run < runs)):
+        exists = (row < operands.rows) & (run < runs)
+        if self.tile.is_matrix:  # For `storing_last`.
+            row, run = E.minimum(row, operands.rows - 1), E.minimum(run, runs - 1)
+        with builder.when(exists):
             row = builder.let("row", row, below=operands.rows)
             column = builder.let("run", run, below=runs) * width + E.lane(width)
             self._store(group, row, column, total, store)
