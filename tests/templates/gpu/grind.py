@@ -37,6 +37,7 @@ SHARES = {
         "staged": ["residual", "batched", "int8"],
         "sliced": ["uint8", "windowed attention"],
         "direct": ["stem"],
+        "uneven": ["grouped"],
     },
 }
 RESIZED = {
@@ -78,7 +79,7 @@ def main(name, everything=False):
     with simulating(target):
         for case, kind, packed_for in fixed + SHARED.get(name, []):
             print(case, kind, flush=True)
-            with tiling(kind, largest=8, packed_for=packed_for):
+            with tiling(kind, largest=12 if kind == "uneven" else 8, packed_for=packed_for):
                 check(cases.CASES[case][0], [cases.CASES[case][1]], precision)
         for case, kind in _share(RESIZED, name, cases.RESIZED, everything):
             print(case, kind, "resized", flush=True)

@@ -132,6 +132,7 @@ KINDS = {
     "sliced": lambda tile: tile.slices > 1,
     "staged": lambda tile: tile.stages,
     "image": lambda tile: tile.image,
+    "uneven": lambda tile: (tile.rows * tile.columns).bit_count() > 1,
 }
 _ATTENTION_KINDS = {
     "direct": lambda tile: tile.slices == 1 and (tile.form == "matrix" or not tile.staged),
@@ -146,6 +147,8 @@ def tiling(kind, seed=0, largest=64, packed_for=None):
     Weights are packed for that tile, or for one of the kind `packed_for`."""
 
     def pick(kind, problem, target, seed):
+        if kind == "uneven":  # Only a large product has any.
+            problem = replace(problem, groups=1, rows=1000, columns=400)
         found = [
             tile
             for tile in (*tiles.candidates(problem, target), *tiles.ranked(problem, target))

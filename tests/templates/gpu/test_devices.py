@@ -32,7 +32,11 @@ def check(function, arrays, backend, precision="fp32", **options):
 @pytest.mark.parametrize("precision", TOLERANCE)
 @pytest.mark.parametrize("name", cases.CASES)
 def test_every_kind_of_tile(gpu, name, precision):
-    for kind in ["best", *["direct", "sliced", "staged"] * (name not in cases.OTHERS)]:
+    for kind in [
+        "best",
+        *["direct", "sliced", "staged"] * (name not in cases.OTHERS),
+        *["uneven"] * (name in cases.PRODUCTS),
+    ]:
         with tiling(kind, seed=len(name)):
             check(*cases.CASES[name], gpu, precision)
 
@@ -40,7 +44,13 @@ def test_every_kind_of_tile(gpu, name, precision):
 @pytest.mark.parametrize("precision", TOLERANCE)
 @pytest.mark.parametrize("name", cases.PRODUCTS)
 def test_a_tile_reads_weights_that_are_packed_for_another(gpu, name, precision):
-    for kind, packed_for in (("direct", "sliced"), ("sliced", "staged"), ("staged", "sliced")):
+    for kind, packed_for in (
+        ("direct", "sliced"),
+        ("sliced", "staged"),
+        ("staged", "sliced"),
+        ("uneven", "direct"),
+        ("staged", "uneven"),
+    ):
         with tiling(kind, seed=len(name), packed_for=packed_for):
             check(*cases.CASES[name], gpu, precision)
 

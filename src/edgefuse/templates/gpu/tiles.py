@@ -169,6 +169,22 @@ def _shapes(problem: Problem, target: Target) -> Iterator[Tile]:
                 fits = row_items >= unit and problem.tap_chunks % slices == 0
                 if fits and not (spare and items > sizes[0]):
                     yield Tile(matrix, item_rows, item_columns, row_items, column_items, slices)
+    if matrix:
+        yield from _uneven_shapes(problem, target)
+
+
+def _uneven_shapes(problem: Problem, target: Target) -> Iterator[Tile]:
+    """Sides that are no powers of two, where large tiles make only a few for each compute unit.
+    One such may fill them all evenly."""
+    for shape in product((3, 4, 5, 6), (4, 8), (8, 16, 32), (8, 16, 24, 32)):
+        tile = Tile(True, *shape)
+        groups = _ceil(problem.rows, tile.rows) * _ceil(problem.columns, tile.columns)
+        if (
+            (tile.rows * tile.columns).bit_count() > 1
+            and 128 <= tile.items <= target.max_group_size
+            and 0.5 < problem.groups * groups / target.compute_units <= 4
+        ):
+            yield tile
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Tile]:
