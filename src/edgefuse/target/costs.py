@@ -24,6 +24,8 @@ class Occupancy:
     """For addresses and counters."""
     chunk_registers: int
     """For each chunk of an operand that a step loads. A chunk is 16 bytes."""
+    slice_registers: int = 0
+    """What a work-item needs beyond those if it computes only a slice of each sum."""
 
 
 @dataclass(frozen=True)
@@ -178,6 +180,7 @@ MOBILE = Costs(
         register_step=32,
         fixed_registers=18,
         chunk_registers=2,
+        slice_registers=12,
     ),
     tiles=_MALI_TILES,
 )

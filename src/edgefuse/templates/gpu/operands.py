@@ -120,6 +120,8 @@ class Operands:
             self.held_dtype, w_dtype = self.arithmetic.bytes
             self.x_zero = moved_zero(self.x_zero, self.x.dtype, self.held_dtype)
             self.w_zero = moved_zero(self.w_zero, self.w.dtype, w_dtype)
+        self.sums_rows = self.arithmetic.is_packed and bool(self.w_zero)
+        """The weights' zero point multiplies the sum of each row: one more column, of ones."""
         self.by_columns = (
             self.data is None
             and not all(map(ir.is_contiguous, ir.loads(self._sample(self.w, -1))[:1]))
@@ -185,6 +187,7 @@ class Operands:
             windowed=not (is_plain or self.bordered),
             packed=self.data is not None,
             copies=copies,
+            sums_rows=self.sums_rows,
             tap_chunks=0 if rest or not is_stepped or self.layer.taps == 1 else tap_chunks,
             work=self.upstream.work * self.arithmetic.chunk if self.upstream else 0,
         )

@@ -39,11 +39,11 @@ class Product:
             tile, ir.item_id(0, tile.items), spread=operands.by_columns
         )
         self.weights = TileWeights(operands, tile, self.coordinates, packing)
-        self._sums_rows = self.arithmetic.is_packed and bool(operands.w_zero)
-        """The weights' zero point multiplies the sum of each row: one more column, of ones."""
         self._totals: list[list[Expr]] = []
         self._halves: list[list[Expr]] = []
         """With half arithmetic, the sums of the round so far: a word for two columns."""
+        self._first_stored = E.ZERO
+        """The rows before it are another tile's."""
 
     def compute(
         self, group: Expr, row_tile: Expr, column_tile: Expr, store: Sink, *, first: bool = False
@@ -57,7 +57,7 @@ class Product:
         self._totals = [
             [
                 builder.register("total", zero, span * span)
-                for _ in range(tile.item_columns // span + self._sums_rows)
+                for _ in range(tile.item_columns // span + self.operands.sums_rows)
             ]
             for _ in range(tile.item_rows)
         ]
@@ -73,10 +73,17 @@ class Product:
             calls = self._multiply, self._end_round
             pipeline(self.operands, self.weights, group, top, column_tile, *calls, early)
         elif not self.context.target.has_fast_int64:
+            if self._has_rows_in_line and self.operands.rows % tile.rows:
+                self._first_stored, top = top, E.minimum(top, self.operands.rows - tile.rows)
             # These two are all of the work-item's place that needs registers during the sum.
             first_row = builder.let("row", top + self.coordinates.row)
             run = builder.let("run", column_tile * tile.column_items + self.coordinates.column)
-            self._step(group, top, column_tile)
+            if self._has_rows_in_line:
+                steps = range(0, tile.rows, tile.row_items)
+                rows = [self.operands.layer.position(first_row + n) for n in steps]
+            else:
+                rows = self._rows(top)
+            self._step(group, rows, column_tile)
             if tile.slices == 1 and E.as_expr(self.operands.columns % tile.item_columns) is E.ZERO:
                 self._finish_rows(group, first_row, run, store)
                 return
@@ -98,14 +105,17 @@ class Product:
         tile, first = self.tile, top + self.coordinates.row
         return [self.operands.locate(first + n * tile.row_items) for n in range(tile.item_rows)]
 
-    def _step(self, group: Expr, top: Expr, column_tile: Expr) -> None:
+    @property
+    def _has_rows_in_line(self) -> bool:
+        """Whether one pointer can serve all of a work-item's rows. For that, the last tile moves
+        back until it fits."""
+        operands, rows = self.operands, self.operands.rows
+        is_plain = operands.layer.keeps_pixels and not operands.upstream
+        return is_plain and isinstance(rows, int) and rows >= self.tile.rows
+
+    def _step(self, group: Expr, rows: Sequence[tuple[Expr, ...]], column_tile: Expr) -> None:
         """As `_stream`, for few registers: it loads an input only when it is needed."""
-        builder, tile, operands, rows = (
-            self.context.builder,
-            self.tile,
-            self.operands,
-            self._rows(top),
-        )
+        builder, tile, operands = self.context.builder, self.tile, self.operands
         with rounds(operands, tile) as steps:
             if steps[0] is E.ZERO:  # There is no loop, so there are registers to spare.
                 self.weights.keep_apart()
@@ -152,7 +162,7 @@ class Product:
         if self._halves:
             self._multiply_halves(xs, ws)
             return
-        if self._sums_rows:
+        if self.operands.sums_rows:
             ws = [*ws, *[ir.splat(E.const(_ONES, I32), 4)] * (1 + self.tile.is_matrix)]
         if not self.tile.is_matrix:
             # Under a first layer's window, the last lane of each chunk is only padding.
@@ -201,7 +211,9 @@ class Product:
             else:
                 rows.append(totals)
         count, zero = self.tile.item_columns, self.operands.w_zero
-        return [join(row[:count]) - (row[-1] * zero if self._sums_rows else 0) for row in rows]
+        return [
+            join(row[:count]) - (row[-1] * zero if self.operands.sums_rows else 0) for row in rows
+        ]
 
     def _row_of(self, result: Expr) -> Expr:
         """The row of the tile that the work-item's result with this number is for."""
@@ -229,9 +241,10 @@ class Product:
         with ExitStack() as branches:
             branches.enter_context(builder.when(run < runs))
             column = builder.let("run", run, below=runs) * count + E.lane(count)
-            for n, total in enumerate(self._results()):
+            results = list(enumerate(self._results()))
+            for n, total in results if self._first_stored is E.ZERO else reversed(results):
                 row = first + n * self.tile.row_items
-                branches.enter_context(builder.when(row < operands.rows))
+                branches.enter_context(builder.when(self._is_stored(row)))
                 self._store(group, row, column, total, store)
 
     def _join_slices(self, finish: Callable[[Expr, Expr, Expr], None]) -> None:
@@ -264,13 +277,16 @@ class Product:
     def _finish(self, group: Expr, row: Expr, column: Expr, total: Expr, store: Sink) -> None:
         builder, operands, width = self.context.builder, self.operands, column.lanes
         run, runs = (column - E.lane(width)) // width, operands.columns // width
-        exists = (row < operands.rows) & (run < runs)
+        exists = self._is_stored(row) & (run < runs)
         if self.tile.is_matrix:  # For `storing_last`.
             row, run = E.minimum(row, operands.rows - 1), E.minimum(run, runs - 1)
         with builder.when(exists):
             row = builder.let("row", row, below=operands.rows)
             column = builder.let("run", run, below=runs) * width + E.lane(width)
             self._store(group, row, column, total, store)
+
+    def _is_stored(self, row: Expr) -> Expr:
+        return (row >= self._first_stored) & (row < self.operands.rows)
 
     def _store(self, group: Expr, row: Expr, column: Expr, total: Expr, store: Sink) -> None:
         total += self.weights.correction(group, column, total.dtype)

@@ -39,6 +39,8 @@ class Problem:
     """Further instructions that one chunk of the input takes, where the kernel computes it."""
     tap_chunks: int = 0
     """Where pointers are stepped: the chunks under one tap, which slices must share evenly."""
+    sums_rows: bool = False
+    """Whether each row has one more sum, for the weights' zero point."""
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,8 @@ def _registers(problem: Problem, tile: Tile, limits: Occupancy) -> int:
     chunks = (tile.item_rows * min(problem.loads, 3) + tile.item_columns) * tile.unroll
     places = 2 * tile.item_rows * problem.windowed * (not tile.stages)
     used = limits.fixed_registers + totals + limits.chunk_registers * chunks + places
+    if tile.slices > 1 and limits.slice_registers:
+        used += limits.slice_registers + tile.item_rows * problem.sums_rows
     return _ceil(used, limits.register_step) * limits.register_step
 
 

@@ -167,6 +167,7 @@ def _candidates(context: KernelContext, layer: Layer, *, halves: bool) -> list[t
     elif not target.has_fast_int64:
         # A run that may cross the edge has to test most of its columns, and spills.
         runs = [n for n in runs if n <= 2 or E.as_expr(shape[-2] % n) is E.ZERO]
+        runs = [n for n in runs if n <= 2 or window.stride[-1] == 1 or not layer.is_pool]
     most = 32 if halves else 16
     work = math.prod(E.hints(shape)) / (target.compute_units * target.busy_items)
 
