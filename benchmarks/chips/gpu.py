@@ -31,7 +31,7 @@ from edgefuse.options import Options
 from edgefuse.program import leaves, link
 from edgefuse.source.interface import Interface
 from edgefuse.source.origin import Origin
-from edgefuse.target import NAMED, REFERENCE, Target
+from edgefuse.target import NAMED, REFERENCE, Target, costs
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,9 @@ CHIPS = {
         *(Mesa("radeonsi", "rembrandt"), gpu_listings.amd, 64, 64),
     ),
     "intel": Chip(
-        replace(NAMED["opencl-desktop"], compute_units=2, has_half_arithmetic=True),
+        replace(
+            NAMED["opencl-desktop"], costs=costs.INTEL, compute_units=2, has_half_arithmetic=True
+        ),
         *(Intel("adl-n"), gpu_listings.intel, 16, 128),
     ),
 }

@@ -73,6 +73,7 @@ class Mesa:
             "MESA_SHADER_CACHE_DIR": str(folder / "cache"),
             "BIFROST_MESA_DEBUG": "shaders,shaderdb,statsabs",
             "IR3_SHADER_DEBUG": "cs",
+            "FD_MESA_DEBUG": "serialc",  # Or a listing may come after the end of its build.
             "AMD_DEBUG": "cs,asm,stats",
         }
         python = self._emulated() if self.driver == "panfrost" else self._native(folder)

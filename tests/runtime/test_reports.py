@@ -9,9 +9,12 @@ import pyopencl as cl
 import pytest
 
 import edgefuse as ef
+from edgefuse.dtypes import F32
 from edgefuse.native import processor
 from edgefuse.runtime.cuda import versions
 from edgefuse.runtime.opencl.capabilities import target_of
+from edgefuse.templates.gpu.arithmetic import Arithmetic
+from edgefuse.templates.gpu.tiles import Problem, ranked
 from tests.api.devices import altered
 from tests.backends import require
 
@@ -53,6 +56,13 @@ def gpu(platform, vendor_id, units, local_memory, extensions="", profile="FULL_P
 def test_a_gpu_s_size_and_family(device, units, has_fast_local_memory):
     target = target_of(device)
     assert (target.compute_units, target.fast_local_memory) == (units, has_fast_local_memory)
+
+
+def test_intel_s_tiles_fit_its_128_registers():
+    intel, amd = (target_of(gpu("rusticl", vendor, 6, "GLOBAL")) for vendor in (0x8086, 0x1002))
+    problem = Problem(Arithmetic("fma", F32, F32), 1, 4096, 1024, 256)
+    best = [ranked(problem, target)[0] for target in (intel, amd)]
+    assert [tile.item_rows * tile.item_columns for tile in best] == [32, 64]
 
 
 def test_a_device_without_64_bit_integers_gets_none_in_its_offsets():

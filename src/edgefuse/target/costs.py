@@ -116,26 +116,36 @@ _H100_TILES = TileCosts(
     dependent_latency=8,
 )
 
+_DESKTOP_OCCUPANCY = Occupancy(
+    unit_items=2048,
+    unit_registers=1 << 16,
+    item_registers=240,
+    unrolled_registers=168,
+    register_step=1,
+    fixed_registers=20,
+    chunk_registers=4,
+)
+
 DESKTOP = Costs(
     "desktop",
     unit_flops=60e9,
     launch_seconds=12e-6,
     launch_cycles=12000,
-    occupancy=Occupancy(
-        unit_items=2048,
-        unit_registers=1 << 16,
-        item_registers=240,
-        unrolled_registers=168,
-        register_step=1,
-        fixed_registers=20,
-        chunk_registers=4,
-    ),
+    occupancy=_DESKTOP_OCCUPANCY,
     tiles=_H100_TILES,
 )
 """GPUs whose local memory is on the chip. The tiles' costs are fitted to timings on an H100."""
 
-DESKTOP_GRAPHS = replace(DESKTOP, launch_seconds=4e-6, launch_cycles=3500)
-"""The same GPUs, where a whole run is launched as one CUDA graph or Vulkan command buffer."""
+INTEL = replace(
+    DESKTOP, occupancy=replace(_DESKTOP_OCCUPANCY, item_registers=112, unrolled_registers=112)
+)
+"""A work-item has at most 128 registers there, which is half of what it has on NVIDIA and AMD."""
+
+
+def launched_together(costs: Costs) -> Costs:
+    """For a desktop GPU whose whole run is one CUDA graph or Vulkan command buffer."""
+    return replace(costs, launch_seconds=4e-6, launch_cycles=3500)
+
 
 _MALI_TILES = TileCosts(
     # Instructions are counted in Mesa's listings for a Mali-G610.

@@ -38,6 +38,7 @@ DESKTOP = replace(
     fast_local_memory=True,
     subgroup_size=32,
 )
+INTEL_GRAPHICS = replace(DESKTOP, costs=costs.INTEL)
 CPU_DRIVER = replace(
     _WIDE, name="cpu driver", costs=costs.CPU_DRIVER, busy_items=1, subgroup_size=32
 )
@@ -59,7 +60,7 @@ def cuda_target(capability: int) -> Target:
     return replace(
         with_ptx(DESKTOP, capability),
         dialect="cuda",
-        costs=costs.DESKTOP_GRAPHS,
+        costs=costs.launched_together(costs.DESKTOP),
         records_grids=True,
         overlaps_launches=capability >= 90,
     )
@@ -80,7 +81,7 @@ def vulkan_target(family: Target, features: Iterable[str] = SPIRV_FEATURES) -> T
         family,
         dialect="spirv",
         features=",".join(f"+{name}" for name in features),
-        costs=costs.DESKTOP_GRAPHS if family.costs is costs.DESKTOP else family.costs,
+        costs=costs.launched_together(family.costs) if family.fast_local_memory else family.costs,
         records_grids=True,
         longest_grid=1 << 15,
         has_float64_functions=False,

@@ -54,13 +54,13 @@ def _family(device: cl.Device, extensions: list[str]) -> Target:
         return gpus.CPU_DRIVER
     if device.vendor_id == gpus.QUALCOMM or any(name.startswith("cl_qcom_") for name in extensions):
         return gpus.ADRENO
+    if device.vendor_id == gpus.INTEL:
+        return gpus.INTEL_GRAPHICS
     # Phone GPUs report dedicated local memory too, but do better with their caches.
     is_phone = any(name.startswith(("cl_arm_", "cl_img_")) for name in extensions)
     is_dedicated = device.local_mem_type == cl.device_local_mem_type.LOCAL
     # Rusticl calls every GPU's local memory global.
-    is_desktop = device.vendor_id in (gpus.AMD, gpus.INTEL, gpus.NVIDIA) or (
-        is_dedicated and not is_phone
-    )
+    is_desktop = device.vendor_id in (gpus.AMD, gpus.NVIDIA) or (is_dedicated and not is_phone)
     return gpus.DESKTOP if is_desktop else gpus.MOBILE
 
 

@@ -65,7 +65,9 @@ def _family(hardware: Hardware) -> Target:
     if kind == PROCESSOR:
         # lavapipe cuts a work-item's loops off after 65,535 turns, so long sums are shared out.
         return replace(gpus.CPU_DRIVER, busy_items=64)
-    if vendor in (AMD, INTEL, NVIDIA, APPLE) or kind == DISCRETE:
+    if vendor == INTEL:
+        return gpus.INTEL_GRAPHICS
+    if vendor in (AMD, NVIDIA, APPLE) or kind == DISCRETE:
         return gpus.DESKTOP
     return gpus.ADRENO if vendor == QUALCOMM else gpus.MOBILE
 
