@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from edgefuse import expr as E
+from edgefuse import operators as ops
 from edgefuse.dtypes import F32
 from edgefuse.kernel.functions import FUNCTIONS
+from tests.graphs import run_function
 
 EXACT = {"erf": np.vectorize(math.erf), "sigmoid": lambda x: 1 / (1 + np.exp(-x))}
 
@@ -38,3 +40,29 @@ def test_a_sine_is_accurate_next_to_its_zeros(name):
     np.testing.assert_allclose(actual, expected, rtol=2 * np.finfo(np.float32).eps)
     np.testing.assert_array_equal(np.signbit(actual), np.signbit(expected))
     assert actual[0] == expected[0]
+
+
+def powers_on_the_processor(x, y):
+    arrays = [np.float32(a).ravel() for a in np.broadcast_arrays(x, y)]
+    (actual,) = run_function(lambda a, b: ops.binary("pow", a, b), arrays, "cpu")
+    with np.errstate(all="ignore"):
+        return actual, np.power(*np.float64(arrays)).astype(np.float32)
+
+
+def test_a_power_is_within_one_unit_in_the_last_place():
+    rng = np.random.default_rng(0)
+    x = rng.integers(0, 1 << 31, 40_000).astype(np.uint32).view(np.float32)
+    x[::2] = rng.uniform(0.99, 1.01, 20_000)
+    with np.errstate(all="ignore"):
+        y = rng.uniform(-155, 135, len(x)) / np.log2(np.float64(x))
+        actual, expected = powers_on_the_processor(x, y)
+    np.testing.assert_allclose(actual, expected, rtol=np.finfo(np.float32).eps, atol=1.5e-45)
+
+
+def test_whole_powers_and_special_ones_are_exact():
+    special = [0, 1, 2, 4, 2.0**-140, 2.0**100, np.inf]
+    x = np.array([*special, *np.negative(special), -0.0, np.nan, 3, -5, 7, 9])[:, None]
+    y = [0, 1, -1, 2, -2, 3, 5, 7, 0.5, 1.5, 2**24 + 2, -1e30, np.inf, -np.inf, np.nan]
+    actual, expected = powers_on_the_processor(x, y)
+    np.testing.assert_array_equal(actual, expected)
+    assert np.array_equal(*(np.signbit(a[~np.isnan(a)]) for a in (actual, expected)))

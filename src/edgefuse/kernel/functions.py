@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from edgefuse import expr as E
-from edgefuse.dtypes import F32, F64, I32
+from edgefuse.dtypes import F32, F64, I32, I64
 from edgefuse.expr import Expr
 
 _LN2_HIGH = 0.693359375
@@ -20,6 +20,8 @@ _LEAST = -87.33655
 """The logarithm of the smallest normal float."""
 _ROUNDER = 1.5 * 2**23
 """Adding it leaves a small number's nearest integer in the low bits of the sum."""
+_WIDE_ROUNDER = 1.5 * 2**52 + 1023
+"""The same for float64, with the bias of its exponent."""
 _EXP = (0.49999998150753083, 0.16666543466889522, 0.041667200434059054, 0.008366541406275558,
         0.0013882526036604736)  # fmt: skip
 """`(e**r - 1 - r) / r**2` for `|r| <= ln(2) / 2`."""
@@ -38,7 +40,7 @@ _COSINE = [(-1) ** (n // 2) / math.factorial(n) for n in range(0, 12, 2)]
 
 
 def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    result = E.const(coefficients[-1], F32)
+    result = E.const(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         result = E.fma(result, x, coefficient)
     return result
@@ -95,14 +97,17 @@ def erf(x: Expr) -> Expr:
     return E.clamp(x * polynomial(x * x, _ERF_ABOVE) / polynomial(x * x, _ERF_BELOW), -1, 1)
 
 
-def log(x: Expr) -> Expr:
+def _split_logarithm(x: Expr) -> tuple[Expr, Expr]:
+    """`(n, m)` with `x == 2**n * m`, and `m` from `sqrt(1/2)` to `sqrt(2)`."""
     subnormal = x < 2.0**-126
     bits = E.bitcast(E.select(subnormal, x * 2.0**23, x), I32)
-    # x == 2**n * m with m in [sqrt(1/2), sqrt(2)), and ln(m) == 2 * atanh((m - 1) / (m + 1)).
     n = (bits - E.bitcast(E.const(math.sqrt(0.5), F32), I32)) >> 23
-    m = E.bitcast(bits - (n << 23), F32)
-    s = (m - 1) / (m + 1)
-    power = n.cast(F32) - E.select(subnormal, E.const(23, F32), 0)
+    return n.cast(F32) - E.select(subnormal, E.const(23, F32), 0), E.bitcast(bits - (n << 23), F32)
+
+
+def log(x: Expr) -> Expr:
+    power, m = _split_logarithm(x)
+    s = (m - 1) / (m + 1)  # ln(m) == 2 * atanh(s)
     series = s * polynomial(s * s, (2, 2 / 3, 2 / 5, 2 / 7, 2 / 9))
     finite = E.fma(power, _LN2_HIGH, E.fma(power, _LN2_LOW, series))
     edge = E.select(x.eq(0), -math.inf, E.select(x < 0, math.nan, x))
@@ -112,6 +117,28 @@ def log(x: Expr) -> Expr:
 def log1p(x: Expr) -> Expr:
     rounded = x + 1  # The ratio below undoes this sum's rounding error.
     return E.select(rounded.eq(1) | x.eq(math.inf), x, log(rounded) * (x / (rounded - 1)))
+
+
+def power(x: Expr, y: Expr) -> Expr:
+    """In float64, so that a power which is a float32 comes out as just that."""
+    n, m = _split_logarithm(abs(x))
+    n = E.select(x.eq(0), -math.inf, E.select(abs(x) < math.inf, n, abs(x)))
+    s = (m.cast(F64) - 1) / (m.cast(F64) + 1)
+    series = polynomial(s * s, [2 / math.log(2) / k for k in range(1, 16, 2)])
+    exponent = E.clamp(y.cast(F64) * E.fma(s, series, n.cast(F64)), -200, 200)
+    rounded = exponent + _WIDE_ROUNDER
+    taylor = [math.log(2) ** k / math.factorial(k) for k in range(11)]
+    size = polynomial(exponent - (rounded - _WIDE_ROUNDER), taylor)
+    size *= E.bitcast(E.bitcast(rounded, I64) << 52, F64)
+    return signed_power(size.cast(F32), x, y)
+
+
+def signed_power(size: Expr, x: Expr, y: Expr) -> Expr:
+    """`x**y` with C's special cases, where `size` is `abs(x)**y` in the ordinary ones."""
+    size, is_whole = E.select(abs(x).eq(1), 1, size), E.unary("floor", y).eq(y)
+    is_odd = is_whole & E.unary("floor", y * 0.5).ne(y * 0.5)
+    signed = E.select(is_odd & (E.bitcast(x, I32) < 0), -size, size)
+    return E.select(y.eq(0), 1, E.select((x < 0) & (x > -math.inf) & ~is_whole, math.nan, signed))
 
 
 def _sine_ahead(x: Expr, quarters: int) -> Expr:

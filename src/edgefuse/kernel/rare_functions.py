@@ -135,10 +135,7 @@ def power(x: Expr, y: Expr) -> Expr:
     whole = E.unary("rint", large + small * math.log2(math.e))
     rest = exp(E.clamp((large - whole + fine) * math.log(2) + small, -40, 40))
     size = E.select(is_plain, _scaled(rest, E.clamp(whole, -252, 254).cast(I32)), exp(small))
-    size = E.select(abs(x).eq(1), 1, size)
-    is_whole = E.unary("floor", y).eq(y)
-    signed = E.select(is_whole & E.unary("floor", y * 0.5).ne(y * 0.5), _signed_as(size, x), size)
-    return E.select(y.eq(0), 1, E.select((x < 0) & (x > -math.inf) & ~is_whole, math.nan, signed))
+    return functions.signed_power(size, x, y)
 
 
 def remainder(x: Expr, y: Expr) -> Expr:
