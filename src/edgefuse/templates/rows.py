@@ -61,6 +61,8 @@ class _Rows:
         self.order = [n for n in order if self.domain[n] != 1]
         self.axes = [n for n in self.order if n in self.group.op.axes]
         native = context.target.lanes
+        if self._lie_along_rows():
+            self.order = [n for n in self.order if n not in self.axes] + self.axes
         # Two vectors at a time hide the latency of the additions.
         self.along = self.across = 1
         self.inner: list[int] = []
@@ -86,6 +88,20 @@ class _Rows:
         self.kept: dict[Value, ir.Buffer] = {}
         if any(spans_row(self.group, y) for y in self.group.stored):
             self._keep(self.group.anchors[-1].inputs[0])
+
+    def _lie_along_rows(self) -> bool:
+        """Whether a plain reduction reads whole rows, although its input's order says otherwise.
+        That is so for a transposed input of the model."""
+        context, group = self.context, self.group
+        if context.target.has_work_groups or not self.axes or self.order[-1] in self.axes:
+            return False
+        if any(spans_row(group, y) for y in group.stored) or len(group.anchors) > 1:
+            return False
+        point = list(P.axes_of(self.domain))
+        point[self.axes[-1]] = E.lane(2)
+        with context.dry_run():
+            x = context.evaluate(group, group.anchors[0].inputs[0], tuple(point), {})
+        return x.lanes > 1 and ir.is_dense(x)
 
     def _lanes_to_join(self, lanes: int) -> int:
         """The innermost extent, if several rows have that much of a vector each. Else 1."""

@@ -29,6 +29,8 @@ from edgefuse.templates.context import KernelContext
 Body = Callable[[P.Index], None]
 _WORTH_A_THREAD = 12_000
 """Vector operations that pay for handing a task to another thread."""
+_LONG_LINE = 16
+"""Vectors."""
 _TASKS_PER_THREAD = 4
 """Enough for fast cores to take work from slow ones."""
 
@@ -103,7 +105,7 @@ def contiguous_axes(
     context: KernelContext, shape: Shape, axes: Sequence[int], lanes: int, body: Body
 ) -> int:
     """How many of the innermost `axes` a vector can run across with no division in any lane, and
-    none by a symbol for each vector."""
+    none for each vector that is by a symbol, or that a long line could share."""
     outer = list(P.axes_of(shape))
     for count in range(len(axes), 1, -1):
         inner = axes[-count:]
@@ -112,8 +114,11 @@ def contiguous_axes(
         with context.dry_run() as builder:
             body(spread(outer, inner, probe * lanes + E.lane(lanes), shape))
         parts = E.postorder(x for s in ir.statements(builder.body) for x in ir.expressions(s))
+        line = E.as_expr(E.volume(shape[n] for n in inner[1:]))
+        is_long = line.lo >= _LONG_LINE * lanes and not context.target.has_work_groups
         if not any(
-            part.lanes > 1 or (not part.args[1].is_const and probe in E.variables(part))
+            part.lanes > 1
+            or ((is_long or not part.args[1].is_const) and probe in E.variables(part))
             for part in parts
             if part.op in ("floordiv", "mod")
         ):

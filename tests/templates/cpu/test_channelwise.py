@@ -35,6 +35,10 @@ def in_planes(function):
     return lambda x: ops.channels_first(function(ops.channels_last(x)))
 
 
+def summed(x):
+    return ops.reduce("add", x, [1, 2])
+
+
 def group_norm(size):
     def function(x):
         y = ops.reshape(x, (*x.shape[:-1], x.shape[-1] // size, size))
@@ -65,6 +69,8 @@ CASES = {
     "volume": ("conv 3x3", conv(3, 3, 3, 3, outputs=10, stride=(2, 1, 1)), U8, (2, 5, "m", "n", 3)),
     "norm of pairs": ("rows over 2x1x1x11x2", group_norm(2), F32, (2, "m", "n", 22)),
     "norm of fours": ("rows over 1x1x1x5x4", group_norm(4), F32, (1, "m", "n", 20)),
+    "sums of planes": ("rows", in_planes(summed), F32, (2, 9, "m", "n")),
+    "sums across groups": ("rows", lambda x: ops.reduce("add", x, [0, 2]), F32, ("m", "n", 4)),
     "strides": ("map", lambda x: math.prod(ops.unstack(x, 2)), F32, ("m", "n", 3)),
 }
 TYPICAL = (9, 53)
