@@ -98,6 +98,19 @@ def test_weights_that_were_saved_in_16_bits_are_held_so(saved_as, cpu, tmp_path)
         assert_matches(model.run([tokens[:count]])["y0"], expected.astype(np.float32))
 
 
+@pytest.mark.parametrize("saved_as", [np.float16, BF16.numpy])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_table_that_is_only_gathered_is_held_in_16_bits_too(saved_as, axis):
+    table, tokens = noise(WORDS, DEPTH).astype(saved_as).astype(np.float32), np.int32([159, 0, 7])
+
+    def function(tokens):
+        return ops.take(constant(table), tokens, axis, negative="clamp")
+
+    assert sum(held(function, tokens, ("n",), "x86-64-v3").values()) == table.nbytes // 2
+    model = load_function(function, [tokens], "cpu", declared=[("n",)])
+    np.testing.assert_array_equal(model.run([tokens])["y0"], table.take(tokens, axis))
+
+
 @pytest.mark.parametrize("odd", [1 + 2.0**-12, 1e-9, 1e5, np.nan])
 def test_one_weight_that_16_bits_would_change_keeps_all_in_32(odd):
     table = noise(WORDS, DEPTH).astype(np.float16).astype(np.float32)

@@ -151,13 +151,18 @@ def _byte_offset(layer: Layer, format: OperandFormat, data: Array) -> int | None
 
 
 def shortened(layer: Layer, data: Array, target: Target) -> Array:
-    """Large float32 weights in 16 bits, if that holds them exactly and the layer may have few rows.
+    """A layer's weights `in_16_bits`, if it may have few rows."""
+    rows = layer.rows
+    most = _FEW_ROWS if isinstance(rows, int) or layer.rank else MANY_ROWS - 1
+    return in_16_bits(data, target) if E.hint(rows) <= most else data
+
+
+def in_16_bits(data: Array, target: Target) -> Array:
+    """Large float32 weights in 16 bits, if that holds them exactly.
 
     It does hold those of a model that was trained or published in 16 bits, however it was exported.
     """
-    rows = layer.rows
-    most = _FEW_ROWS if isinstance(rows, int) or layer.rank else MANY_ROWS - 1
-    if data.dtype != F32.numpy or data.nbytes <= target.l2_bytes // 4 or E.hint(rows) > most:
+    if data.dtype != F32.numpy or data.nbytes <= target.l2_bytes // 4:
         return data
     if (np.ascontiguousarray(data.flat[:256]).view(np.uint32) % (1 << 13)).any():
         return data

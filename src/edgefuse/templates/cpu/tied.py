@@ -7,6 +7,8 @@ Before, a language model holds its embedding twice, as rows and as the panels of
 After, the gather picks its rows out of the same panels. Equal constants are held once:
 
     x[n, k] = panels[token[n] // width, k, token[n] % width]
+
+A table that shares no panels is still held in 16 bits, if that changes none of its numbers.
 """
 
 from __future__ import annotations
@@ -27,6 +29,7 @@ from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu import dots
 from edgefuse.templates.cpu.formats import HALVES
 from edgefuse.templates.cpu.operands import (
+    in_16_bits,
     in_panels,
     integers_for_panels,
     integers_of,
@@ -43,9 +46,16 @@ def supply_tied_tables(context: KernelContext) -> None:
         if table.is_constant and table.ndim == 2 and E.hint(table.size) > SMALL_CONSTANT:
             found = integers_of(table) if is_expanded(table) else (table, None)
             if found is not None and found[0].shape == table.shape:
-                for group in leaves(context.storage.fused.steps):
-                    if _supply(context, found[0], group):
-                        break
+                groups = leaves(context.storage.fused.steps)
+                is_tied = any(_supply(context, found[0], group) for group in groups)
+                if not is_tied and found[0].dtype is F32:
+                    _supply_short(context, found[0])
+
+
+def _supply_short(context: KernelContext, table: Value) -> None:
+    rows = in_16_bits(fold(table), context.target)
+    if rows.itemsize == 2:
+        _read_from_panels(context, table, rows, 1)
 
 
 def _supply(context: KernelContext, table: Value, group: Group) -> bool:
