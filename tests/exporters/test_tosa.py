@@ -361,6 +361,16 @@ def test_every_node_that_tosa_cannot_express_is_named():
     }
 
 
+def test_a_size_from_data_is_refused_where_an_element_uses_it():
+    def function(x, sizes):
+        with model_node("sized", "Test"):
+            (size,) = ops.sizes_of(sizes)
+        return apply(lambda element: element + E.as_expr(size).cast(element.dtype), x)
+
+    with pytest.raises(ef.ModelError, match='depend on data, in node "sized"'):
+        export_function(function, [np.int32([1, 2]), np.int32([2])])
+
+
 def test_sizes_from_an_input_are_refused_although_zeros_do_not_fit():
     def function(x, sizes):
         with model_node("sized", "Test"):

@@ -38,7 +38,7 @@ def export(file: ModelFile, shapes: Mapping[str, Sequence[int]] | None = None) -
             raise
     variables = list(trace.variables.values())
 
-    scope = Scope()
+    scope = Scope(trace.symbols.values)
     entries = {
         x: Ref(type_of(x.dtype), shape_of(x))
         for x in (*feeds.values(), *(kept.entry for kept in variables))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -27,8 +28,9 @@ def shape_of(value: Value) -> Shape:
 class Scope:
     """Each tensor is an expression, so that a pattern can span several nodes."""
 
-    def __init__(self) -> None:
-        self.elements = Elements()
+    def __init__(self, sizes: Mapping[Expr, int]) -> None:
+        """`sizes` are those that were read from data. Their reading is refused in the end."""
+        self.elements, self.sizes = Elements(), sizes
         self._expressions: dict[Value, Expr] = {}
 
     def __getitem__(self, value: Value) -> Expr:
@@ -78,6 +80,7 @@ class Scope:
             if axis in used:
                 line = np.arange(shape_of(over)[n]).reshape(-1, *[1] * (over.ndim - 1 - n))
                 known[axis] = self.elements.constant(line, INDEX)
+        known |= {size: E.const(self.sizes[size]) for size in used - known.keys()}
         return E.transform(x, known, tightened)
 
 

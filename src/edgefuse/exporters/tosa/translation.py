@@ -95,7 +95,7 @@ def _loop(scope: Scope, node: Node, op: P.Loop) -> None:
         *(scope.stored(x, type_of(x.dtype)) for x in moving),
         *(scope.stored(x) for x in fixed),
     ]
-    inner, inputs = Scope(), _placeholders(given)
+    inner, inputs = Scope(scope.sizes), _placeholders(given)
     bounds = [(0, count or I32.highest), *[None] * len(moving), *map(scope.bounds, fixed)]
     for value, ref, known in zip(op.body.inputs, inputs, bounds, strict=True):
         inner.bind(value, ref, known)
