@@ -12,6 +12,8 @@ MAX_FOLDED_BYTES = 1 << 32
 """One constant computed while the model is compiled."""
 MAX_SHAPE_ELEMENTS = 1 << 16
 """Elements of a tensor that is read as sizes, axes or other options, and parts of a split."""
+MAX_READ_SIZES = 1024
+"""The same, if the elements are known only in a run. Each becomes a symbol."""
 MAX_WINDOW_TAPS = 1 << 16
 """Of a pooling window that is over twice as wide as its input."""
 MAX_UNROLLED_STEPS = 4096

@@ -74,6 +74,27 @@ def test_a_mistake_in_a_tflite_node_is_the_files(operator, count, cause):
         ef.load(g.build(), "reference")
 
 
+def test_a_fused_clip_needs_its_limits():
+    g = Graph()
+    y = g.microsoft("FusedConv", g.input(IMAGE), IMAGE, activation="Clip")
+    with pytest.raises(ef.ModelError, match="0 limits of Clip"):
+        ef.load(g.file(y), "reference")
+
+
+def test_a_recurrent_layer_needs_its_state():
+    g, square = Cases(), np.ones((2, 2), np.float32)
+    g.case("RNN", [g.input(square), g.constant(square), g.constant(square)], "float32")
+    with pytest.raises(ef.ModelError, match="input 4 is missing"):
+        ef.load(g.build(), "reference")
+
+
+def test_too_many_axes_from_data_are_refused():
+    g, axes = Graph(), np.zeros(1025, np.int64)
+    source = g.file(g.ReduceSum(g.input(IMAGE), g.input(axes)))
+    with pytest.raises(ef.ModelError, match="1,025 sizes or axes come from data"):
+        ef.load(source, "reference").run(g.feeds)
+
+
 def test_a_loop_cannot_leave_an_input_out():
     with pytest.raises(ef.ModelError, match=r"input 1 \(first\) is missing"):
         known_operators()["WHILE"].check_inputs([Value((), F32), None])

@@ -76,6 +76,8 @@ def _sizes(x: Value, low: int, high: int, readable: Callable[[], Value]) -> list
     if any(as_size(part) is None for part in parts):
         if not trace.can_read_sizes:
             raise NotInLoopError
+        if len(parts) > (most := limits.MAX_READ_SIZES):
+            raise ModelError(f"{len(parts):,} sizes or axes come from data; the limit is {most:,}")
         source, prefix = cast(readable(), I64), _next_key()
         keys = tuple(f"{prefix}.{n}" for n in range(len(parts)))
         # A device may round differently from NumPy, and its answer is the one that a run will get.

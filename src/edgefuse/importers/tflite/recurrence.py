@@ -18,9 +18,12 @@ from edgefuse.importers.tflite.tracer import Node
 Inputs = Sequence["Value | None"]
 
 
+def optional(inputs: Inputs, position: int) -> Value | None:
+    return inputs[position] if position < len(inputs) else None
+
+
 def required(inputs: Inputs, position: int) -> Value:
-    x = inputs[position] if position < len(inputs) else None
-    if x is None:
+    if (x := optional(inputs, position)) is None:
         raise ModelError(f"input {position} is missing")
     return x
 

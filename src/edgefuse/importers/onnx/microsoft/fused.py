@@ -6,6 +6,7 @@ from typing import Any
 
 from edgefuse import operators as ops
 from edgefuse.graph import Value
+from edgefuse.importers.expectations import exactly
 from edgefuse.importers.onnx.registry import MICROSOFT, Floats, choose, operator
 from edgefuse.importers.onnx.standard import activations
 from edgefuse.importers.onnx.standard.convolution import conv, convolve
@@ -16,7 +17,7 @@ def _activated(x: Value, name: str | None, parameters: Floats) -> Value:
     if name is None:
         return x
     if name == "Clip":
-        return ops.clip(x, *parameters)
+        return ops.clip(x, *exactly(2, parameters, "limits of Clip"))
     function = choose("activation", name.lower(), activations.BY_NAME)
     return function(x, **dict(zip(activations.parameters_of(function), parameters, strict=False)))
 

@@ -11,6 +11,7 @@ from edgefuse.dtypes import I16, I32
 from edgefuse.errors import ModelError
 from edgefuse.expr import Expr
 from edgefuse.graph import Value, apply
+from edgefuse.importers.expectations import exactly
 from edgefuse.importers.tflite import fixed_point
 from edgefuse.importers.tflite.quantization import (
     Multiplier,
@@ -81,7 +82,7 @@ def multiply(node: Node, a: Value, b: Value) -> Value:
     if node.output.type == "complex64":
         if {node.input(0).type, node.input(1).type} != {"complex64"}:
             raise ModelError("a complex product needs two complex inputs")
-        (p, q), (r, s) = ops.unstack(a, -1), ops.unstack(b, -1)
+        (p, q), (r, s) = (exactly(2, ops.unstack(x, -1), "complex parts") for x in (a, b))
         return ops.stack([p * r - q * s, p * s + q * r], -1)
     if not node.output.holds_steps:
         return activate(a * b, activation)

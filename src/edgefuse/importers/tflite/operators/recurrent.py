@@ -15,6 +15,7 @@ from edgefuse.importers.tflite.quantization import requantize, rescale
 from edgefuse.importers.tflite.recurrence import (
     GateWeights,
     Inputs,
+    optional,
     real_weights,
     required,
     state_activation,
@@ -118,7 +119,8 @@ def _rnn(
         total = share + _product(node, inputs, state[0], first)
         return [state_activation(total, node.options.fused_activation_function)]
 
-    given, state = products.add_bias(given, inputs[first + 1]), required(inputs, first + 2)
+    given = products.add_bias(given, optional(inputs, first + 1))
+    state = required(inputs, first + 2)
     outputs, (last,) = ops.over_time(step, given, [state], axis=axis, backward=backward)
     node.assign(first + 2, last)
     return outputs
@@ -155,7 +157,7 @@ def sequence_rnn(node: Node, *inputs: Value | None) -> Value:
 )
 def bidirectional_rnn(node: Node, *inputs: Value | None) -> list[Value]:
     x = required(inputs, 0)
-    backward_x, auxiliary = _directions(x, inputs[9], inputs[10] is not None)
+    backward_x, auxiliary = _directions(x, optional(inputs, 9), optional(inputs, 10) is not None)
 
     def direction(own: Value, first: int, auxiliary_weights: int, backward: bool) -> Value:
         given = _product(node, inputs, own, first)
@@ -190,7 +192,7 @@ def svdf(node: Node, *inputs: Value | None) -> Value:
     node.assign(4, state)
     terms = ops.cast(state, over_memory.dtype) * over_memory
     units = ops.reshape(terms, (batch, -1, node.options.rank * memory))
-    total = products.add_bias(ops.reduce("add", units, [2], keepdims=False), inputs[3])
+    total = products.add_bias(ops.reduce("add", units, [2], keepdims=False), optional(inputs, 3))
     if x.dtype.is_float:
         return state_activation(total, node.options.fused_activation_function)
     return requantize(total, kept.scale * time_weights.scale / node.output.scale, node.output)
