@@ -231,6 +231,8 @@ class IntegerCell(Cell):
         source, weights = self.node.input(position), self.weights(first)
         if weights.scales is None:
             raise ModelError("an integer LSTM needs integer weights")
+        if weights.scales.size % len(self.gates):
+            raise ModelError("the weights of its gates must have equally many rows")
         total = products.add_bias(ops.matmul(x, weights.matrix, a_zero=source.zero_point), bias)
         targets = np.repeat([*self._gate_scales.values()], weights.scales.size // len(self.gates))
         return rescale(total, weights.scales * source.scale / targets)
