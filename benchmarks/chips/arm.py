@@ -27,6 +27,7 @@ from benchmarks import cpu, peers
 from benchmarks.chips import cycles
 from benchmarks.chips.debian import FOLDER, Root
 from benchmarks.chips.emulation import EmulatedDriver, emulated_cpu
+from benchmarks.chips.models import locate
 from edgefuse.options import Options
 from edgefuse.session.devices import DeviceList
 from edgefuse.session.loader import Loader
@@ -206,18 +207,6 @@ def compare(path, arguments):
     return total(edges), total(peer), f"{error:.1g}"
 
 
-def _locate(name, scratch):
-    named = name in cpu.FLOAT or name in cpu.INTEGER
-    if not named and name not in (*INTEGER, *FLOAT):
-        return Path(name)
-    if "EDGEFUSE_MODELS" not in os.environ and not callable(cpu.FLOAT.get(name)):
-        sys.exit(f"{name}: set EDGEFUSE_MODELS to the folder with it")
-    if named:
-        return cpu.locate(name, scratch)
-    kind = "onnx" if name == "ppocr_cls" else "tflite"
-    return Path(os.environ["EDGEFUSE_MODELS"], f"{name}.{kind}")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", help=f"files, or {', '.join([*FLOAT, *INTEGER])}")
@@ -231,7 +220,7 @@ def main():
     if arguments.kernels is None:
         arguments.kernels = 10 if len(names) == 1 else 0
     with tempfile.TemporaryDirectory() as scratch:
-        rows = {name: compare(_locate(name, scratch), arguments) for name in names}
+        rows = {name: compare(locate(name, scratch), arguments) for name in names}
     columns = "edgefuse | LiteRT | share | error"
     if arguments.half:
         columns = "half | fp32 | share | error | mean error | error of fp16 alone | its mean"

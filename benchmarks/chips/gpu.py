@@ -8,7 +8,6 @@ folder. The figures rank code, and are no timings: `docs/mobile-gpus.md` says wh
 
 import argparse
 import math
-import os
 import re
 import sys
 import tempfile
@@ -16,12 +15,11 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import combinations_with_replacement, islice
-from pathlib import Path
 
-from benchmarks import cpu
 from benchmarks.chips import gpu_listings
 from benchmarks.chips.gpu_compilers import Intel, Mesa, logs_of
 from benchmarks.chips.gpu_trace import trace
+from benchmarks.chips.models import locate
 from edgefuse import expr as E
 from edgefuse.compiler.observer import Observer
 from edgefuse.compiler.pipeline import compile_model
@@ -223,13 +221,6 @@ def summary(rows):
         max((_ratio(row.loop) for row in built), key=lambda x: float(x or 0), default=""),
         f"{cycles / 1e3:,.0f}",
     ]
-
-
-def locate(name, scratch):
-    if name in cpu.FLOAT or name in cpu.INTEGER:
-        return cpu.locate(name, scratch) or sys.exit(f"{name}: set EDGEFUSE_MODELS to its folder")
-    shared = Path(os.environ.get("EDGEFUSE_MODELS", "."), f"{name}.tflite")
-    return shared if shared.exists() else Path(name)
 
 
 def main():

@@ -19,6 +19,7 @@ from pathlib import Path
 import edgefuse
 from benchmarks.chips import gpu, gpu_compilers
 from benchmarks.chips.debian import FOLDER, Root
+from benchmarks.chips.models import locate
 from edgefuse.options import Options
 from edgefuse.target import runnable_on
 
@@ -89,7 +90,7 @@ def main():
         print(f"It takes the kernels of {', '.join(runnable_on(target)) or 'no named target'}.")
         print(f"\n| Model | Kernels built | With matrices | Spill | Instructions |\n{'|---' * 5}|")
         for name in arguments.models or MODELS:
-            launches = gpu.launches_of(gpu.locate(name, scratch), target, options)
+            launches = gpu.launches_of(locate(name, scratch), target, options)
             codes = dict.fromkeys(code for code, *_ in launches)
             built = [_built(guest, code) for code in codes]
             cells = (

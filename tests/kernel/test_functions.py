@@ -14,7 +14,7 @@ from tests.graphs import run_function
 EXACT = {"erf": np.vectorize(math.erf), "sigmoid": lambda x: 1 / (1 + np.exp(-x))}
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "pow"])
 def test_is_within_a_few_units_in_the_last_place(name):
     rng, x = np.random.default_rng(0), E.var("x", F32)
     anywhere = rng.integers(0, 1 << 32, 20_000).astype(np.uint32).view(np.float32)

@@ -106,10 +106,10 @@ def _split_logarithm(x: Expr) -> tuple[Expr, Expr]:
 
 
 def log(x: Expr) -> Expr:
-    power, m = _split_logarithm(x)
+    n, m = _split_logarithm(x)
     s = (m - 1) / (m + 1)  # ln(m) == 2 * atanh(s)
     series = s * polynomial(s * s, (2, 2 / 3, 2 / 5, 2 / 7, 2 / 9))
-    finite = E.fma(power, _LN2_HIGH, E.fma(power, _LN2_LOW, series))
+    finite = E.fma(n, _LN2_HIGH, E.fma(n, _LN2_LOW, series))
     edge = E.select(x.eq(0), -math.inf, E.select(x < 0, math.nan, x))
     return E.select((x > 0) & (x < math.inf), finite, edge)
 
@@ -167,7 +167,5 @@ def cos(x: Expr) -> Expr:
     return _sine_ahead(x, 1)
 
 
-FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
-    function.__name__: function
-    for function in (exp, expm1, tanh, sigmoid, erf, log, log1p, sin, cos)
-}
+_NAMED: tuple[Callable[..., Expr], ...] = (exp, expm1, tanh, sigmoid, erf, log, log1p, sin, cos)
+FUNCTIONS = {function.__name__: function for function in _NAMED} | {"pow": power}

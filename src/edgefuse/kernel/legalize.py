@@ -10,7 +10,7 @@ from edgefuse.errors import DeviceError
 from edgefuse.expr import Expr
 from edgefuse.expr.scalar import rebuild
 from edgefuse.kernel import ir, narrow, rescaling, saturation, short_rescaling, substitutes, tables
-from edgefuse.kernel.functions import FUNCTIONS, power
+from edgefuse.kernel.functions import FUNCTIONS
 from edgefuse.kernel.long_integers import as_words
 from edgefuse.kernel.pointers import step_pointers
 from edgefuse.target import Target
@@ -117,9 +117,7 @@ class _Legalizer:
         if (substitute := substitutes.for_operation(x, self.target)) is not None:
             return substitute
         if op in FUNCTIONS and dtype is F32 and not self.target.has_math_library:
-            return FUNCTIONS[op](x.args[0])
-        if op == "pow" and dtype is F32 and not self.target.has_math_library:
-            return power(*x.args)
+            return FUNCTIONS[op](*x.args)
         if op == "bitcast" and BOOL in (dtype, x.args[0].dtype):  # A byte in memory, a bit here.
             return (
                 E.bitcast(x.args[0], U8).ne(0)

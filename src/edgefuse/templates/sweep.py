@@ -50,7 +50,7 @@ def count_tasks(
     return E.larger(tasks // threads * threads, E.smaller(tasks, threads))
 
 
-def share(number: Expr, parts: Dim, units: Dim) -> tuple[Expr, Expr]:
+def share(number: Expr, parts: Dim, units: Dim | Expr) -> tuple[Expr, Expr]:
     """The range of one of `parts` even shares of `range(units)`."""
     return number * units // parts, (number + 1) * units // parts
 

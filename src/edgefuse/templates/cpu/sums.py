@@ -258,7 +258,7 @@ class Product:
                         builder.assign(total, format.accumulate(total, x, w))
 
         def add_run(tap: tuple[Expr, ...], piece: Expr = E.ZERO, pieces: int = 1) -> None:
-            start, stop = (n * (steps // unroll) // pieces for n in (piece, piece + 1))
+            start, stop = share(piece, pieces, steps // unroll)
             if format.dot == "s8s8" and math.prod(self.taps) > 1 and stop.hi <= _UNROLLED_ROUNDS:
                 for n in range(stop.value):
                     add(tap, E.const(n * unroll), unroll)
