@@ -1,7 +1,7 @@
 """Times the GPU backends and their peers in turns, after checking every answer.
 
-    python benchmarks/gpu.py [--backends cuda opencl] [--networks resnet50] [--tune] [--profile]
-    python benchmarks/gpu.py --backends vulkan opencl --peers ncnn
+    python -m benchmarks.gpu [--backends cuda opencl] [--networks resnet50] [--tune] [--profile]
+    python -m benchmarks.gpu --backends vulkan opencl --peers ncnn
 
 Batch 1 is timed from host arrays to host arrays. Batch 32 has its input on the device, and with
 `--resident` every input and output is there. Expected answers are ONNX Runtime's on the CPU.
@@ -19,11 +19,11 @@ from functools import cache, partial
 from itertools import product
 from pathlib import Path
 
-import networks
 import numpy as np
 import onnxruntime
 
 import edgefuse as ef
+from benchmarks import networks
 from edgefuse.api.inspection import profile
 
 TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2}
@@ -74,14 +74,14 @@ def median_times(runners, rounds=7, seconds=0.04):
 def peers(name, precision, batch, feeds, args):
     found = torch_peers(name, precision, batch, feeds, args) if "torch" in args.peers else {}
     if "ncnn" in args.peers and batch == 1 and name not in SEQUENCES and not args.resident:
-        import ncnn_peer
+        from benchmarks import ncnn_peer
 
         found["ncnn"] = ncnn_peer.runner(model_file(name, batch), precision, feeds["input"])
     return found
 
 
 def torch_peers(name, precision, batch, feeds, args):
-    import gpu_peer
+    from benchmarks import gpu_peer
 
     dtype, array = gpu_peer.DTYPES[precision], next(iter(feeds.values()))
     if name in SEQUENCES:
@@ -125,6 +125,12 @@ def resident(model, backend, feeds):
     return run
 
 
+def print_profile(label, model, feeds):
+    for row in [profile(model, feeds) for _ in range(3)][-1]:
+        heading = "; ".join(re.findall("^(?://|;) (.*)", row.kernel.source, re.MULTILINE))
+        print(f"  {label} {1e6 * row.seconds:7.1f} us  {row.kernel.name}: {heading}", flush=True)
+
+
 def measure(name, precision, batch, variants, args):
     data, runners, models = model_file(name, batch), {}, {}
     for label, (backend, options) in variants.items():
@@ -155,9 +161,7 @@ def measure(name, precision, batch, variants, args):
         cells = (Path(name).stem, precision, batch, label, f"{spent:.3f}", share, kernels, error)
         print("|", " | ".join(map(str, cells)), "|", flush=True)
     for label, model in models.items() if args.profile else ():
-        for row in [profile(model, feeds) for _ in range(3)][-1]:
-            heading = "; ".join(re.findall("^(?://|;) (.*)", row.kernel.source, re.MULTILINE))
-            print(f"  {label} {1e6 * row.seconds:7.1f} us  {row.kernel.name}: {heading}")
+        print_profile(label, model, feeds)
     return all(error <= limit for error in errors.values())
 
 

@@ -3,20 +3,23 @@ cuDNN choosing by measurement, and TF32 off."""
 
 from functools import partial
 
-import networks
 import onnx
 import torch
 from torch.nn import functional
+from torch.utils._pytree import tree_leaves
+
+from benchmarks import networks
 
 torch.backends.cudnn.benchmark = True
 torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
 torch.set_grad_enabled(False)
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
+_LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def _laid_out(x, dtype):
-    layout = torch.channels_last if x.ndim == 4 else torch.contiguous_format
-    return x.to("cuda", dtype, memory_format=layout)
+    layout = _LAYOUTS.get(x.ndim, torch.contiguous_format)
+    return x.to("cuda", dtype if x.is_floating_point() else x.dtype, memory_format=layout)
 
 
 def _step(node, following, weights, dtype):
@@ -111,6 +114,14 @@ def whisper(dtype):
         return functional.layer_norm(x, [width], *last).float()
 
     return forward
+
+
+def module(model, dtype):
+    """A module of one input and one output."""
+    model = model.to("cuda", dtype).requires_grad_(False)
+    for weights in model.parameters():
+        weights.data = _laid_out(weights.data, dtype)
+    return lambda x: tree_leaves(model(_laid_out(x, dtype)))[0].float()
 
 
 def compiled(forward):

@@ -16,13 +16,11 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-import platformdirs
-
 import edgefuse as ef
 from benchmarks import peers
 from benchmarks.cpu import take_turns, typical
 from benchmarks.shapes.bench import heading, row
-from benchmarks.wide.files import Files
+from benchmarks.wide.files import FOLDER, Files
 from benchmarks.wide.names import ARCHITECTURES, QUANTIZED
 from benchmarks.wide.operators import CASES
 
@@ -84,8 +82,7 @@ def main():
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--python", default=sys.executable, help="for exporting")
-    folder = platformdirs.user_cache_path("edgefuse-benchmarks") / "wide"
-    parser.add_argument("--models", type=Path, default=folder, help="where the exports are kept")
+    parser.add_argument("--models", type=Path, default=FOLDER, help="where the exports are kept")
     arguments = parser.parse_args()
     files, failures = Files(arguments.models, arguments.python), []
     architectures = {

@@ -24,7 +24,7 @@ def _image(side):
     )
 
 
-def torchvision(name, side):
+def torchvision(name, side, exported):
     from torchvision import models
 
     if name in models.list_models(models.segmentation):
@@ -34,13 +34,13 @@ def torchvision(name, side):
     return model, torch.stack([image.roll(n, 3) for n in range(8)], 2) if is_video else image
 
 
-def timm(name, side):
+def timm(name, side, exported):
     from timm import create_model
 
-    return create_model(name, exportable=True), _image(side)
+    return create_model(name, exportable=exported), _image(side)
 
 
-def ultralytics(name, side):
+def ultralytics(name, side, exported):
     os.environ["YOLO_OFFLINE"] = "True"
     from ultralytics.nn.tasks import DetectionModel
 
@@ -49,11 +49,11 @@ def ultralytics(name, side):
     return model, _image(side)
 
 
-def transformers(name, length, **settings):
+def transformers(name, length, exported, **settings):
     import transformers as library
 
     config = library.AutoConfig.for_model(name, **settings)
-    model = library.AutoModel.from_config(config, attn_implementation="eager")
+    model = library.AutoModel.from_config(config, attn_implementation="eager" if exported else None)
     if model.main_input_name == "input_features":
         model, x = model.encoder, torch.randn(1, config.num_mel_bins, length)
     elif model.main_input_name == "input_values":
@@ -65,25 +65,28 @@ def transformers(name, length, **settings):
     return Outputs(model, "last_hidden_state"), x
 
 
-def diffusers(name, side, **settings):
+def diffusers(name, side, exported, **settings):
     import diffusers as library
 
     class Denoiser(nn.Module):
         def __init__(self):
             super().__init__()
             self.model = getattr(library, name)(**settings)
+            self.register_buffer("step", torch.tensor([10]))
 
         def forward(self, x):
-            return self.model(x, 10).sample
+            return self.model(x, self.step).sample
 
     return Denoiser(), _image(side)
 
 
-def built(name):
-    """The module and its input."""
+@torch.no_grad()
+def built(name, *, exported):
+    """The module and its input. Unless it is to be `exported`, it uses PyTorch's fused attention
+    wherever its library does. The weights are the same either way."""
     library, kind, size, *settings = ARCHITECTURES[name]
     torch.manual_seed(0)
-    model, x = globals()[library](kind, size, **dict(*settings))
+    model, x = globals()[library](kind, size, exported, **dict(*settings))
     for parameter in model.parameters():
         if parameter.ndim > 1 and not parameter.any():  # Some start a branch or a head at zero.
             parameter.normal_(0, parameter[0].numel() ** -0.5)
@@ -91,9 +94,12 @@ def built(name):
     return model, x
 
 
+@torch.no_grad()
+def export(name, path):
+    model, x = built(name, exported=True)
+    np.save(Path(path).with_suffix(".npy"), x.numpy())
+    torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=False, opset_version=18)
+
+
 if __name__ == "__main__":
-    name, path = sys.argv[1:]
-    with torch.no_grad():
-        model, x = built(name)
-        np.save(Path(path).with_suffix(".npy"), x.numpy())
-        torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=False, opset_version=18)
+    export(*sys.argv[1:])

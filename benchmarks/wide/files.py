@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import platformdirs
 
 from benchmarks.wide.names import QUANTIZED
+
+FOLDER = platformdirs.user_cache_path("edgefuse-benchmarks") / "wide"
 
 
 @dataclass(frozen=True)
