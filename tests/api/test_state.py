@@ -7,7 +7,9 @@ import pytest
 
 import edgefuse as ef
 from edgefuse.api.inspection import profile, variables_of
+from edgefuse.runtime.region import Region
 from tests.backends import assert_matches
+from tests.gpus import GPU_BACKENDS, driver_of
 from tests.importers.onnx.builder import Graph, normal, session
 
 HEADS, SIZE, CONTEXT = 2, 16, 40
@@ -140,6 +142,30 @@ def test_reset_clone_pickle_and_profile(kernel_backend, decoder):
     model.reset()
     for each in (twin, model):
         run_both(each, ByHand(decoder.source, decoder.pairs, decoder.first), first)
+
+
+@pytest.mark.every_backend
+@pytest.mark.parametrize("gpu", GPU_BACKENDS)
+def test_a_reset_leaves_nothing_in_memory_that_is_used_again(gpu, monkeypatch):
+    driver_of(gpu)
+    monkeypatch.setattr(Region, "array", None)  # As on a GPU with memory of its own.
+    decoder = Decoder("grouped", batch=2)
+    model, _ = decoder.load(gpu)
+    places = []
+    for spoiled in (True, False):
+        decoder.length, oracle = 0, ByHand(decoder.source, decoder.pairs, decoder.first)
+        if spoiled:
+            feeds = decoder.feeds(9)
+            model.run(feeds | {decoder.x: feeds[decoder.x] * np.nan})
+        else:
+            run_both(model, oracle, decoder.feeds(4))
+            feeds = decoder.feeds(1)
+            feeds[decoder.mask][1, -2:] = 0
+            run_both(model, oracle, feeds)
+            assert not any(np.isnan(x).any() for x in variables_of(model).values())
+        places.append([x.memory for x in model._state.values.values()])
+        model.reset()
+    assert places[0] == places[1]
 
 
 def test_a_cached_model_keeps_its_state_in_place(decoder, tmp_path):

@@ -74,6 +74,11 @@ class Numbers:
         varying = [(n, x.number) for n, x in enumerate(numbers) if isinstance(x, Register)]
         self._places, self._sources = np.array(varying, np.intp).reshape(-1, 2).T.copy()
 
+    def move_to(self, memory: Array) -> None:
+        """Keeps them in these bytes from now on."""
+        before, self.values = self.values, memory.view(np.int64)
+        self.values[:] = before
+
     def update(self, registers: Array) -> None:
         self.values[self._places] = registers[self._sources]
 

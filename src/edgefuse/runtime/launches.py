@@ -24,8 +24,10 @@ from edgefuse.runtime.queue import Queue
 Play = Callable[[], None]
 Uses = Sequence[Sequence[Use | None]]
 """`Call.uses` of each call, for a GPU that must be told which calls wait for which."""
-_BINDINGS = 2
+_ALIKE_BINDINGS = 2
 """A model's state, like a double-buffered input, goes back and forth between two places."""
+_BINDINGS = 5
+"""In all, for sizes that need different kernels, as a prompt and a step of decoding do."""
 
 
 class Launches(ABC):
@@ -59,6 +61,8 @@ class SizeTable:
             numbers += symbols
         self._numbers = Numbers(numbers)
         self._memory = queue.upload(self._numbers.values) if numbers else None
+        if numbers and (staged := queue.staging(self._numbers.values.nbytes)) is not None:
+            self._numbers.move_to(staged)
         self.is_stale = False
         """Whether the device may have other values than the host."""
 
@@ -93,14 +97,15 @@ class Sizing(NamedTuple):
         return Address(memory, offset)
 
 
-@dataclass
+@dataclass(eq=False)
 class Binding:
     launches: Launches
     arguments: dict[int, Any] = field(default_factory=dict)
     """For each call, all that its arguments were last made from."""
     grids: dict[int, list[int]] = field(default_factory=dict)
     sizing: Sizing | None = None
-    ports: Sequence[tuple[weakref.ref[Memory], int]] = ()
+    ports: tuple[list[weakref.ref[Memory]], Sequence[int]] | None = None
+    """Their memories, and their offsets."""
     plays: dict[frozenset[int], Play] = field(default_factory=dict)
     """By the calls that they skip."""
 
@@ -121,6 +126,7 @@ class Bindings:
             numbers += [x.offset for x in call.buffers if isinstance(x, Slice)]
             self._spans.append(slice(start, len(numbers)))
         self._ports = [[x.position for x in call.buffers if isinstance(x, Port)] for call in calls]
+        self._with_ports = [n for n, ports in enumerate(self._ports) if ports]
         self._numbers = Numbers(numbers)
         self._sources = np.unique([x.number for x in numbers if isinstance(x, Register)]).astype(
             int
@@ -144,19 +150,36 @@ class Bindings:
     def at(self, ports: Sequence[Address]) -> Binding:
         """The launches for the present sizes, and for ports at these addresses."""
         kept, sizing = self._kept, self.sizing
-        places = [(weakref.ref(x.memory), x.offset) for x in ports]
-        for n, binding in enumerate(kept):
-            if binding.ports == places and (binding.sizing is sizing or binding.sizing == sizing):
+        memories, offsets = zip(*ports, strict=True) if ports else ((), ())
+        places = list(map(weakref.ref, memories)), offsets
+        for binding in reversed(kept):
+            if (binding.sizing is sizing or binding.sizing == sizing) and binding.ports == places:
                 binding.sizing = sizing
-                kept.append(kept.pop(n))
+                if binding is not kept[-1]:
+                    kept.append(kept.pop(kept.index(binding)))
                 return binding
         # It is out of the list while it changes, so that an interrupt leaves none half bound.
-        is_new = len(kept) < _BINDINGS
-        binding = Binding(self._make()) if is_new else kept.pop(0)
-        for n, span in enumerate(self._spans):
+        binding = self._spare()
+        self._update(binding, ports, list(zip(*places, strict=True)))
+        binding.sizing, binding.ports = sizing, places
+        kept.append(binding)
+        return binding
+
+    def _spare(self) -> Binding:
+        """One that runs the same calls needs the fewest changes."""
+        kept, skipped = self._kept, self.sizing.skipped
+        alike = [n for n, x in enumerate(kept) if x.sizing and x.sizing.skipped == skipped]
+        is_stale = [n for n in alike if (at := kept[n].ports) and not all(x() for x in at[0])]
+        if is_stale or len(alike) == _ALIKE_BINDINGS:
+            return kept.pop((is_stale or alike)[0])
+        return kept.pop(0) if len(kept) == _BINDINGS else Binding(self._make())
+
+    def _update(self, binding: Binding, ports: Sequence[Address], places: list[Any]) -> None:
+        sizing = self.sizing
+        for n in self._with_ports if binding.sizing == sizing else range(len(self._calls)):
             if n in sizing.skipped:
                 continue
-            grid, offsets = (numbers := sizing.numbers[span])[:3], numbers[3:]
+            grid, offsets = (numbers := sizing.numbers[self._spans[n]])[:3], numbers[3:]
             arguments = offsets, sizing.arena, [places[port] for port in self._ports[n]]
             if arguments != binding.arguments.get(n):
                 binding.launches.bind(n, self._buffers(self._calls[n], iter(offsets), ports))
@@ -164,9 +187,6 @@ class Bindings:
             if grid != binding.grids.get(n):
                 binding.launches.set_grid(n, grid)
                 binding.grids[n] = grid
-        binding.sizing, binding.ports = sizing, places
-        kept.append(binding)
-        return binding
 
     def _buffers(
         self, call: Call, offsets: Iterator[int], ports: Sequence[Address]

@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from edgefuse.dtypes import Array
-from edgefuse.host import host_bytes
 
 
 class Memory(ABC):
@@ -23,10 +22,6 @@ class Memory(ABC):
     @abstractmethod
     def write(self, offset: int, data: Array) -> None:
         """Copies the C-contiguous array to byte `offset`, and waits for that."""
-
-    def clear(self) -> None:
-        """Sets every byte to zero, and waits for that."""
-        self.write(0, host_bytes(self.nbytes, zeroed=True))
 
 
 class Address(NamedTuple):

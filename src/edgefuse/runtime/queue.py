@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
-import os
 from abc import abstractmethod
 from contextlib import AbstractContextManager
+from weakref import WeakValueDictionary
 
+from edgefuse import system
 from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError
 from edgefuse.runtime.driver import Driver
 from edgefuse.runtime.memory import Address, Memory
+
+_queues: WeakValueDictionary[int, Queue] = WeakValueDictionary()
+
+
+def _after_fork() -> None:
+    for queue in _queues.values():
+        queue.is_forked = True
+
+
+system.on_fork(after_in_child=_after_fork)
 
 
 class Queue(Driver):
     """The part of a GPU's driver that moves data."""
 
     def __init__(self) -> None:
-        self._process = os.getpid()
-
-    @property
-    def is_forked(self) -> bool:
-        return os.getpid() != self._process
+        self.is_forked = False
+        _queues[id(self)] = self
 
     def refuse_after_fork(self) -> None:
         if self.is_forked:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from edgefuse.cache import Store
 from edgefuse.errors import DeviceError
@@ -26,7 +27,7 @@ class DeviceList:
     drivers: tuple[Driver, ...]
     notes: tuple[str, ...] = ()
 
-    @property
+    @cached_property
     def working(self) -> tuple[Driver, ...]:
         """Those that can get work: up to the first that runs everything."""
         able = (n for n, driver in enumerate(self.drivers) if driver.target.runs_everything)

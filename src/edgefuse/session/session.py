@@ -12,6 +12,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 from edgefuse.compiler.first_state import FirstShapes, first_shapes, shape_at, zeros_for
@@ -37,6 +38,7 @@ _MODULES_KEPT = 16
 """Beside the general one and the first."""
 _SHAPES_REMEMBERED = 64
 _MOST_ARENAS = 8
+_SHAPE_OF = attrgetter("shape")
 _NEEDED_DATA = "A run compiled the model, because its graph depends on its inputs."
 _GUARD_FAILED = "A run compiled the model again, because its inputs gave it another graph."
 
@@ -108,11 +110,12 @@ class Session:
             with state.lock:
                 feeds = feeds + self._fed_back(specs, feeds, state)
                 return self.run(specs, feeds, places, state, timings, is_locked=True)
-        parts: list[Any] = [] if specs is self.interface.inputs else [s.name for s in specs]
-        for x in feeds:
-            parts.append(x.shape)
-        key = tuple(parts)
-        bound = self._bound.get(key) or self._bind(key, specs, feeds, state, {})
+        key = tuple(map(_SHAPE_OF, feeds))
+        if specs is not self.interface.inputs:
+            key = (*[spec.name for spec in specs], *key)
+        bound = (not state.grows and self._bound.get(key)) or self._bind(
+            key, specs, feeds, state, {}
+        )
         failures = 0
         while True:
             loaded, sized = bound
@@ -144,11 +147,11 @@ class Session:
 
     def _fed_back(self, specs: Sequence[TensorSpec], feeds: list[Data], state: State) -> list[Held]:
         """The values of the inputs that the model feeds itself."""
-        values = state.values
-        return [
-            values.get(spec.name) or self._first_value(spec, specs, feeds)
-            for spec in self.interface.state
-        ]
+        values: list[Any] = list(map(state.values.get, self._state_names))
+        if all(values):
+            return values
+        pairs = zip(values, self.interface.state, strict=True)
+        return [value or self._first_value(spec, specs, feeds) for value, spec in pairs]
 
     def _first_value(
         self, spec: TensorSpec, specs: Sequence[TensorSpec], feeds: list[Data]
@@ -174,7 +177,7 @@ class Session:
     @property
     def _interprets(self) -> bool:
         """The interpreter has nothing to compile, so it always gets the shapes as constants."""
-        return any(driver.target is REFERENCE for driver in self.devices.working)
+        return self.devices.working[-1].target is REFERENCE
 
     def bound_for(self, specs: Sequence[TensorSpec], feeds: list[Data], state: State) -> Bound:
         """What a run with these inputs would start with."""
@@ -212,6 +215,8 @@ class Session:
                     sized = loaded.sizes.first(names, shapes)
                     assert sized is not None, "a trace does not hold for its own sample"
                     bound = loaded, sized
+        if state.grows and not seen:  # These shapes will not come again.
+            return bound
         self._bound[key] = bound
         if len(self._bound) > _SHAPES_REMEMBERED:
             with suppress(KeyError, RuntimeError, StopIteration):  # Another thread got there first.

@@ -7,9 +7,10 @@ and what each host step finds gives those of the next. A segment's guards are te
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from functools import cache
+from itertools import chain, groupby, islice
 
 import numpy as np
 
@@ -21,6 +22,12 @@ from edgefuse.native.formulas import Formulas
 from edgefuse.program import Program
 
 Shape = tuple[int, ...]
+
+
+@cache
+def _packer(count: int) -> Callable[..., bytes]:
+    """It is several times as fast as NumPy is with a list."""
+    return struct.Struct(f"{count}q").pack
 
 
 @dataclass(slots=True)
@@ -58,8 +65,6 @@ class SizeSolver:
         """The inputs' shapes, if they are built in. A comparison then stands for the guards."""
         entry = schedule.entry
         keys = list(extents_by_key([(0,) * rank for rank in schedule.ranks]))
-        self._pack = struct.Struct(f"{len(keys)}q").pack
-        """It is several times as fast as NumPy is with a list."""
         if not entry.symbols:
             feeds = schedule.slots[: len(schedule.feeds)]
             self._shapes = [tuple([size.value for size in slot.shape]) for slot in feeds]
@@ -93,11 +98,16 @@ class SizeSolver:
     def first(self, names: tuple[str, ...], shapes: Sequence[Shape]) -> Sized | None:
         """The first segment, for inputs of these shapes. None if the module is not for them."""
         schedule = self._schedule
-        if names != schedule.feeds or tuple(map(len, shapes)) != schedule.ranks:
+        if names != schedule.feeds or (self._shapes is not None and list(shapes) != self._shapes):
             return None
-        if self._shapes is not None and list(shapes) != self._shapes:
+        ranks, packed = [], []
+        for shape, alike in groupby(shapes):  # A cache's layers all have one shape.
+            count = len(list(alike))
+            ranks += [len(shape)] * count
+            packed.append(_packer(len(shape))(*shape) * count)
+        if tuple(ranks) != schedule.ranks:
             return None
-        found = np.frombuffer(self._pack(*chain(*shapes)), np.int64)
+        found = np.frombuffer(b"".join(packed), np.int64)
         return self._solve(0, self._formulas.blank(), found)
 
     def following(self, sized: Sized, found: Sequence[int]) -> Sized | None:
@@ -130,9 +140,10 @@ class SizeSolver:
         segment = self._segments[number]
         registers[segment.inputs] = found
         self._formulas.evaluate(registers, *segment.marks)
-        values = iter(registers[segment.results].tolist())
-        if not all(islice(values, segment.guards)):
+        results = registers[segment.results]
+        if np.count_nonzero(results[: segment.guards]) < segment.guards:
             return None
+        values = iter(results[segment.guards :].tolist())
         stages = [
             (at, tuple(islice(values, count)), [tuple(islice(values, n)) for n in ranks])
             for at, count, ranks in segment.stages

@@ -6,7 +6,7 @@ import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import repeat, zip_longest
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,16 @@ _LEAST_ROOM = 1 << 17
 """Bytes for a variable that grows, so that it does not move in each of its first runs."""
 _LEAST_ROOM_APART = 1 << 20
 """The same in a GPU's own memory, where to move a cache takes as long as a dozen runs."""
+
+
+def _strides(shape: Shape, order: Sequence[int], itemsize: int) -> Shape:
+    steps = dense_strides([shape[n] for n in order], itemsize)
+    return tuple([steps[order.index(n)] for n in range(len(order))])
+
+
+def _has_room(memory: Region, shape: Shape, order: Sequence[int], sharing: Sharing) -> bool:
+    layout = sharing, _strides(shape, order, memory.dtype.itemsize)
+    return (memory.space, memory.strides) == layout and memory.shape[order[0]] >= shape[order[0]]
 
 
 @dataclass(slots=True)
@@ -44,35 +54,34 @@ class Held:
         data = self.data
         return data.read() if isinstance(data, Region) else data.copy()
 
-    def with_room(self, shape: Shape, order: Sequence[int], sharing: Sharing) -> Region:
-        """Its memory, moved if need be so that it can be updated in place until it has `shape`."""
+    def with_room(
+        self, shape: Shape, order: Sequence[int], sharing: Sharing, zeros: Region | None = None
+    ) -> Region:
+        """Its memory, moved if need be so that it can be updated in place until it has `shape`.
+        `zeros`, if given, has room for that."""
         memory, dtype, outer, room = self.memory, self.memory.dtype, order[0], list(shape)
-        steps = dense_strides([shape[n] for n in order], dtype.itemsize)
-        strides = tuple([steps[order.index(n)] for n in range(len(order))])
-        if (
-            isinstance(memory, Region)
-            and (memory.space, memory.strides) == (sharing, strides)
-            and memory.shape[outer] >= shape[outer]
-        ):
+        if isinstance(memory, Region) and _has_room(memory, shape, order, sharing):
             return memory
+        strides = _strides(shape, order, dtype.itemsize)
         if shape != self.shape:
             least = _LEAST_ROOM if sharing.is_unified else _LEAST_ROOM_APART
-            room[outer] = max(2 * shape[outer], least // max(steps[0], 1))
-        data, moved = self.data, sharing.empty(room, dtype, strides, zeroed=True)
+            room[outer] = max(2 * shape[outer], least // max(strides[outer], 1))
+        data, moved = self.data, zeros or sharing.empty(room, dtype, strides, zeroed=True)
         target = moved.part((0,) * len(room), self.shape)
         if isinstance(data, Region):
             data.copy_to(target)
-        else:
+        elif data.size:
             target.write(data)
         self.memory = moved
         return moved
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Room:
     """Where alike variables are updated in place. A run checks them all at once."""
 
     values: list[Held]
+    memories: list[Region]
     addresses: list[Address]
     length: int
     """How far their outermost axis can grow."""
@@ -92,15 +101,20 @@ class State(Lockable):
         self._loaded: LoadedModule | None = None
         self._rooms: dict[Updated, _Room] = {}
         """As the last run of that module left them."""
+        self._retired: dict[Updated, list[Region]] = {}
+        """A GPU's own memory, kept through a reset: to allocate it and to bind the launches to it
+        again would take longer than a short prompt does."""
         self._updated: list[tuple[Updated, _Room, Shape]] = []
         """By the present run, with their next shapes."""
+        self.grows = False
+        """Whether the last run lengthened a variable."""
         self.replace(values or {})
 
     def supply(self, loaded: LoadedModule, slots: list[Any]) -> None:
         """Puts the values in a run's slots, which have those of the feeds already."""
         self._updated = []
         if loaded is not self._loaded:
-            self._rooms, self._loaded = {}, loaded
+            self._rooms, self._retired, self._loaded = {}, {}, loaded
         for n, slot in loaded.own:
             name, first = slot.name, slot.data
             assert first is not None
@@ -135,33 +149,50 @@ class State(Lockable):
         else:
             self._rooms.pop(alike, None)  # Each old buffer then goes before the next one moves.
             values = [slots[n] for n in alike.slots]
-            memories = [value.with_room(shape, alike.order, sharing) for value in values]
+            pairs = zip_longest(values, self._cleared(alike, shape, sharing))
+            memories = [x.with_room(shape, alike.order, sharing, zeros) for x, zeros in pairs]
             length = min(memory.shape[outer] for memory in memories)
-            room = _Room(values, [memory.address for memory in memories], length)
+            room = _Room(values, memories, [memory.address for memory in memories], length)
         self._updated.append((alike, room, shape))
         return room.addresses
 
+    def _cleared(self, alike: Updated, shape: Shape, sharing: Sharing) -> list[Region]:
+        """What these variables had before their values were replaced, if it has room."""
+        memories = self._retired.pop(alike, [])
+        if not (memories and all(_has_room(x, shape, alike.order, sharing) for x in memories)):
+            return []
+        sharing.clear([x.address.memory for x in memories])
+        return memories
+
     def commit(self, loaded: LoadedModule, results: dict[Any, Data]) -> None:
         """Takes the next values from a run that has succeeded."""
-        before, values = self.values, dict(self.values)
+        rooms = {alike: room for alike, room, _ in self._updated}
+        self.grows = any(room.values[0].shape != shape for _, room, shape in self._updated)
+        are_known = rooms == self._rooms
+        before = self.values
+        values = before if are_known and not loaded.assigned else dict(before)
         for number, (name, _) in enumerate(loaded.assigned):
             data = results.pop(number)
             values[name] = Held(data, data.shape)
         for alike, room, shape in self._updated:
-            values.update(zip(alike.names, room.values, strict=True))
+            if not are_known:
+                values.update(zip(alike.names, room.values, strict=True))
             # In one call, so that Ctrl-C cannot leave some layers of a cache longer than others.
             deque(map(setattr, room.values, repeat("shape"), repeat(shape)), 0)
         # In this order, an interrupt never leaves a value that is also a spare.
         self._spares, self.values = {}, values
-        self._rooms = {alike: room for alike, room, _ in self._updated}
+        self._rooms = rooms
         for name, _ in loaded.assigned:
             if (old := before.get(name)) and isinstance(old.memory, Region):
                 self._spares[name] = old.memory
 
     def replace(self, values: Mapping[str, Array]) -> None:
         with self.lock:
-            self._rooms, self._updated = {}, []
+            rooms, self._rooms, self._updated, self.grows = self._rooms, {}, [], False
             self.values = {name: Held(data, data.shape) for name, data in values.items()}
+            for alike, room in rooms.items():
+                if room.memories[0].array is None and room.memories[0].nbytes:
+                    self._retired[alike] = room.memories
 
     def arrays(self) -> dict[str, Array]:
         """Copies of `values`."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from edgefuse.runtime.cuda.native import STREAM, api, call
 from edgefuse.runtime.memory import Address
 from edgefuse.runtime.queue import Queue, QueuedMemory
 
@@ -13,11 +12,6 @@ class CudaMemory(QueuedMemory):
     def __init__(self, queue: Queue, pointer: int, nbytes: int) -> None:
         super().__init__(queue, nbytes)
         self.pointer = pointer
-
-    def clear(self) -> None:
-        with self.queue.calling():
-            call(api.cuMemsetD8Async, self.pointer, 0, self.nbytes, STREAM)
-            self.queue.finish()
 
 
 def pointer_of(address: Address) -> int:

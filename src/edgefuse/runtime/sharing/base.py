@@ -106,8 +106,13 @@ class Sharing(ABC):
             return self.import_host(host), host
         memory = self.driver.allocate(nbytes)
         if zeroed and nbytes:
-            memory.clear()
+            self.clear([memory])
         return memory, None
+
+    def clear(self, memories: Sequence[Memory]) -> None:
+        """Sets every byte of these allocations to zero, and waits for that."""
+        for memory in memories:
+            memory.write(0, host_bytes(memory.nbytes, zeroed=True))
 
     def empty(
         self,

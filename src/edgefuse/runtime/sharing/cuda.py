@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary, finalize
 
@@ -11,7 +12,7 @@ from edgefuse.host import PAGE
 from edgefuse.runtime import dlpack
 from edgefuse.runtime.cuda.driver import CudaDriver
 from edgefuse.runtime.cuda.memory import CudaMemory, pointer_of
-from edgefuse.runtime.cuda.native import api, call
+from edgefuse.runtime.cuda.native import STREAM, api, call
 from edgefuse.runtime.memory import Address, Memory
 from edgefuse.runtime.region import Region, Rows, span
 from edgefuse.runtime.sharing.base import Sharing, require_aligned
@@ -29,6 +30,12 @@ class CudaSharing(Sharing):
     def __init__(self, driver: CudaDriver) -> None:
         super().__init__(driver)
         self._locks: WeakValueDictionary[tuple[int, int], CudaMemory] = WeakValueDictionary()
+
+    def clear(self, memories: Sequence[Memory]) -> None:
+        with self.driver.calling():
+            for memory in memories:
+                call(api.cuMemsetD8Async, pointer_of(Address(memory)), 0, memory.nbytes, STREAM)
+            self.driver.finish()
 
     def free_bytes(self) -> float:
         return self.driver.target.max_allocation

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -52,10 +53,15 @@ class VulkanSharing(Sharing):
         driver, is_seen = self.driver, self.driver.target.shares_host_memory
         memory = driver.allocate(nbytes, is_seen)
         if zeroed and nbytes:
-            with driver.stream.once() as commands:
-                place = (memory.block.buffer, memory.start, -(-nbytes // 4) * 4)
-                driver.device.calls.CmdFillBuffer(commands.handle, *place, 0)
+            self.clear([memory])
         return memory, memory.on_host() if is_seen else None
+
+    def clear(self, memories: Sequence[Memory]) -> None:
+        with self.driver.stream.once() as commands:
+            for memory in memories:
+                block, start = place_of(Address(memory))
+                place = block.buffer, start, -(-memory.nbytes // 4) * 4
+                self.driver.device.calls.CmdFillBuffer(commands.handle, *place, 0)
 
     def import_host(self, data: Array) -> Memory:
         driver, pointer = self.driver, address_of(data)

@@ -6,6 +6,7 @@ import ctypes
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 
@@ -33,6 +34,11 @@ _RELAY = 8 << 20
 _FOREVER = (1 << 64) - 1
 
 
+@cache
+def _access(before: int, after: int) -> object:
+    return S.MemoryBarrier(srcAccessMask=_WRITES[before], dstAccessMask=_ANY_ACCESS[after])
+
+
 class Commands:
     """A command buffer. It has a pool of its own, since a pool serves one thread at a time."""
 
@@ -53,7 +59,7 @@ class Commands:
         self._calls.EndCommandBuffer(self.handle)
 
     def barrier(self, before: int = KERNELS, after: int = KERNELS) -> None:
-        access = S.MemoryBarrier(srcAccessMask=_WRITES[before], dstAccessMask=_ANY_ACCESS[after])
+        access = _access(before, after)
         self._calls.CmdPipelineBarrier(self.handle, before, after, 0, 1, access, 0, None, 0, None)
 
 
