@@ -37,6 +37,8 @@ class Code:
     """Whether the integers are 64-bit. On CPUs they always are."""
     images: tuple[tuple[int, DType], ...] = ()
     """The buffers that it reads as images, each with the type of a texel's four lanes."""
+    local_bytes: int = 0
+    """Local memory that the source does not declare, and that each launch must ask for."""
 
 
 @dataclass(frozen=True, kw_only=True)

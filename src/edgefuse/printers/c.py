@@ -35,6 +35,7 @@ def print_kernel(kernel: ir.Kernel, target: Target) -> Code:
         kernel.block,
         kernel.wide,
         tuple((n, x.dtype) for n, x in enumerate(kernel.parameters) if x in images),
+        printer.dialect.requested_bytes,
     )
 
 
@@ -72,7 +73,7 @@ class _Printer:
         ]
         if dialect.target.overlaps_launches and not any(AWAIT_INPUTS in x for x in self.lines):
             opening.append(AWAIT_INPUTS)
-        declarations = (*map(dialect.array, kernel.arrays), *opening, *coordinates)
+        declarations = (*dialect.arrays(kernel.arrays), *opening, *coordinates)
         lines = [
             *(f"// {line}" for line in kernel.comment.splitlines()),
             prefix,

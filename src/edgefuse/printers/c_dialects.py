@@ -18,6 +18,8 @@ _TYPES = {
 }  # fmt: skip
 _REGISTERS = 1 << 16
 """Of one of NVIDIA's compute units."""
+_MOST_DECLARED_BYTES = 48 << 10
+"""Of local memory, in CUDA. A kernel that needs more gets it from its launch."""
 
 
 def images_of(kernel: ir.Kernel) -> set[ir.Buffer]:
@@ -40,6 +42,8 @@ class Dialect(ABC):
     def __init__(self, target: Target, wide: bool) -> None:
         self.target, self.wide = target, wide
         self.preamble: dict[str, None] = {}
+        self.requested_bytes = 0
+        """For `Code.local_bytes`."""
 
     def need(self, declaration: str) -> None:
         self.preamble[declaration] = None
@@ -112,6 +116,9 @@ class Dialect(ABC):
     def late_declaration(self, buffer: ir.Buffer) -> str | None:
         """The pointer to a parameter's elements, if the `opening` leaves it until it is needed."""
         return None
+
+    def arrays(self, buffers: Sequence[ir.Buffer]) -> list[str]:
+        return list(map(self.array, buffers))
 
     @abstractmethod
     def pointer(self, buffer: ir.Buffer, element: str) -> str:
@@ -297,6 +304,18 @@ class Cuda(Dialect):
         text = f"{self.stored_type(buffer.dtype)} {buffer.name}[{max(buffer.size, 1)}]"
         return f"{'__shared__ ' * (buffer.space == 'local')}__align__(16) {text};"
 
+    def arrays(self, buffers: Sequence[ir.Buffer]) -> list[str]:
+        sizes = {x: -(-x.size * x.dtype.itemsize // 16) for x in buffers if x.space == "local"}
+        if 16 * sum(sizes.values()) <= _MOST_DECLARED_BYTES:
+            return super().arrays(buffers)
+        lines, start = ["extern __shared__ __align__(128) int4 requested[];"], 0
+        for buffer, size in sizes.items():
+            pointer = self.pointer(buffer, self.stored_type(buffer.dtype))
+            lines.append(f"{pointer}{buffer.name} = ({pointer})(requested + {start});")
+            start += size
+        self.requested_bytes = 16 * start
+        return lines + [self.array(x) for x in buffers if x not in sizes]
+
     def local_address(self, pointer: str) -> str:
         return f"(uint)__cvta_generic_to_shared({pointer})"
 
@@ -309,9 +328,8 @@ class Cuda(Dialect):
             + buffer.name
             for buffer in kernel.parameters
         ]
-        statements = ['asm volatile("griddepcontrol.launch_dependents;");']
         prefix = f'extern "C" __global__ __launch_bounds__({self._bounds(kernel)})'
-        return prefix, parameters, statements if overlapped else []
+        return prefix, parameters, []
 
     def _bounds(self, kernel: ir.Kernel) -> str:
         """Told that few groups share a compute unit, the compiler spends registers on having more

@@ -13,8 +13,11 @@ _MMA = {
     "mma.s8": "m16n8k32.row.col.s32.s8.s8.s32",
     "mma.tf32": "m16n8k8.row.col.f32.tf32.tf32.f32",
 }
-AWAIT_INPUTS = 'asm volatile("griddepcontrol.wait;" ::: "memory");'
-"""Waits for the kernel before this one, which may still be running."""
+AWAIT_INPUTS = (
+    'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");'
+)
+"""Waits for the kernel before this one, which may still be running, and then lets the next start.
+If it let that start at once, a long line of waiting kernels would fill the GPU unevenly."""
 
 
 def _operands(constraint: str, values: Iterable[str]) -> str:

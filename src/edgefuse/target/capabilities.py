@@ -88,6 +88,7 @@ class Target:
     busy_items: int = 256
     """Work-items that keep one compute unit busy. A driver that runs on a processor needs one."""
     local_memory_bytes: int = 16 << 10
+    """The most that one work-group may have."""
     fast_local_memory: bool = False
     """Whether local memory is on the chip, so that staging tiles through it pays."""
     has_async_copies: bool = False
@@ -121,6 +122,11 @@ class Target:
     def lanes(self) -> int:
         """The 32-bit elements in a vector."""
         return self.vector_bytes // 4
+
+    @property
+    def unit_local_bytes(self) -> int:
+        """What the work-groups of a compute unit share. Only CUDA lets one of them have it all."""
+        return self.local_memory_bytes * (1 if self.dialect == "cuda" else 4)
 
     @property
     def has_dot4(self) -> bool:

@@ -98,7 +98,7 @@ _BEST_FIRST = (
         max_allocation=64 << 30,
         max_group_size=512,
         max_group_shape=(1024, 1024, 64),
-        local_memory_bytes=48 << 10,
+        local_memory_bytes=227 << 10,
     ),
     _vulkan("vulkan-desktop", gpus.DESKTOP, _USUAL, dot4="khr", compute_units=16),
     _vulkan("vulkan-mali", gpus.MOBILE, _USUAL, compute_units=4, has_fma=True, **_PHONE_VULKAN),

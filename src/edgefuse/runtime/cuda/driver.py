@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -27,6 +28,8 @@ from edgefuse.runtime.memory import Address, Memory
 from edgefuse.runtime.queued import QueuedDriver
 from edgefuse.target.gpus import NVIDIA, cuda_target
 
+_MOST_LOCAL_BYTES = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+
 
 def find_drivers() -> list[Driver]:
     try:
@@ -44,6 +47,19 @@ def find_drivers() -> list[Driver]:
     if not found:
         raise DeviceError("there is no CUDA device. Check CUDA_VISIBLE_DEVICES.")
     return sorted(found, key=lambda driver: -driver.target.compute_units)
+
+
+class _Current:
+    """Within it, the context is this thread's."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        call(api.cuCtxPushCurrent, self._context)
+
+    def __exit__(self, *_: object) -> None:
+        api.cuCtxPopCurrent()
 
 
 class CudaDriver(QueuedDriver):
@@ -70,7 +86,7 @@ class CudaDriver(QueuedDriver):
                 read("MAX_BLOCK_DIM_Y"),
                 read("MAX_BLOCK_DIM_Z"),
             ),
-            local_memory_bytes=read("MAX_SHARED_MEMORY_PER_BLOCK"),
+            local_memory_bytes=read("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
 
     def _attribute(self, name: str) -> int:
@@ -81,14 +97,13 @@ class CudaDriver(QueuedDriver):
     def context(self) -> Any:
         return call(api.cuDevicePrimaryCtxRetain, self.device)
 
-    @contextmanager
-    def calling(self) -> Iterator[None]:
+    def calling(self) -> AbstractContextManager[None]:
         self.refuse_after_fork()
-        call(api.cuCtxPushCurrent, self.context)
-        try:
-            yield
-        finally:
-            api.cuCtxPopCurrent()
+        return self._current
+
+    @cached_property
+    def _current(self) -> _Current:
+        return _Current(self.context)
 
     def release_with(self, owner: object, release: Callable[[Any], Any], handle: Any) -> None:
         """Calls `release(handle)` once the last reference to `owner` has gone."""
@@ -135,7 +150,11 @@ class CudaDriver(QueuedDriver):
             for binary, code in zip(binaries, codes, strict=True):
                 module = call(api.cuModuleLoadData, bytes(binary))
                 function = call(api.cuModuleGetFunction, module, code.name.encode())
-                kernels.append(Kernel(code, function))
+                if code.local_bytes:
+                    call(api.cuFuncSetAttribute, function, _MOST_LOCAL_BYTES, code.local_bytes)
+                needs = function, math.prod(code.block), code.local_bytes
+                resident = call(api.cuOccupancyMaxActiveBlocksPerMultiprocessor, *needs)
+                kernels.append(Kernel(code, function, self.target.compute_units, max(resident, 1)))
                 self.release_with(kernels[-1], api.cuModuleUnload, module)
         return kernels
 

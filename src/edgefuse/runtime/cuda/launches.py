@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from edgefuse.runtime.memory import Address
 Release = Callable[[object, Callable[[Any], Any], Any], None]
 """Takes an owner, a function and a handle, which the function frees once the owner has gone."""
 
+_LARGE_GROUP = 256
+
 # CUDA 13 dropped the suffix from the form that takes the kind of each edge.
 _add_edges = getattr(api, "cuGraphAddDependencies_v2", api.cuGraphAddDependencies)
 
@@ -26,23 +29,48 @@ _add_edges = getattr(api, "cuGraphAddDependencies_v2", api.cuGraphAddDependencie
 class Kernel:
     code: Code
     function: Any
+    units: int
+    resident: int
+    """How many of its work-groups each of the compute `units` can hold."""
 
 
 class _Arguments:
     """One call as CUDA describes it. A graph copies the description when it is given it."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self._kernel, count = kernel, kernel.code.buffers + bool(kernel.code.symbols)
+        self.kernel, count = kernel, kernel.code.buffers + bool(kernel.code.symbols)
         self.words = (ctypes.c_uint64 * count)()
         first = ctypes.addressof(self.words)
         self._pointers = (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
         self.node = node = api.CUDA_KERNEL_NODE_PARAMS()
         node.func, node.kernelParams = kernel.function, ctypes.addressof(self._pointers)
         node.blockDimX, node.blockDimY, node.blockDimZ = (*kernel.code.block, 1, 1)[:3]
+        node.sharedMemBytes = kernel.code.local_bytes
         self.version = 0
 
     def add_to(self, graph: Any, after: list[Any]) -> Any:
         return call(api.cuGraphAddKernelNode, graph, after, len(after), self.node)
+
+    @property
+    def groups(self) -> int:
+        return int(self.node.gridDimX * self.node.gridDimY * self.node.gridDimZ)
+
+
+def crowding(first: Kernel, running: int, second: Kernel, groups: int) -> float:
+    """If `second` starts while `first` has these work-groups `running`: how many times its fair
+    share of its `groups` the busiest compute unit gets. The GPU fills the emptiest units first."""
+    units = first.units
+    emptier = -min(running, units * first.resident) % units
+    if not emptier:
+        return 1
+    heap = min(-(-second.resident // first.resident), -(-groups // emptier))
+    return max(heap / -(-groups // units), 1)
+
+
+def _may_start_early(before: _Arguments, after: _Arguments) -> bool:
+    """That saves a microsecond, and may cost several. Small work-groups mind a crowd less."""
+    is_small = math.prod(after.kernel.code.block) < _LARGE_GROUP
+    return crowding(before.kernel, before.groups, after.kernel, after.groups) <= 2 + 2 * is_small
 
 
 class _Graph:
@@ -53,14 +81,14 @@ class _Graph:
         graph = call(api.cuGraphCreate, 0)
         launches.release_with(self, api.cuGraphDestroy, graph)
         nodes: list[Any] = []
-        for arguments in calls:
-            nodes.append(arguments.add_to(graph, [] if launches.overlap else nodes[-1:]))
-        if launches.overlap and len(nodes) > 1:
-            edge = api.CUgraphEdgeData()
-            edge.from_port = api.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-            edge.type = int(api.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
-            count = len(nodes) - 1
-            call(_add_edges, graph, nodes[:-1], nodes[1:], [edge] * count, count)
+        edge = api.CUgraphEdgeData()
+        edge.from_port = api.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+        edge.type = int(api.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+        for n, arguments in enumerate(calls):
+            is_early = n > 0 and launches.overlap and _may_start_early(calls[n - 1], arguments)
+            nodes.append(arguments.add_to(graph, [] if is_early else nodes[-1:]))
+            if is_early:
+                call(_add_edges, graph, nodes[-2:-1], nodes[-1:], [edge], 1)
         self._executable = call(api.cuGraphInstantiate, graph, 0)
         launches.release_with(self, api.cuGraphExecDestroy, self._executable)
         self._nodes = list(zip(nodes, calls, strict=True))
