@@ -8,6 +8,7 @@ import pytest
 import edgefuse as ef
 from edgefuse.compiler import assembly
 from edgefuse.program import Code
+from edgefuse.target import NAMED
 from tests.memory.peaks import in_arena, live_peak, unfused_peak
 from tests.memory.test_planner import assert_apart
 
@@ -32,14 +33,19 @@ def no_printing(monkeypatch):
     monkeypatch.setattr(assembly, "print_kernel", lambda *_: Code("", "", (), 0, 0, (1,), True))
 
 
+@pytest.mark.parametrize("target", ["x86-64-v4-vnni", "opencl-desktop", "mali-g610", "h100"])
 @pytest.mark.parametrize("name", NAMES or ["none"])
-def test_the_arena_is_near_its_least(models, name):
+def test_the_arena_is_near_its_least(models, name, target):
+    """On a GPU, a length that varies is rounded up by as much as a quarter."""
     options = {"threads": 2, "shapes": SHAPES.get(name), "cache": False}
-    module = ef.compile(models / name, "x86-64-v4-vnni", **options)
+    module = ef.compile(models / name, target, **options)
     plan, unfused = module.plan, unfused_peak(models / name, module.typical)
     tensors = in_arena(plan)
     assert_apart(*([getattr(t, key) for t in tensors] for key in ("lifetime", "nbytes", "offset")))
     assert all(t.offset + t.nbytes <= plan.arena_bytes for t in tensors)
     assert plan.peak_live_bytes == live_peak(plan)
-    assert plan.arena_bytes <= 1.05 * live_peak(plan)
+    is_rounded = NAMED[target].has_work_groups and any(
+        not isinstance(n, int) for x in module.inputs for n in x.shape
+    )
+    assert plan.arena_bytes <= (1.25 if is_rounded else 1.05) * live_peak(plan)
     assert plan.arena_bytes <= max(1.1 * unfused, unfused + FLOOR)

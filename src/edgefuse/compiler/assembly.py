@@ -215,7 +215,8 @@ class _Assembler:
     def _launch(self, kernel: ir.Kernel, context: KernelContext, has_work: E.Expr) -> Launch:
         kernel, sizes = with_size_arguments(kernel)
         grid = E.select(has_work, kernel.grid[0], 0), *kernel.grid[1:]
-        may_overrun = self.target.records_grids and not kernel.groups.is_const
+        is_steady = kernel.groups.is_const or kernel.has_few_grids
+        may_overrun = self.target.records_grids and not is_steady
         row = self.target.longest_grid
         is_too_long = 0 < row < kernel.groups.hi
         if may_overrun or is_too_long:

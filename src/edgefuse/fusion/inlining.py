@@ -98,17 +98,20 @@ class _Inliner:
 
     def _is_term(self, node: Node) -> bool:
         """Whether it is a member that only other groups' reductions read, and that follows from
-        one member which they read too, as a norm's squares do."""
-        owner, readers = self.anchored.owner, self.placement.graph.readers
-        group, (x, *others) = owner.get(node.output), node.inputs or (node.output,)
-        if group is None or not isinstance(node.op, P.Map) or any(y is not x for y in others):
+        tensors which later groups read anyway, as a norm's squares do."""
+        owner, readers, y = self.anchored.owner, self.placement.graph.readers, node.output
+        if (group := owner.get(y)) is None or not isinstance(node.op, P.Map):
             return False
-        leaving = [reader for reader in readers[node.output] if owner.get(reader.output) != group]
-        return (
-            owner.get(x) is group
-            and all(isinstance(reader.op, P.Reduce) for reader in readers[node.output])
-            and leaving == list(readers[node.output])
-            and any(owner.get(reader.output) not in (group, None) for reader in readers[x])
+
+        def is_kept(x: Value) -> bool:
+            if x.is_constant or E.exprs(x.shape) != E.exprs(y.shape):
+                return False
+            ranks = (self.anchored.rank.get(other.outputs[0], -1) for other in readers[x])
+            return x in owner and max(ranks) > self.anchored.rank[y]
+
+        return all(map(is_kept, node.inputs)) and all(
+            isinstance(reader.op, P.Reduce) and owner.get(reader.output) is not group
+            for reader in readers[y]
         )
 
     def _cost(self, node: Node) -> tuple[int, int]:

@@ -26,6 +26,7 @@ from edgefuse.target import Target
 Order = tuple[int, ...]
 """Axes from the outermost in memory to the innermost. Constants are always row-major."""
 _NARROWEST_PLANE = 16
+_WORTH_ENLARGING_ROWS = 2
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,33 @@ class Storage:
 
 def choose_storage(fused: Fused, target: Target, options: Options) -> Storage:
     orders = natural_orders(fused.nodes, target)
-    for value in fused.outputs:
+    for value in _ends(fused):
         orders.pop(value, None)
     return Storage(fused, orders, stored_as_half(fused, options))
+
+
+def _ends(fused: Fused) -> set[Value]:
+    """What is row-major whatever it follows from: the outputs, and what an enlargement has made on
+    the way to them alone. The transposing is then done while there is least to move."""
+    readers: dict[Value, list[Node]] = {}
+    enlarged = set[Value]()
+    for node in fused.nodes:
+        for x in node.inputs:
+            readers.setdefault(x, []).append(node)
+        enlarges = isinstance(node.op, P.Gather) and _growth(node) >= _WORTH_ENLARGING_ROWS
+        if enlarges or (isinstance(node.op, P.Map) and not enlarged.isdisjoint(node.inputs)):
+            enlarged.add(node.output)
+    ends = set(fused.outputs)
+    for node in reversed(fused.nodes):
+        for y in enlarged.intersection(node.outputs):
+            uses = readers.get(y, ())
+            if all(isinstance(x.op, P.Gather | P.Map) and x.output in ends for x in uses):
+                ends.add(y)
+    return ends
+
+
+def _growth(node: Node) -> float:
+    return E.hint(node.output.size) / max(E.hint(node.inputs[0].size), 1)
 
 
 def natural_orders(nodes: Iterable[Node], target: Target) -> dict[Value, Order]:

@@ -32,7 +32,12 @@ def element(node: Node, index: P.Index, valid: Expr, load: Load) -> Expr:
     """The output of an `INLINABLE` node at `index`."""
     op, shape = node.op, node.output.shape
     if isinstance(op, P.Map):
-        return E.transform(op.expr, bindings(node, 0, index, shape, valid, load))
+        known = bindings(node, 0, index, shape, valid, load)
+        if _falls_back_on_gather(node):
+            last, is_needed = node.inputs[-1], ~E.transform(op.expr.args[0], known)
+            at = P.broadcast_index(index, last.shape)
+            known[op.expr.args[2]] = load(last, at, valid & is_needed)
+        return E.transform(op.expr, known)
     if isinstance(op, P.Gather):
         known = bindings(node, 1, index, shape, valid, load)
         return load(node.inputs[0], tuple(E.transform(x, known) for x in op.index), valid)
@@ -57,6 +62,18 @@ def element(node: Node, index: P.Index, valid: Expr, load: Load) -> Expr:
     for below, piece in reversed(pieces):
         result = E.select(below, piece, result)
     return result
+
+
+def _falls_back_on_gather(node: Node) -> bool:
+    """Whether one number chooses between two tensors, of which the second is gathered. That one is
+    then read only if it is chosen, since it must wait for its positions."""
+    assert isinstance(node.op, P.Map)
+    choice, inputs = node.op.expr, node.inputs
+    if choice.op != "select" or len(inputs) != 3 or not isinstance(inputs[2].op, P.Gather):
+        return False
+    flag, *sides = (P.operand(n, x.dtype) for n, x in enumerate(inputs))
+    is_by_flag = set(E.variables(choice.args[0])) == {flag} and inputs[0].size == 1
+    return is_by_flag and list(choice.args[1:]) == sides
 
 
 def by_channel(index: P.Index, shape: E.Shape) -> tuple[Array, ...] | None:

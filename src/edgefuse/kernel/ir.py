@@ -272,6 +272,8 @@ class Kernel:
     body: Block
     wide: bool = False
     """Whether index arithmetic needs 64 bits. On CPUs it always has them."""
+    has_few_grids: bool = False
+    """Whether the grid takes so few values that it need not be rounded up to keep it steady."""
 
     @property
     def groups(self) -> Expr:

@@ -54,6 +54,9 @@ class TileCosts:
     local_access: float
     line_access: float
     """For each line of the cache that a load touches, beyond its first."""
+    matrix_input_access: float
+    """For a tensor core's input, straight from global memory: it lies in eight lines."""
+    matrix_weight_access: float
 
     # What a compute unit does in a cycle
     issued: float
@@ -73,6 +76,14 @@ class TileCosts:
     """And for each of those slices."""
     dependent_latency: float
     """For each instruction that computes an input inside the kernel."""
+
+    # Shares by which a driver's code is slower, for sliced sums without tensor cores
+    further_subgroup: float = 0
+    """For each subgroup of a work-group beyond two."""
+    many_sums: float = 0
+    """If a work-item has over 32."""
+    single_step: float = 0
+    """If a round has only one."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +116,8 @@ _H100_TILES = TileCosts(
     gather_access=7.5,
     local_access=2.5,
     line_access=0,
+    matrix_input_access=6.5,
+    matrix_weight_access=2.5,
     issued=4,
     bandwidth=60,
     start_latency=260,
@@ -147,6 +160,13 @@ def launched_together(costs: Costs) -> Costs:
     return replace(costs, launch_seconds=4e-6, launch_cycles=3500)
 
 
+def for_vulkan(costs: Costs) -> Costs:
+    """For a desktop GPU. On an H200, Vulkan's compiler does best with small work-groups."""
+    assert costs.tiles is not None
+    tiles = replace(costs.tiles, further_subgroup=0.1, many_sums=0.15, single_step=0.05)
+    return replace(launched_together(costs), tiles=tiles)
+
+
 _MALI_TILES = TileCosts(
     # Instructions are counted in Mesa's listings for a Mali-G610.
     product=4,
@@ -163,6 +183,8 @@ _MALI_TILES = TileCosts(
     gather_access=1,
     local_access=1,
     line_access=0.5,
+    matrix_input_access=0.5,
+    matrix_weight_access=0.5,
     issued=4,
     bandwidth=128,
     # These are guesses. A round has several loads in flight.

@@ -81,7 +81,7 @@ def vulkan_target(family: Target, features: Iterable[str] = SPIRV_FEATURES) -> T
         family,
         dialect="spirv",
         features=",".join(f"+{name}" for name in features),
-        costs=costs.launched_together(family.costs) if family.fast_local_memory else family.costs,
+        costs=costs.for_vulkan(family.costs) if family.fast_local_memory else family.costs,
         records_grids=True,
         longest_grid=1 << 15,
         has_float64_functions=False,

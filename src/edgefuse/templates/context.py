@@ -193,7 +193,13 @@ class KernelContext:
             self._when = outer
 
     def launch(
-        self, name: str, comment: str, grid: Sequence[E.Operand], block: Sequence[int] = (1,)
+        self,
+        name: str,
+        comment: str,
+        grid: Sequence[E.Operand],
+        block: Sequence[int] = (1,),
+        *,
+        has_few_grids: bool = False,
     ) -> None:
         """Ends the kernel being written. A group's kernels run one after another."""
         body = self.builder.body
@@ -214,9 +220,8 @@ class KernelContext:
         wide = self.target.index_bits < 64 and self._needs_wide_indices(counts)
         first, *others = map(E.as_expr, grid)
         arrays, sizes = tuple(self.builder.arrays), (E.select(self._when, first, 0), *others)
-        self.kernels.append(
-            ir.Kernel(name, comment, parameters, symbols, arrays, sizes, tuple(block), body, wide)
-        )
+        code = tuple(block), body, wide, has_few_grids
+        self.kernels.append(ir.Kernel(name, comment, parameters, symbols, arrays, sizes, *code))
         self.builder = Builder()
 
     def _nbytes(self, buffer: ir.Buffer) -> Dim:

@@ -184,6 +184,15 @@ def suppressed(corners, scores):
 
 MASK = noise(17_001) > 1
 OTHERS = {
+    "running sums": (
+        lambda x: ops.scan("add", x, 0, exclusive=True, reverse=True) + x,
+        [noise(300, 2, dtype=np.int32)],
+    ),
+    "running maxima": (
+        lambda x: ops.scan("max", x, 1),
+        [noise(2, 129) + np.arange(129, dtype="f") / 9],
+    ),
+    "group norm": (lambda x: ops.normalize(x, [1, 3], 1e-5), [noise(1, 700, 2, 3)]),
     "depthwise": (lambda x: layer(x, 24, 3, groups=8), [noise(2, 5, 7, 8)]),
     "wide depthwise": (lambda x: layer(x, 6, 9, groups=6, stride=[2]), [noise(1, 23, 6)]),
     "pool": (
@@ -285,6 +294,9 @@ RESIZED = {
         lambda x: ops.normalize(x, [1], 1e-5), [("batch", "length", 8)], ROWS, [(1, 9001)]
     ),
     "sum": Resized(lambda x: ops.reduce("add", x, [1]), [("count", "length")], ROWS, [(1, 70_001)]),
+    "running sum": Resized(
+        lambda x: ops.scan("add", x, 1), [("count", "length")], [*ROWS, (1, 2049)], [(3, 70_001)]
+    ),
     "sort": Resized(
         lambda x: ops.argsort(with_ties(x), 1, descending=False),
         [("count", "length")],

@@ -22,7 +22,7 @@ SHARES = {
     },
     "mali-g52": {"best": ["int8 by int8", "small weights", "global pool"], "direct": ["stem"]},
     "adreno-6xx": {
-        "best": ["uint8", "pool", "norm", "wide depthwise", "windowed attention"],
+        "best": ["uint8", "pool", "norm", "wide depthwise", "windowed attention", "running sums"],
         "image": ["grouped"],
     },
     "rusticl": {"best": ["int8", "batched", "arg-max", "softmax", "suppression", "compaction"]},
@@ -33,8 +33,8 @@ SHARES = {
         "sliced": ["small weights by row", "uint8"],
     },
     "h100": {
-        "best": ["separable", "self-attention", "norm", "attention", "one query"],
-        "staged": ["residual", "batched", "int8"],
+        "best": ["separable", "self-attention", "norm", "attention", "one query", "group norm"],
+        "staged": ["residual", "batched", "int8", "self-attention"],
         "sliced": ["uint8", "windowed attention"],
         "direct": ["stem"],
         "uneven": ["grouped"],
@@ -42,7 +42,7 @@ SHARES = {
 }
 RESIZED = {
     "mali-g610": {"best": ["uint8", "top", "attention"]},
-    "opencl-desktop": {"best": ["softmax", "separable"], "staged": ["batched"]},
+    "opencl-desktop": {"best": ["softmax", "separable", "running sum"], "staged": ["batched"]},
 }
 SHARED = {
     "mali-g52": [("grouped", "sliced", "image")],

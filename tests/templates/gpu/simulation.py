@@ -135,9 +135,9 @@ KINDS = {
     "uneven": lambda tile: (tile.rows * tile.columns).bit_count() > 1,
 }
 _ATTENTION_KINDS = {
-    "direct": lambda tile: tile.slices == 1 and (tile.form == "matrix" or not tile.staged),
-    "sliced": lambda tile: tile.slices > 1,
-    "staged": lambda tile: tile.staged,
+    "direct": lambda tile: tile.slices == 1 and (tile.form == "matrix" or not tile.stages),
+    "sliced": lambda tile: tile.slices > 1 and tile.stages < 2,
+    "staged": lambda tile: tile.stages == 1 + (tile.form == "matrix"),
 }
 
 

@@ -12,7 +12,7 @@ from edgefuse.graph import primitives as P
 from edgefuse.options import Options
 from edgefuse.target import Target
 from edgefuse.templates.context import KernelContext
-from edgefuse.templates.gpu import windows
+from edgefuse.templates.gpu import scans, windows
 from edgefuse.templates.gpu.attention import accepts_attention, emit_attention
 from edgefuse.templates.gpu.blocks import accepts_norm, emit_block_products
 from edgefuse.templates.gpu.contraction import accepts_depthwise, emit_contraction
@@ -48,6 +48,8 @@ def emit(context: KernelContext) -> bool:
         emit_sort(context)
     elif isinstance(group.op, P.Reduce):
         emit_rows(context)
+    elif isinstance(group.op, P.Scan) and scans.suits(context):
+        scans.emit_scan(context)
     elif not isinstance(group.op, P.Contract | P.Pool):
         return False
     elif windows.suits(layer := Layer(group)):

@@ -1,4 +1,4 @@
-"""Copies a convolution's input with its padding, on GPUs where testing each load is slow.
+"""Copies a convolution's input with its padding, where testing or gathering each load is slow.
 
 Before, every load of the sum is tested, and a first layer gathers its channels one by one:
 
@@ -27,7 +27,9 @@ def add_border(operands: Operands) -> None:
     """Where that should save more than it costs, launches the copy and has `operands` read it."""
     context, layer, piece = operands.context, operands.layer, operands.piece
     suits = layer.taps > 1 and piece >= 4 and isinstance(operands.channels, int)
-    if context.target.has_fast_int64 or not (suits and _pays(operands)):
+    if context.target.has_fast_int64:  # A desktop GPU's cache absorbs a few gathered channels.
+        suits &= operands.is_gathered and operands.pitch != piece and context.target.busy_items > 1
+    if not (suits and _pays(operands)):
         return
     shape, dtype = _shape(operands), operands.held_dtype
     copy = context.scratch("bordered", dtype, E.volume(shape))
@@ -61,11 +63,17 @@ def _shape(operands: Operands) -> Shape:
 
 
 def _pays(operands: Operands) -> bool:
+    count = math.prod(E.hints(_shape(operands)))
+    rounding = 1 if isinstance(E.volume(_shape(operands)), int) else 1.25
+    if rounding * count * operands.held_dtype.itemsize > operands.context.room:
+        return False
     target, tested = operands.context.target, operands.problem()
-    plain = replace(tested, loads=operands.bordered_loads, windowed=False)
+    loads = operands.bordered_loads
+    copies = loads == 1 and tested.packed and target.has_async_copies
+    plain = replace(tested, loads=loads, windowed=False, copies=copies)
     before, after = (cycles(x, ranked(x, target)[0], target) for x in (tested, plain))
     cost = target.costs.tiles
     assert cost is not None
-    pieces = math.prod(E.hints(_shape(operands))) / operands.piece
+    pieces = count / operands.piece
     copying = pieces * cost.setup / (target.compute_units * target.subgroup_size * cost.issued)
     return after + copying + target.costs.launch_cycles < before

@@ -161,6 +161,11 @@ class Operands:
         return pieces * max(each, 1)
 
     @property
+    def is_gathered(self) -> bool:
+        """Whether a piece of the input takes several loads, as it does if channels come first."""
+        return not self.upstream and self._loads > self.arithmetic.chunk // self.piece
+
+    @property
     def bordered_loads(self) -> int:
         """The pieces of a chunk are then neighbours, and compilers merge some of their loads."""
         return min(self.arithmetic.chunk // self.piece, 2)
@@ -169,15 +174,14 @@ class Operands:
         groups, rows, columns, chunks = map(
             typical, (self.groups, self.rows, self.columns, self.chunks)
         )
-        copies = False
-        if self._loads == 1 and self.data is not None and not self.upstream:
+        copies, loads = False, self.bordered_loads if self.bordered else self._loads
+        if loads == 1 and self.data is not None and not self.upstream:
             with self.context.dry_run():
                 row = self.locate(E.coordinate("row", E.as_expr(self.rows)))
                 group, chunk = (E.coordinate(f"n{n}", E.as_expr(size))
                                 for n, size in enumerate((self.groups, self.chunks)))  # fmt: skip
                 copies = as_copy(self.input_chunk(row, group, chunk)) is not None
             copies &= self.arithmetic.is_packed or self.data.itemsize == 4
-        loads = self.bordered_loads if self.bordered else self._loads
         # Stepped pointers find their places before the loop, and only padding costs within it.
         is_stepped = not self.context.target.has_fast_int64
         is_plain = self.layer.is_pointwise if is_stepped else self.layer.keeps_pixels
@@ -229,7 +233,8 @@ class Operands:
             moved = zip(place, (0, *self.layer.window.before), strict=True)
             index = E.flatten((*(at + n for at, n in moved), group, channels), E.exprs(copy.shape))
             x = ir.load(copy.buffer, index, valid)
-            parts.append(self._piece(x, valid, 0, self.x_zero, self.held_dtype))
+            is_nudged = self.arithmetic is MMA_TF32
+            parts.append(x if is_nudged else self._piece(x, valid, 0, self.x_zero, self.held_dtype))
         return self._chunk(parts)
 
     def input_piece(self, index: P.Index, valid: Expr) -> Expr:

@@ -155,6 +155,7 @@ class TileWeights:
     def _unpaired(self, slots: list[Expr]) -> list[Expr]:
         if not (self.tile.is_matrix and self._packing):
             return slots
+        slots = [ir.splat(slot, 4) for slot in slots]
         pairs = zip(slots[::2], slots[1::2], strict=True)
         return [ir.shuffle(a, range(n, 8, 2), b) for a, b in pairs for n in (0, 1)]
 

@@ -21,6 +21,7 @@ from edgefuse.templates.gpu.coordinates import item_coordinates
 from edgefuse.templates.gpu.epilogue import storing_last
 from edgefuse.templates.gpu.functions import quick_functions
 from edgefuse.templates.gpu.grid import unrolled
+from edgefuse.templates.gpu.hoisting import load_ahead
 from edgefuse.templates.gpu.operands import Operands, common_width, join
 from edgefuse.templates.gpu.packing import Packing, TileWeights
 from edgefuse.templates.gpu.staging import pipeline
@@ -29,6 +30,8 @@ from edgefuse.templates.gpu.tiles import Tile
 from edgefuse.templates.layer import Sink
 
 _ONES = 0x01010101
+_LOADED_AHEAD = 8
+"""Registers for what the epilogue reads, such as a bias."""
 
 
 class Product:
@@ -69,10 +72,22 @@ class Product:
         top, left = row_tile * tile.rows, column_tile * tile.columns
         early = first and self.context.target.overlaps_launches
 
-        if tile.stages:
-            calls = self._multiply, self._end_round
-            pipeline(self.operands, self.weights, group, top, column_tile, *calls, early)
-        elif not self.context.target.has_fast_int64:
+        def finish(row: Expr, column: Expr, total: Expr) -> None:
+            rounded = tile.is_matrix and self.context.options.precision == "fp16"
+            with quick_functions(builder) if rounded and total.dtype.is_float else nullcontext():
+                self._finish(group, top + row, left + column, total, store)
+
+        end = self._join_slices if tile.slices > 1 else self._hand_over
+        if tile.is_matrix:
+            with builder.withheld() as work:
+                self._sum(group, top, column_tile, early)
+            with builder.withheld() as ending, storing_last(self.context):
+                end(finish)
+            load_ahead(self.context, tuple(work), tuple(ending), _LOADED_AHEAD)
+            return
+        if tile.stages or self.context.target.has_fast_int64:
+            self._sum(group, top, column_tile, early)
+        else:
             if self._has_rows_in_line and self.operands.rows % tile.rows:
                 self._first_stored, top = top, E.minimum(top, self.operands.rows - tile.rows)
             # These two are all of the work-item's place that needs registers during the sum.
@@ -87,19 +102,14 @@ class Product:
             if tile.slices == 1 and E.as_expr(self.operands.columns % tile.item_columns) is E.ZERO:
                 self._finish_rows(group, first_row, run, store)
                 return
+        end(finish)
+
+    def _sum(self, group: Expr, top: Expr, column_tile: Expr, early: bool) -> None:
+        if self.tile.stages:
+            calls = self._multiply, self._end_round
+            pipeline(self.operands, self.weights, group, top, column_tile, *calls, early)
         else:
             self._stream(group, top, column_tile, early)
-
-        def finish(row: Expr, column: Expr, total: Expr) -> None:
-            rounded = tile.is_matrix and self.context.options.precision == "fp16"
-            with quick_functions(builder) if rounded and total.dtype.is_float else nullcontext():
-                self._finish(group, top + row, left + column, total, store)
-
-        with storing_last(self.context) if tile.is_matrix else nullcontext():
-            if tile.slices > 1:
-                self._join_slices(finish)
-            else:
-                self._hand_over(finish)
 
     def _rows(self, top: Expr) -> list[tuple[Expr, ...]]:
         tile, first = self.tile, top + self.coordinates.row

@@ -19,6 +19,7 @@ both forms, and the sizes of each run pick one.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from edgefuse import expr as E
@@ -32,12 +33,15 @@ from edgefuse.templates import rows as plain
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.gpu import instructions
 from edgefuse.templates.gpu.grid import chosen, place_group, typical, unrolled
+from edgefuse.templates.gpu.hoisting import loading_first
 from edgefuse.templates.gpu.operands import common_width
 from edgefuse.templates.rows import SUM_RUN, spans_row
 from edgefuse.templates.sweep import shape_text, spread
 
 _HELD = 16
-"""Elements of a row that a work-item keeps in registers from one pass to the next."""
+"""Elements of a row that a work-item keeps in registers from one pass to the next. It keeps twice
+as many where work-groups are larger than usual, which they are only if there are few."""
+_USUAL_ITEMS = 256
 _FAN_IN = 16
 _FEWEST_EACH = 8
 """Elements of a short row for each work-item, when there are rows enough to fill the device."""
@@ -87,7 +91,9 @@ class Rows:
         self.units = E.volume(group.domain[n] for n in axes) // team.lanes
         self.turns = E.ceil_div(self.units, team.size * team.parts)
         self._held: list[tuple[Expr, Expr]] = []
-        if isinstance(self.turns, int) and self.turns * team.lanes <= _HELD:
+        if isinstance(self.turns, int) and self.turns * team.lanes <= _HELD * (
+            1 + (team.items > _USUAL_ITEMS)
+        ):
             self._held = [self._unit(E.const(turn)) for turn in range(self.turns)]
 
     def _unit(self, turn: Expr) -> tuple[Expr, Expr]:
@@ -230,9 +236,17 @@ class _Kernels:
         self.rows = E.volume(domain[n] for n in self.kept) // self.across
         self.units = E.volume(domain[n] for n in self.axes) // self.lanes
         room = target.local_memory_bytes // (2 * itemsizes * self.across)
-        self.most_items = _power_below(min(target.max_group_size, 256, room))
+        self.most_items = _power_below(min(target.max_group_size, _USUAL_ITEMS, room))
         self.side = 1 if self.along else min(8, _power_below(typical(self.rows)), self.most_items)
         """Rows that neighbouring work-items take, where those lie next to each other."""
+        items = _power_below(min(target.max_group_size, 2 * _USUAL_ITEMS, room))
+        if isinstance(self.rows, int) and isinstance(self.units, int) and items > _USUAL_ITEMS:
+            # A few rows are quickest in large work-groups that hold them whole.
+            held = items * _HELD // max(self.units * self.lanes * self.across, 1)
+            side = min(self.side, _power_below(held // 2))
+            fits = self.units * self.lanes * self.across <= items * (2 * _HELD if self.along else 4)
+            if fits and len(group.anchors) > 1 and self.rows <= side * target.compute_units // 2:
+                self.most_items, self.side = items, side
 
     def typical_teams(self) -> list[Team]:
         """From the one that should be fastest."""
@@ -276,6 +290,19 @@ class _Kernels:
 
     def _kernel(self, team: Team, partials: dict[Node, ir.Buffer], pending: Node | None) -> None:
         """Adds the `pending` reduction to `partials` or, if there is none, stores the results."""
+        context, turns = self.context, E.ceil_div(self.units, team.size)
+        is_short = isinstance(turns, int) and turns * self.lanes * self.across <= _HELD
+        loads_first = is_short and team.parts == 1 and context.target.fast_local_memory
+        with loading_first(context) if loads_first else nullcontext():
+            grid = self._body(team, partials, pending)
+        members = team.size * team.parts if isinstance(team.parts, int) else f"{team.size} or more"
+        comment = f"rows of {shape_text(context.group.domain)}, {members} work-items each"
+        context.launch("rows", comment, grid, [team.items])
+
+    def _body(
+        self, team: Team, partials: dict[Node, ir.Buffer], pending: Node | None
+    ) -> list[Expr]:
+        """Gives the grid."""
         context, rows, across = self.context, self.rows, self.across
         domain, count = context.group.domain, team.items // team.size
         (first, part), grid = place_group(context, (E.ceil_div(rows, count), team.parts))
@@ -302,6 +329,4 @@ class _Kernels:
             partials[pending] = context.scratch("parts", total.dtype, team.parts * rows * across)
             with context.builder.when((number < rows) & team.member.eq(0)):
                 context.builder.store(partials[pending], place(part), total)
-        members = team.size * team.parts if isinstance(team.parts, int) else f"{team.size} or more"
-        comment = f"rows of {shape_text(domain)}, {members} work-items each"
-        context.launch("rows", comment, grid, [team.items])
+        return grid

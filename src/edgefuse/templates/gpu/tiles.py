@@ -138,7 +138,7 @@ def _resident_groups(problem: Problem, tile: Tile, target: Target) -> int:
     return min(
         limits.unit_items // tile.items,
         limits.unit_registers // (tile.items * _registers(problem, tile, limits)),
-        4 * target.local_memory_bytes // max(tile.local_bytes(4), 1),
+        target.unit_local_bytes // max(tile.local_bytes(4), 1),
     )
 
 
@@ -180,7 +180,7 @@ def _shapes(problem: Problem, target: Target) -> Iterator[Tile]:
 def _uneven_shapes(problem: Problem, target: Target) -> Iterator[Tile]:
     """Sides that are no powers of two, where large tiles make only a few for each compute unit.
     One such may fill them all evenly."""
-    for shape in product((3, 4, 5, 6), (4, 8), (8, 16, 32), (8, 16, 24, 32)):
+    for shape in product((3, 4, 5, 6), (4, 8), (8, 16, 32), (8, 16, 24, 32), (1, 2, 4)):
         tile = Tile(True, *shape)
         groups = _ceil(problem.rows, tile.rows) * _ceil(problem.columns, tile.columns)
         if (
@@ -201,7 +201,7 @@ def candidates(problem: Problem, target: Target) -> Iterator[Tile]:
             unrolls = {_ceil(steps, _ceil(steps, most)) for most in (2, 3, 5)} - {1}
             tiles += [replace(shape, unroll=n) for n in sorted(unrolls) if problem.loads <= 4]
             if shape.slices == 1 and itemsize <= 4 and min(shape.rows, shape.columns) >= 16:
-                room = target.local_memory_bytes // replace(shape, stages=1).local_bytes(4)
+                room = target.unit_local_bytes // 4 // replace(shape, stages=1).local_bytes(4)
                 deep = problem.copies and target.has_async_copies
                 tiles.append(replace(shape, stages=max(2, min(room, 4 if deep else 2))))
         for tile in tiles:
@@ -241,8 +241,10 @@ def cycles(problem: Problem, tile: Tile, target: Target) -> float:
         + results * (cost.result / tile.slices + cost.partial_result * sliced)
         + cost.setup
     )
-    accesses = cost.global_access * (inputs + weights) + cost.gather_access * gathered
-    accesses += cost.local_access * staged
+    accesses = cost.global_access * (inputs + weights)
+    if tile.is_matrix and not tile.stages:
+        accesses = cost.matrix_input_access * inputs + cost.matrix_weight_access * weights
+    accesses += cost.gather_access * gathered + cost.local_access * staged
     # Each row that a subgroup reads is in a line of its own, and four chunks fill a line.
     across = min(tile.column_items * tile.slices, target.subgroup_size)
     lines = target.subgroup_size / across * _ceil(tile.slices, 4), _ceil(across, 4)
@@ -261,7 +263,9 @@ def cycles(problem: Problem, tile: Tile, target: Target) -> float:
     # Without tensor cores, a last wave of a few groups costs about as much as a full one.
     waves = max(share / resident, 1) if tile.is_matrix else _ceil(share, resident)
     waiting = waves * alone * min(1, target.busy_items / 256)
-    return math.hypot(busy, waiting)
+    slower = cost.further_subgroup * max(subgroups - 2, 0) + cost.many_sums * (pairs > 32)
+    slower += cost.single_step * (tile.unroll == 1 and rounds > 1)
+    return math.hypot(busy, waiting) * (1 + slower * (sliced and not tile.is_matrix))
 
 
 @lru_cache(maxsize=1024)

@@ -6,6 +6,7 @@ head, then the second of each, and so on.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from edgefuse import expr as E
@@ -23,6 +24,7 @@ from edgefuse.templates.gpu.operands import is_half, narrowed
 
 Place = tuple[Expr, Expr]
 """A query and its own head."""
+_LEAST_QUERY_SCALE = 2.0**-5
 
 
 class Heads:
@@ -39,7 +41,11 @@ class Heads:
         logit = chain.logit(P.axes_of(chain.scoring.y.shape), product)
         scale = logit.args[1] if logit.op == "mul" and logit.args[0] is product else product
         self._is_scaled = scale.is_const and 2.0**-20 < scale.value < 1
-        self.softmax = Softmax(context, scale.value if self._is_scaled else 1.0)
+        gain, self._query_scale = scale.value if self._is_scaled else 1.0, 1.0
+        if how.is_matrix and (logit is product or (self._is_scaled and gain > _LEAST_QUERY_SCALE)):
+            # Queries are about to be rounded anyway. Scaling them leaves powers of two.
+            gain, self._query_scale = math.log(2), gain / math.log(2)
+        self.softmax = Softmax(context, gain)
 
     def locate(self, head: Expr, row: Expr) -> Place:
         """A row past the end stands for the last."""
@@ -65,7 +71,8 @@ class Heads:
         return query in E.variables(stop) and query not in E.variables(start)
 
     def query(self, place: Place, channels: Expr, element: DType) -> Expr:
-        return self._load(self.chain.q, lambda at: (*place, at), channels, E.TRUE, element)
+        x = self._load(self.chain.q, lambda at: (*place, at), channels, E.TRUE, element)
+        return x if self._query_scale == 1 else (x.cast(F32) * self._query_scale).cast(element)
 
     def key(self, head: Expr, key: Expr, channels: Expr, valid: Expr, element: DType) -> Expr:
         first = head * self.chain.shared

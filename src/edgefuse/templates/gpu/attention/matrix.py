@@ -38,15 +38,18 @@ class MatrixWalk(Walk):
         self._lane, self._own = self.item % 32, self.slice * tile.slice_keys
         queries = [self._queries(n) for n in range(0, tile.item_rows, 2)]
         totals = self._sums(self.value_chunks * self._arithmetic.chunk)
+
+        def shrink(factors: list[Expr]) -> None:
+            for pair, *both in zip(totals, factors[::2], factors[1::2], strict=True):
+                for total in pair:
+                    builder.assign(total, total * ir.shuffle(join(both), [0, 0, 1, 1]))
+
         with self.rounds(start, stop) as first:
             n = E.lane(tile.item_keys)
             keys = first + self._own + n // 2 * 8 + self.member * 2 + n % 2
-            weights, shrinks = zip(*self.weigh(self._score(queries), first, keys), strict=True)
-            for pair, *factors in zip(totals, shrinks[::2], shrinks[1::2], strict=True):
-                for total in pair:
-                    builder.assign(total, total * ir.shuffle(join(factors), [0, 0, 1, 1]))
+            weights = self.weigh(self._score(queries), first, keys, shrink)
             self.turn_to_values(first)
-            (self._mix_halves if self._halves else self._mix_floats)(list(weights), totals)
+            (self._mix_halves if self._halves else self._mix_floats)(weights, totals)
         return self.partials([self._nudged(row) for row in _rows_of(totals)])
 
     def _nudged(self, x: Expr) -> Expr:

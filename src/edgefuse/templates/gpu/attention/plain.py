@@ -14,6 +14,7 @@ That suits a few rows: neighbours read neighbouring memory, and a round has no b
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from edgefuse import expr as E
 from edgefuse.dtypes import F32
@@ -32,6 +33,10 @@ class _PlainWalk(Walk):
     def _totals(self) -> list[Expr]:
         lanes = 4 * len(self._own_chunks(self.value_chunks))
         return [self.builder.register("totals", NOTHING, lanes) for _ in self.places]
+
+    def _shrink(self, totals: list[Expr], factors: list[Expr]) -> None:
+        for total, factor in zip(totals, factors, strict=True):
+            self.builder.assign(total, total * factor)
 
     def _read(self, load: Callable[..., Expr], key: Expr, chunks: list[Expr]) -> Expr:
         parts = [load(self.head, key, chunk * 4 + E.lane(4), E.TRUE, F32) for chunk in chunks]
@@ -65,18 +70,16 @@ class BlockWalk(_PlainWalk):
             keys = [own + n * tile.team + self.member for n in range(tile.item_keys)]
             products = self._score(first, keys)
             spread = first + keys[0] + E.lane(tile.item_keys) * tile.team
-            weights, shrinks = zip(*self.weigh(products, first, spread), strict=True)
+            weights = self.weigh(products, first, spread, partial(self._shrink, totals))
             for n, key in enumerate(keys):
                 builder.store(shared, position(key), join([ir.shuffle(x, [n]) for x in weights]))
-            for total, shrink in zip(totals, shrinks, strict=True):
-                builder.assign(total, total * shrink)
             self.turn_to_values(first)
             with unrolled(self.context, "term", tile.slice_keys, self._steps_at_once()) as term:
                 values = self._values(first, own + term)
                 factors = builder.let("p", ir.load(shared, position(own + term)))
                 for total, factor in zip(totals, lanes_of(factors), strict=True):
                     builder.assign(total, E.fma(factor, values, total))
-            if self.context.target.has_shuffles and not tile.staged:
+            if self.context.target.has_shuffles and not tile.stages:
                 builder.barrier()  # The others pass one before they write weights again.
         return self.partials(totals)
 
@@ -85,7 +88,7 @@ class BlockWalk(_PlainWalk):
         return 16 if self.context.target.fast_local_memory else 1
 
     def _score(self, first: Expr, keys: list[Expr]) -> list[Expr]:
-        builder, staged = self.builder, self.tile.staged
+        builder, staged = self.builder, self.tile.stages
         products = [builder.register("products", NOTHING, len(keys)) for _ in self.places]
         keys = keys if staged else [self.inside(first + key) for key in keys]
         steps = -(-self._steps_at_once() // len(keys))
@@ -101,7 +104,7 @@ class BlockWalk(_PlainWalk):
 
     def _values(self, first: Expr, key: Expr) -> Expr:
         chunks = self._own_chunks(self.value_chunks)
-        if not self.tile.staged:
+        if not self.tile.stages:
             return self._read(self.heads.value, self.inside(first + key), chunks)
         places = [self.value_stage.position(key, chunk) + E.lane(4) for chunk in chunks]
         return self.builder.let("v", join([ir.load(self.local, at) for at in places]))
@@ -120,23 +123,23 @@ class DotWalk(_PlainWalk):
             sums = self.across_lanes(Expr.__add__, parts, 1, tile.team)
             products = [join(sums[n : n + len(own)]) for n in range(0, len(sums), len(own))]
             spread = first + E.lane(len(own)) * tile.slices + self.slice
-            weighed = self.weigh(products, first, spread)
-            for total, (weights, shrink) in zip(totals, weighed, strict=True):
-                result = total * shrink
+            weighed = self.weigh(products, first, spread, partial(self._shrink, totals))
+            for total, weights in zip(totals, weighed, strict=True):
+                result = total
                 for weight, value in zip(lanes_of(weights), values, strict=True):
                     result = E.fma(weight, value, result)
                 builder.assign(total, result)
-        return [self._within_subgroup(partial) for partial in self.partials(totals)]
+        return [self._within_subgroup(part) for part in self.partials(totals)]
 
     def across_team(self, combine: Combine, values: list[Expr]) -> list[Expr]:
         return [self.builder.let("own", x) for x in values]
 
-    def _within_subgroup(self, partial: Partial) -> Partial:
+    def _within_subgroup(self, part: Partial) -> Partial:
         """Merges the slices that shuffles can reach."""
         span = self.tile.team, self.context.target.subgroup_size
-        (peak,) = self.across_lanes(higher, [partial.peak], *span)
-        shrink = self.builder.let("shrink", self.heads.softmax.power(partial.peak, peak))
-        terms = lanes_of(join([partial.weight, partial.total]) * shrink)
+        (peak,) = self.across_lanes(higher, [part.peak], *span)
+        shrink = self.builder.let("shrink", self.heads.softmax.power(part.peak, peak))
+        terms = lanes_of(join([part.weight, part.total]) * shrink)
         weight, *total = self.across_lanes(Expr.__add__, terms, *span)
         return Partial(peak, weight, join(total))
 

@@ -30,6 +30,7 @@ from edgefuse.templates.gpu.attention.tiles import record_words
 from edgefuse.templates.gpu.grid import unrolled
 
 NOTHING = E.const(0, F32)
+_MOST_DOUBLINGS = 8
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,11 @@ class Softmax:
 
     def power(self, score: Expr, peak: Expr) -> Expr:
         return ir.quick("exp2", (score - peak) * (self.gain * math.log2(math.e)))
+
+    def is_far_below(self, peak: Expr, score: Expr) -> Expr:
+        """Whether the score's weight would be too large for a half. Until it is, a row can keep its
+        old peak, and its sums need not shrink."""
+        return (score - peak) * (self.gain * math.log2(math.e)) > _MOST_DOUBLINGS
 
     def merge(self, count: int, part: Callable[[Expr], Partial]) -> Partial:
         """Always in the same order, so that the result never varies."""

@@ -5,11 +5,14 @@ for round:
     scores = queries @ transpose(local keys); barrier
     start to fetch the next keys
     totals += weights @ local values; barrier
+
+With two stages, a whole round is fetched while the one before it is in use. That leaves one
+barrier, and so the softmax of some rows overlaps the products of others.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from edgefuse import expr as E
 from edgefuse.dtypes import DType
@@ -38,12 +41,15 @@ class Stage:
     ) -> None:
         self.context, self.tile, self.local, self.offset = context, tile, local, offset
         self.chunks, self.element = chunks, element
-        self._fetched: list[tuple[Expr, Expr, Expr]] = []
-        self._copies = False
+        self.shift = E.ZERO
+        """Words by which the present stage lies after the first."""
+        self.fetched: list[tuple[Expr, Expr, Expr]] = []
+        """In registers: whether this work-item takes part, a place, and what goes there."""
+        self.copies = False
 
     def position(self, key: Expr, chunk: E.Operand) -> Expr:
         """In words."""
-        return key * stage_words(1, self.chunks) + chunk * 4 + self.offset
+        return key * stage_words(1, self.chunks) + chunk * 4 + self.offset + self.shift
 
     def fetch(self, source: Chunk, first: Expr, stop: Expr) -> None:
         builder, tile, lanes = self.context.builder, self.tile, 16 // self.element.itemsize
@@ -54,20 +60,22 @@ class Stage:
             valid = takes_part & (first + key < stop)
             value = source(first + key, chunk * lanes + E.lane(lanes), valid)
             if self.context.target.has_async_copies and (copy := as_copy(value)):
-                self._copies = True
+                self.copies = True
                 with builder.when(takes_part):
                     instructions.copy_chunk(builder, self.local, to, *copy)
             else:
-                self._fetched.append((takes_part, to, builder.let("v", value)))
-        if self._copies:
+                self.fetched.append((takes_part, to, builder.let("v", value)))
+        if self.copies:
             instructions.commit_copies(builder)
 
-    def land(self) -> None:
-        """Finishes this work-item's share of the last `fetch`."""
-        builder, lanes = self.context.builder, 16 // self.element.itemsize
-        for takes_part, to, value in self._fetched:
+
+def land(stages: Sequence[Stage]) -> None:
+    """Finishes this work-item's share of each one's last `fetch`."""
+    for stage in stages:
+        builder, lanes = stage.context.builder, 16 // stage.element.itemsize
+        for takes_part, to, value in stage.fetched:
             with builder.when(takes_part):
-                builder.store(self.local, to * (lanes // 4) + E.lane(lanes), value)
-        self._fetched = []
-        if self._copies:
-            instructions.await_copies(builder, 0)
+                builder.store(stage.local, to * (lanes // 4) + E.lane(lanes), value)
+        stage.fetched = []
+    if any(stage.copies for stage in stages):
+        instructions.await_copies(stages[0].context.builder, 0)

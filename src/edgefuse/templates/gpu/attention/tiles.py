@@ -33,8 +33,8 @@ class Tile:
     """Scores that a work-item holds for each of its rows, in one round."""
     slices: int = 1
     """Sets of teams that take different keys, and whose results are merged in local memory."""
-    staged: bool = False
-    """Whether keys and values pass through local memory."""
+    stages: int = 0
+    """Rounds of keys and values that local memory has room for, if they pass through it."""
 
     @property
     def rows(self) -> int:
@@ -61,7 +61,7 @@ class Tile:
     def __str__(self) -> str:
         parts = [f"tile {self.rows}x{self.keys}", f"item {self.item_rows}x{self.item_keys}"]
         parts += [f"teams of {self.team}", *[f"{self.slices} slices"] * (self.slices > 1)]
-        return ", ".join(parts + ["staged"] * self.staged)
+        return ", ".join(parts + [f"{self.stages} stages"] * bool(self.stages))
 
 
 def _ceil(a: int, b: int) -> int:
@@ -74,8 +74,8 @@ def stage_words(keys: int, chunks: int) -> int:
 
 
 def record_words(columns: int) -> int:
-    """For a row's columns, its peak and its weight."""
-    return _ceil(columns, 4) * 4 + 4
+    """For a row's columns, its peak and its weight. Padding spreads rows over the banks."""
+    return _ceil(columns, 8) * 8 + 8
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Sizes:
 
     def shared_words(self, tile: Tile) -> int:
         """Local memory for the stages, which then serves to merge some rows at a time."""
-        stages = sum(stage_words(tile.keys, n) for n in self.chunks(tile)) * tile.staged
+        stages = sum(stage_words(tile.keys, n) for n in self.chunks(tile)) * tile.stages
         count = self.merged(tile)
         one_row = count * tile.row_items * record_words(self.columns) * (count > 1)
         all_rows = one_row * tile.item_rows
@@ -156,8 +156,8 @@ def _power_above(n: int) -> int:
 
 def _matrix_tiles() -> Iterator[Tile]:
     for rows, warps, keys, slices in product((2, 4), range(1, 9), (4, 8, 16), (1, 2, 3, 4, 8)):
-        if warps * slices >= 2:
-            yield Tile("matrix", rows, 8 * warps, 4, keys, slices, staged=True)
+        for stages in (1, 2) if warps * slices >= 2 else ():
+            yield Tile("matrix", rows, 8 * warps, 4, keys, slices, stages)
 
 
 def _block_tiles(sizes: Sizes) -> Iterator[Tile]:
@@ -167,9 +167,9 @@ def _block_tiles(sizes: Sizes) -> Iterator[Tile]:
     teams = [n for n in (4, 8, 16, 32, 64) if min(most, max(widest // 4, 8)) <= n <= most]
     counts = (64, 128, 256) if desktop else (min(64, _power_above(target.max_group_size + 1) // 2),)
     for items, team, slices in product(counts, teams, (1, 2, 4, 8, 16)):
-        for rows, keys, staged in product((1, 2, 4, 8), (1, 2, 4), {False, desktop}):
+        for rows, keys, stages in product((1, 2, 4, 8), (1, 2, 4), range(1 + desktop)):
             if team * slices <= items:
-                yield Tile("blocks", rows, items // (team * slices), team, keys, slices, staged)
+                yield Tile("blocks", rows, items // (team * slices), team, keys, slices, stages)
 
 
 def cycles(problem: Problem, tile: Tile) -> float:
@@ -182,7 +182,7 @@ def cycles(problem: Problem, tile: Tile) -> float:
     share = _ceil(problem.heads * _ceil(problem.rows, tile.rows), target.compute_units)
     resident = min(
         limits.unit_registers // (tile.items * sizes.registers(tile)),
-        4 * target.local_memory_bytes // max(sizes.local_bytes(tile), 1),
+        target.unit_local_bytes // max(sizes.local_bytes(tile), 1),
     )
     # What one subgroup does in a round.
     columns = 16 // sizes.element(tile).itemsize * values // tile.team
@@ -190,22 +190,24 @@ def cycles(problem: Problem, tile: Tile) -> float:
     if tile.form == "matrix":
         pairs = tile.item_rows * tile.slice_keys * (keys + values) / 32
         instructions += pairs * cost.matrix_product
-        accesses, waits = tile.slice_keys * (keys + values) / 8, 1.0
+        accesses, waits = tile.slice_keys * (keys + values) / 8, 1.5 if tile.stages == 1 else 0.8
     else:
         chunks = tile.item_keys * (keys + values)
         others = tile.item_rows * keys + tile.slice_keys * _ceil(tile.item_rows, 4)
         instructions += 4 * tile.item_rows * chunks + cost.load * (chunks + others)
-        apart = tile.item_keys * keys * tile.team * (not tile.staged)
+        apart = tile.item_keys * keys * tile.team * (not tile.stages)
         accesses = cost.local_access * (chunks + others) + apart * target.fast_local_memory
         waits = (
-            1.0 if tile.staged else _ceil(tile.item_keys * keys, 16) + _ceil(tile.slice_keys, 16)
+            1.0 if tile.stages else _ceil(tile.item_keys * keys, 16) + _ceil(tile.slice_keys, 16)
         )
     traffic = 16 * tile.keys * (keys + values) / cost.bandwidth
     issued = math.ceil(share * subgroups / cost.issued) * instructions
     busy = math.hypot(issued, share * subgroups * accesses, share * traffic)
     waves = _ceil(share, resident)
     each = math.hypot(busy, waves * (instructions + waits * cost.staged_latency))
-    joining = (tile.slices > 1) * tile.item_rows * (cost.join_latency + 10 * tile.slices)
+    each *= 1.2 if tile.form == "matrix" and tile.item_keys < 16 else 1
+    each_slice = 30 if tile.form == "matrix" else 10
+    joining = (tile.slices > 1) * tile.item_rows * (cost.join_latency + each_slice * tile.slices)
     # The busiest unit has the longest walk, and others that are ever shorter.
     keys = problem.keys * (share + 1) // (2 * share) if problem.causal else problem.keys
     return _ceil(keys, tile.keys) * each + waves * (cost.start_latency + joining)
@@ -237,5 +239,5 @@ def for_few_rows(sizes: Sizes, most: int) -> Tile:
         tiles = [Tile("dots", n, 1, team, keys, 256 // team) for n in counts for keys in (4, 2, 1)]
         if fitting := [*filter(sizes.fits, tiles)]:
             return fitting[0]
-    tiles = [x for x in _block_tiles(sizes) if x.rows in counts and not x.staged and sizes.fits(x)]
+    tiles = [x for x in _block_tiles(sizes) if x.rows in counts and not x.stages and sizes.fits(x)]
     return min(tiles, key=lambda x: (-x.rows, cycles(Problem(sizes, 1, x.rows, 256), x)))

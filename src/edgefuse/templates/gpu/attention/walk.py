@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import reduce
 
 from edgefuse import expr as E
 from edgefuse.dtypes import F32
@@ -21,7 +22,7 @@ from edgefuse.templates.gpu.attention.softmax import (
     fold,
     higher,
 )
-from edgefuse.templates.gpu.attention.staging import Stage
+from edgefuse.templates.gpu.attention.staging import Stage, land
 from edgefuse.templates.gpu.attention.tiles import Tile, record_words, stage_words
 from edgefuse.templates.gpu.grid import unrolled
 from edgefuse.templates.gpu.operands import join
@@ -55,6 +56,7 @@ class Walk(ABC):
         element, split = heads.sizes.element(tile), stage_words(tile.keys, self.key_chunks)
         self.key_stage = Stage(self.context, tile, self.local, 0, self.key_chunks, element)
         self.value_stage = Stage(self.context, tile, self.local, split, self.value_chunks, element)
+        self._round_words = split + stage_words(tile.keys, self.value_chunks)
 
     @abstractmethod
     def walk(self, start: Expr, stop: Expr) -> list[Partial]:
@@ -66,24 +68,40 @@ class Walk(ABC):
 
     @contextmanager
     def rounds(self, start: Expr, stop: Expr) -> Iterator[Expr]:
-        """Gives each round's first key. The body calls `turn_to_values` between its products."""
-        builder, staged = self.builder, self.tile.staged
-        self._stop = stop
-        if staged:
-            self._fetch(self.key_stage, self.heads.key, start)
-            self.key_stage.land()
-        with builder.loop("key", stop, start=start, step=self.tile.keys, unroll=1) as first:
-            if staged:
+        """Gives each round's first key. The body calls `weigh` and then `turn_to_values` between
+        its products."""
+        builder, tile, stages = self.builder, self.tile, [self.key_stage, self.value_stage]
+        self._start, self._stop = start, stop
+        self._fetch_round(start)
+        land(stages)
+        with builder.loop("key", stop, start=start, step=tile.keys, unroll=1) as first:
+            if tile.stages:
                 builder.barrier()
+            if tile.stages == 1:
                 self._fetch(self.value_stage, self.heads.value, first)
+            self._use_stage_of(first)
             yield first
-            self.key_stage.land()
+            land(stages[: tile.stages])
 
     def turn_to_values(self, first: Expr) -> None:
-        self.value_stage.land()
-        self.builder.barrier()
-        if self.tile.staged:
-            self._fetch(self.key_stage, self.heads.key, first + self.tile.keys)
+        if self.tile.stages < 2:
+            land([self.value_stage])
+            self.builder.barrier()
+        if self.tile.stages == 1:
+            self._fetch_round(first + self.tile.keys)
+        self._use_stage_of(first)
+
+    def _use_stage_of(self, first: Expr) -> None:
+        number = (first - self._start) // self.tile.keys % max(self.tile.stages, 1)
+        self.key_stage.shift = self.value_stage.shift = number * self._round_words
+
+    def _fetch_round(self, first: Expr) -> None:
+        """Its keys and, with two stages, its values too."""
+        self._use_stage_of(first)
+        if self.tile.stages:
+            self._fetch(self.key_stage, self.heads.key, first)
+        if self.tile.stages > 1:
+            self._fetch(self.value_stage, self.heads.value, first)
 
     def _fetch(self, stage: Stage, load: Callable[..., Expr], first: Expr) -> None:
         stage.fetch(lambda *at: load(self.head, *at, stage.element), first, self._stop)
@@ -92,10 +110,15 @@ class Walk(ABC):
         """A key past the end stands for the last."""
         return self.builder.let("key", E.minimum(key, self._stop - 1), below=self.heads.chain.keys)
 
-    def weigh(self, products: list[Expr], first: Expr, keys: Expr) -> list[tuple[Expr, Expr]]:
-        """For each row: the weights of these keys, and the factor by which its totals shrink."""
+    def weigh(
+        self, products: list[Expr], first: Expr, keys: Expr, shrink: Callable[[list[Expr]], None]
+    ) -> list[Expr]:
+        """The weights of these keys for each row. `shrink` multiplies each row's totals by a
+        factor, where the peaks have risen."""
         builder, softmax = self.builder, self.heads.softmax
         scores = [builder.register("score", product) for product in products]
+        if self.tile.stages > 1:  # Here the copies do not hold up any reads of local memory.
+            self._fetch_round(first + self.tile.keys)
 
         def finish(exists: Expr) -> None:
             for place, score in zip(self.places, scores, strict=True):
@@ -106,14 +129,20 @@ class Walk(ABC):
         with builder.otherwise():
             finish(E.TRUE)
         peaks = [higher(fold(higher, x), peak) for x, peak in zip(scores, self.peaks, strict=True)]
-        results = []
-        for n, peak in enumerate(self.across_team(higher, peaks)):
-            shrink = builder.let("shrink", softmax.power(self.peaks[n], peak))
-            weights = builder.let("weights", softmax.power(scores[n], peak))
-            builder.assign(self.peaks[n], peak)
-            added = E.fma(self.weights[n], shrink, fold(Expr.__add__, weights))
-            builder.assign(self.weights[n], added)
-            results.append((weights, shrink))
+        pairs = list(zip(self.peaks, self.across_team(higher, peaks), strict=True))
+        have_risen = E.TRUE
+        if self.tile.form == "matrix":
+            have_risen = reduce(Expr.__or__, [softmax.is_far_below(*pair) for pair in pairs])
+        with builder.when(have_risen):
+            factors = [builder.let("shrink", softmax.power(*pair)) for pair in pairs]
+            for pair, weight, factor in zip(pairs, self.weights, factors, strict=True):
+                builder.assign(*pair)
+                builder.assign(weight, weight * factor)
+            shrink(factors)
+        rows = zip(scores, self.peaks, strict=True)
+        results = [builder.let("weights", softmax.power(*pair)) for pair in rows]
+        for weight, row in zip(self.weights, results, strict=True):
+            builder.assign(weight, weight + fold(Expr.__add__, row))
         return results
 
     def across_team(self, combine: Combine, values: list[Expr]) -> list[Expr]:
@@ -155,19 +184,20 @@ class Walk(ABC):
         each = min(
             self.local.size // (count * tile.row_items * record_words(columns)), len(partials)
         )
+        pitch = each * tile.row_items
 
         def keep(row: Expr, at: Expr, partial: Partial) -> None:
-            records.write(self.context, row * count + own, at, partial)
+            records.write(self.context, own * pitch + row, at, partial)
 
         for first in range(0, len(partials), each):
-            if first or tile.staged:
+            if first or tile.stages:
                 builder.barrier()
             some = partials[first : first + each]
             with builder.when(speaks):
                 self._hand_over(some, E.ZERO, keep)
             builder.barrier()
             top = self.top + first * tile.row_items
-            self._merge(records, count, top, len(some) * tile.row_items, deliver)
+            self._merge(records, count, pitch, top, len(some) * tile.row_items, deliver)
 
     def _hand_over(self, partials: list[Partial], top: Expr, deliver: Deliver) -> None:
         # Through an array, so that the epilogue is written once.
@@ -193,7 +223,10 @@ class Walk(ABC):
                 partial = Partial(*(ir.load(held, n * (count + 2) + x) for x in places))
                 deliver(top + n * tile.row_items + self.row_item, at, partial)
 
-    def _merge(self, records: Records, count: int, top: Expr, rows: int, deliver: Deliver) -> None:
+    def _merge(
+        self, records: Records, count: int, pitch: int, top: Expr, rows: int, deliver: Deliver
+    ) -> None:
+        """Each of `count` parts has a record for `pitch` rows."""
         builder, items, columns = self.builder, self.tile.items, records.columns
         width = math.gcd(columns, 4 if rows * columns >= 2 * items else 1)
         runs = rows * columns // width
@@ -206,6 +239,6 @@ class Walk(ABC):
                     run % (columns // width) * width + E.lane(width),
                 )
                 merged = self.heads.softmax.merge(
-                    count, lambda n: records.read(row * count + n, at)
+                    count, lambda n: records.read(n * pitch + row, at)
                 )
                 deliver(top + row, at, merged)

@@ -79,7 +79,10 @@ def _in_one_kernel(
     candidates = tiles.for_one_row(blocks, len(weights), context.target)
     tile = chosen(context, candidates) if typical(blocks.rows) <= _FEW_ROWS else candidates[0]
     with loading_first(context):
-        row, column, grid = _place(context, blocks, tile)
+        # In this order, and with an exact grid, no load has to wait for the sizes of the run.
+        counts = E.smaller(blocks.rows, _FEW_ROWS), -(-blocks.columns // tile.columns)
+        (row, across), grid = place_group(context, counts)
+        row, column = context.builder.let("row", row, below=blocks.rows), across * tile.columns
         prepared = Prepared(context, blocks, element, is_local=True)
         prepared.write(row, tile.items)
         context.builder.barrier()
@@ -111,4 +114,10 @@ def _launch(
     blocks, count = prepared.blocks, len(context.group.anchors)
     sizes = f"{E.as_expr(blocks.rows)!r}x{blocks.depth} {prepared.element.name}"
     weights = f"{count}x{blocks.columns}x{blocks.depth} codes of {blocks.bits} bits"
-    context.launch(name, f"{sizes} by {weights}\n{tile}", grid, [tile.items])
+    context.launch(
+        name,
+        f"{sizes} by {weights}\n{tile}",
+        grid,
+        [tile.items],
+        has_few_grids=name == "block_gemv",
+    )
