@@ -19,6 +19,7 @@ def test_is_within_a_few_units_in_the_last_place(name):
     rng, x = np.random.default_rng(0), E.var("x", F32)
     anywhere = rng.integers(0, 1 << 32, 20_000).astype(np.uint32).view(np.float32)
     edges = [0, -0.0, 1, -1, 88.7, 88.8, -87.3, -104, np.inf, -np.inf, np.nan]
+    edges += [*np.linspace(88.7228, 88.7229, 30), *np.linspace(-87.3366, -87.3365, 30)]
     with np.errstate(all="ignore"):
         data = np.concatenate(
             [anywhere, rng.uniform(-5, 5, 20_000), rng.uniform(-90, 90, 5_000), edges]

@@ -18,6 +18,8 @@ _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _LEAST = -87.33655
 """The logarithm of the smallest normal float."""
+_MOST = 88.72283
+"""And of the largest."""
 _ROUNDER = 1.5 * 2**23
 """Adding it leaves a small number's nearest integer in the low bits of the sum."""
 _WIDE_ROUNDER = 1.5 * 2**52 + 1023
@@ -60,11 +62,11 @@ def _split_exponential(x: Expr) -> tuple[Expr, Expr]:
 
 
 def exp(x: Expr) -> Expr:
-    # Two factors, because 2**128 is no float although results just under it are. Results that
-    # would be subnormal are zero: some processors take a hundred times longer over those.
-    n, p = _split_exponential(E.clamp(x, _LEAST, 89))
-    scale = power_of_two(n >> 1)
-    return E.select(x < _LEAST, 0, E.fma(p, scale, scale) * power_of_two(n - (n >> 1)))
+    # The power is added to the exponent, because 2**128 is no float although results just under it
+    # are. Results that would be subnormal are zero: some processors take far longer over those.
+    n, p = _split_exponential(x)
+    y = E.bitcast(E.bitcast(p + 1, I32) + (n << 23), F32)
+    return E.select(x <= _MOST, E.select(x < _LEAST, 0, y), x + math.inf)
 
 
 def softmax_power(x: Expr) -> Expr:

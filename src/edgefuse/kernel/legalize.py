@@ -141,7 +141,11 @@ class _Legalizer:
         if op in ("min", "max") and dtype.is_float and not self.target.has_feature("neon"):
             a, b = x.args
             beaten = b < a if op == "min" else a < b
-            return E.select(beaten if b.is_const and b.lo == b.lo else beaten | E.is_nan(b), b, a)
+            if b.is_const and b.lo == b.lo:
+                return E.select(beaten, b, a)
+            if self.target.triple:  # The inner choice is one instruction of x86.
+                return E.select(E.is_nan(b), b, E.select(beaten, b, a))
+            return E.select(beaten | E.is_nan(b), b, a)
         if op in ("shl", "shr") and not 0 <= x.args[1].lo <= x.args[1].hi < dtype.bits:
             return E.binary(op, x.args[0], x.args[1] & (dtype.bits - 1))
         if op in ("div", "rem") and dtype.is_integer:

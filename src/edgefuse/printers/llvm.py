@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from edgefuse import expr as E
-from edgefuse.dtypes import BOOL, INDEX, U8, DType
+from edgefuse.dtypes import BOOL, I32, INDEX, U8, DType
 from edgefuse.expr import Expr
 from edgefuse.expr.node import remembered
 from edgefuse.expr.scalar import rebuild
@@ -73,6 +73,14 @@ def lane_of(x: Expr, n: int) -> Expr:
     ):
         return rebuild(x, tuple(lane_of(arg, n) for arg in x.args))
     return ir.shuffle(x, [n])
+
+
+def _from_data(index: Expr) -> Expr | None:
+    """The part of a vector index that differs by lane, if it depends on data and fits 32 bits."""
+    terms, _ = E.terms_of(index)
+    offsets = E.from_terms({atom: k for atom, k in terms.items() if atom.lanes > 1}, 0)
+    is_short = I32.lowest <= offsets.lo and offsets.hi <= I32.highest
+    return offsets if is_short and any(x.lanes > 1 for x in ir.loads(offsets)) else None
 
 
 def _held_lanes(register: Expr) -> int:
@@ -355,6 +363,17 @@ class _Printer:
             )
         return pointer, level
 
+    def _by_lanes(self, load: Expr, places: list[Expr]) -> tuple[str, int]:
+        own, element = type_of(load.dtype, load.lanes), scalar_type(load.dtype)
+        parts = [
+            self.value(ir.load(load.attr, at, lane_of(load.args[1], n), load.dtype))
+            for n, at in enumerate(places)
+        ]
+        result, self._level = "poison", max(level for _, level in parts)
+        for n, (name, _) in enumerate(parts):
+            result = self._emit(f"insertelement {own} {result}, {element} {name}, i32 {n}")
+        return result, self._level
+
     def _load(self, x: Expr) -> tuple[str, int]:
         (index, valid), buffer, lanes = x.args, x.attr, x.lanes
         if x.dtype is BOOL:
@@ -364,17 +383,15 @@ class _Printer:
         dense = lanes == 1 or (line is not None and line[1] == 1)
         if line and 1 < line[1] <= _WIDEST_STRIDE < lanes + 1 and valid.lanes == 1:
             return self.value(_strided(x, *line))
+        if not dense and line is None and (offsets := _from_data(index)) is not None:
+            # One vector finds all the places. The processor's own gather is no faster, and on some
+            # it is far slower.
+            start, short = index - offsets, offsets.cast(I32)
+            return self._by_lanes(
+                x, [start + ir.shuffle(short, [n]).cast(INDEX) for n in range(lanes)]
+            )
         if not dense or (valid.lanes > 1 and x.dtype.bits < 32):
-            parts = [
-                self.value(ir.load(buffer, lane_of(index, n), lane_of(valid, n), x.dtype))
-                for n in range(lanes)
-            ]
-            result, self._level = "poison", max(level for _, level in parts)
-            for n, (name, _) in enumerate(parts):
-                result = self._emit(
-                    f"insertelement {own} {result}, {scalar_type(x.dtype)} {name}, i32 {n}"
-                )
-            return result, self._level
+            return self._by_lanes(x, [lane_of(index, n) for n in range(lanes)])
         assert line is not None
         (pointer, at), (mask, mask_at) = self._address(buffer, line[0], x.dtype), self.value(valid)
         self._level = max(floor, at, mask_at)

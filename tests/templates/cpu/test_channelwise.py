@@ -1,4 +1,4 @@
-"""Planes, narrow groups, three dimensions, sorting and strided loads, between guard pages."""
+"""Planes, groups, three dimensions, sorting and strided loads, between guard pages."""
 
 import math
 
@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from edgefuse import operators as ops
+from edgefuse.dtypes import I32
 from edgefuse.graph import constant
 from edgefuse.options import Options
 from tests.backends import assert_matches
@@ -39,6 +40,12 @@ def summed(x):
     return ops.reduce("add", x, [1, 2])
 
 
+def by_own_signs(x):
+    """Each element's place along the last axis comes from the data."""
+    places = ops.cast(ops.clip(abs(x) * 9, 0, x.shape[-1] - 1), I32)
+    return ops.gather(x, x.shape, [places], lambda at, n: (*at[:-1], n[0]))
+
+
 def group_norm(size):
     def function(x):
         y = ops.reshape(x, (*x.shape[:-1], x.shape[-1] // size, size))
@@ -66,6 +73,10 @@ CASES = {
     "depthwise volume": ("runs of", conv(1, 3, 2, 3), U8, (1, 3, "m", "n", 9)),
     "pool of channels": ("runs of", pool("max", 2, 3, 3), F32, (1, 3, "m", "n", 11)),
     "groups of four": ("runs of", conv(4, 3, 3, dilation=(1, 2)), F32, (1, "m", "n", 20)),
+    "groups of eight": ("in each group", conv(8, 3, 3, stride=(1, 2)), F32, (2, "m", "n", 24)),
+    "uneven groups": ("in each group", conv(7, 5, outputs=38, dilation=(3,)), F32, ("m", "n", 14)),
+    "dilated squares": ("squares of", conv(72, 3, 3, dilation=(3, 3)), F32, (2, "m", "n", 72)),
+    "gathered": ("map", by_own_signs, F32, ("m", "n", 19)),
     "volume": ("conv 3x3", conv(3, 3, 3, 3, outputs=10, stride=(2, 1, 1)), U8, (2, 5, "m", "n", 3)),
     "norm of pairs": ("rows over 2x1x1x11x2", group_norm(2), F32, (2, "m", "n", 22)),
     "norm of fours": ("rows over 1x1x1x5x4", group_norm(4), F32, (1, "m", "n", 20)),

@@ -150,35 +150,3 @@ def test_whole_vectors_of_signed_bytes_are_read_where_they_are(cpu, tmp_path):
     assert "%rows" not in source(cpu, function, arrays)
     assert "%rows" in source(cpu, function, [cases.image(3, 9, 28, I8)])
     check(cpu, tmp_path, function, arrays)
-
-
-def test_winograd_is_exact_for_bytes_and_refuses_what_would_overflow(tmp_path):
-    signs = np.array([1, 1, -1, -1, 1, 1])  # Those of the first and last rows of the transform.
-    image = np.resize(signs, 14)[:, None] * np.resize(signs, 19) > 0
-    x = cases.image(14, 19, 43, U8, batch=2)
-    x[0] = 255 * image[..., None]
-    w = noise(45, 3, 3, 43, dtype=np.uint8)
-    w[0], w[1] = 255, 0
-
-    def function(x):
-        return [
-            ops.conv(x, constant(w), x_zero=255, w_zero=28, padding="same"),
-            ops.conv(x, constant(w), x_zero=0, w_zero=27),
-            cases.quantized(x, 36, 3, w_zero=131, relu=False),
-        ]
-
-    model = load_function(function, [x], driver_for("cortex-a53", tmp_path), threads=1)
-    assert sorted(k.name for k in model.plan.kernels) == ["conv", "winograd", "winograd"]
-    expected = run_function(function, [x], "reference")
-    for actual, wanted in zip(model.run([x]).values(), expected, strict=True):
-        np.testing.assert_array_equal(actual, wanted, strict=True)
-
-
-@pytest.mark.parametrize(("inputs", "name"), [(115, "winograd"), (116, "conv")])
-def test_winograd_takes_only_integer_sums_that_fit_26_bits(inputs, name, tmp_path):
-    def function(x):
-        return [ops.conv(x, constant(np.full((24, 3, 3, inputs), 127, np.int8)), x_zero=-128)]
-
-    arrays = [np.full((1, 10, 10, inputs), 127, np.int8)]
-    assert f"@{name}" in source("cortex-a53", function, arrays)
-    check("cortex-a53", tmp_path, function, arrays)

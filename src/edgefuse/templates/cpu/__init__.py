@@ -9,7 +9,16 @@ from edgefuse.graph import primitives as P
 from edgefuse.options import Options
 from edgefuse.target import Target
 from edgefuse.templates.context import KernelContext
-from edgefuse.templates.cpu import attention, bands, channels, dots, planes, radix_sort, transposes
+from edgefuse.templates.cpu import (
+    attention,
+    bands,
+    channels,
+    dots,
+    groups,
+    planes,
+    radix_sort,
+    transposes,
+)
 from edgefuse.templates.cpu.bands import Bands
 from edgefuse.templates.cpu.blocks import BlockProducts
 from edgefuse.templates.cpu.lines import Lines
@@ -61,6 +70,8 @@ def emit(context: KernelContext) -> bool:
         planes.Planes(context, layer).emit()
     elif channels.has_narrow_groups(layer, context.target):
         channels.Channels(context, layer).emit()
+    elif groups.suits(layer, context.target):
+        groups.Groups(context, layer).emit()
     elif cover := cover_in(context, layer):
         Winograd(context, cover).emit()
     elif len(layers) > 1 or (bands.suits(layer) and _prefers_bands(layer)):

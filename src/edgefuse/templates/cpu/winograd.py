@@ -15,7 +15,7 @@ After, it takes 36. The weights are transformed once, when the model is compiled
 Small images use 2x2 squares, with 16 products for 36. A one-dimensional window of any length takes
 about half of its products. The error is about 1e-5 of the output.
 Half arithmetic always uses 2x2 squares, because 4x4 ones would lose two of its three digits.
-NEON without `sdot` also takes 8-bit layers this way, in integers and with no error.
+A processor with no 8-bit dot also takes 8-bit layers this way, in integers and with no error.
 """
 
 from __future__ import annotations
@@ -103,7 +103,10 @@ class Winograd:
         """The most tiles in a block."""
         block = self.turns if isinstance(self.turns, int) else block
 
-        steps, taps = cover.pieces * self.inputs, (cover.pieces,) if cover.reach else ()
+        steps, taps = (
+            cover.pieces * self.inputs // format.pack,
+            (cover.pieces,) if cover.reach else (),
+        )
         weights = PackedPanels(context, format, self._transformed_weights(), steps, None, layer.w)
         self.product = Product(context, format, tile, weights, 0, taps, self.inputs)
         bias = layer.biased[1]
@@ -118,7 +121,7 @@ class Winograd:
 
     def _transformed_weights(self) -> Array:
         """As one matrix, with a panel for each position of each panel of the outputs."""
-        matrix, width = np.array(self.scheme.weights), self.tile.width
+        matrix, width, pack = np.array(self.scheme.weights), self.tile.width, self.format.pack
         every = reduce(np.kron, [matrix] * self.layer.rank).astype(np.float32)
         (positions, taps), pieces = every.shape, self.cover.pieces
         w: Array = fold(self.layer.w).reshape(self.outputs, -1, self.inputs)
@@ -128,8 +131,9 @@ class Winograd:
         result = empty_aligned(shape, self.format.w_type.numpy)
         for n, panel in enumerate(result[0]):
             own = pad_axis(w[n * width : (n + 1) * width], 0, width).transpose(2, 1, 3, 0)
+            own = own.reshape(taps, -1, pack, width).swapaxes(2, 3)
             np.matmul(every, own.reshape(taps, -1), out=panel, casting="unsafe")
-        return result
+        return result.view(np.int32) if pack > 1 else result
 
     def emit(self) -> None:
         builder, tile, positions = self.context.builder, self.tile, self.cover.positions

@@ -176,7 +176,7 @@ def _toom_cook(size: int, taps: int) -> Scheme:
 
 def _schemes(layer: Layer) -> Sequence[Scheme]:
     window = layer.window
-    if (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1)):
+    if (window.size, window.stride) == ((3, 3), (1, 1)) and len(set(window.dilation)) == 1:
         return _FOR_IMAGES
     if window.stride != (1,) or window.size == (1,):
         return ()
@@ -190,16 +190,25 @@ def _schemes(layer: Layer) -> Sequence[Scheme]:
 
 
 def _exact_cover(layer: Layer, target: Target) -> Cover | None:
-    """For bytes on NEON without `sdot`, which multiplies eight of them a cycle or four int16."""
+    """For bytes, where there is no dot product. In a cycle, NEON multiplies eight of them or four
+    int16. x86 multiplies them as int16 anyway, in pairs."""
     x, inputs, outputs = layer.x.dtype, int(layer.inputs), int(layer.outputs)
-    if not target.has_feature("neon") or target.has_dot4 or _schemes(layer) is not _FOR_IMAGES:
+    in_pairs = target.has_feature("sse2") and inputs % 2 == 0
+    if not (target.has_feature("neon") or in_pairs) or target.has_dot4:
+        return None
+    if _schemes(layer) is not _FOR_IMAGES:
         return None
     format = replace(_IN_INTEGERS.format, x_shift=layer.x_zero)
+    format = replace(format, dot="s16s16") if in_pairs else format
     cover = Cover(layer, replace(_IN_INTEGERS, format=format))
     count = E.hint(E.volume(cover.grid))
-    cycles = cover.positions * count * (inputs * outputs / 4 + inputs + outputs)
+    rate, direct = (4 * target.lanes,) * 2 if in_pairs else (4, 8)
+    transforms = (inputs + outputs) * 4 / target.lanes
+    cycles = cover.positions * count * (inputs * outputs / rate + transforms)
     is_cold = cover.positions * inputs * outputs * 2 > target.l2_bytes
-    if cycles > 0.8 * E.hint(layer.y.size) * 9 * inputs / 8 or (is_cold and count < _FEW_SQUARES):
+    if cycles > 0.8 * E.hint(layer.y.size) * 9 * inputs / direct:
+        return None
+    if is_cold and count < _FEW_SQUARES:
         return None
     # The transforms enlarge an input at most 100 times, and a weight 144 times.
     reach = max(layer.x_zero - x.lowest, x.highest - layer.x_zero)
