@@ -5,13 +5,15 @@
 The share is of the fastest peer: ONNX Runtime, or OpenVINO if it is installed. Exporting the
 architectures needs torch, torchvision, timm, transformers, ultralytics and diffusers, which may be
 in the environment of another `--python`. Quantizing to int4 needs onnx-ir. The exit status is 1 for
-a failure or a wrong answer.
+a failure or a wrong answer. `--avx2` needs a C compiler, Linux, and `cpuid_fault` in /proc/cpuinfo.
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -75,6 +77,16 @@ def _table(title, cases, threads, arguments, files):
     return failures
 
 
+def _with_only_avx2(words):
+    """Runs this command again, in a process where every runtime sees an older processor."""
+    source = Path(__file__).parents[1] / "only_avx2.c"
+    with tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/only_avx2.so"
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", library, source], check=True)
+        command = [sys.executable, "-m", "benchmarks.wide", *words]
+        return subprocess.call(command, env={**os.environ, "LD_PRELOAD": library})
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sets", nargs="*", help="operators, architectures, or by default both")
@@ -83,7 +95,10 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--python", default=sys.executable, help="for exporting")
     parser.add_argument("--models", type=Path, default=FOLDER, help="where the exports are kept")
+    parser.add_argument("--avx2", action="store_true", help="hide all newer instructions")
     arguments = parser.parse_args()
+    if arguments.avx2:
+        return _with_only_avx2([word for word in sys.argv[1:] if word != "--avx2"])
     files, failures = Files(arguments.models, arguments.python), []
     architectures = {
         name: partial(files.__getitem__, name) for name in (*ARCHITECTURES, *QUANTIZED)
@@ -91,6 +106,7 @@ def main():
     sets = {"operators": CASES, "architectures": architectures}
     if unknown := set(arguments.sets) - sets.keys():
         parser.error(f"there is no set {min(unknown)}")
+    print(f"Vectors of {ef.device('cpu').target.vector_bytes} bytes")
     for title in arguments.sets or sets:
         cases = {k: v for k, v in sets[title].items() if any(x in k for x in arguments.only)}
         for threads in arguments.threads if cases else ():
