@@ -75,7 +75,7 @@ def _has_scores_shape(reductions: Group, shape: E.Shape) -> bool:
 
 def ends_attention(group: Group) -> bool:
     """Whether the group is the last of a chain that `is_attention` linked."""
-    return bool(group.upstream) and any(isinstance(part.op, P.Reduce) for part in group.chain())
+    return any(isinstance(part.op, P.Reduce) for part in group.chain()[1:])
 
 
 def is_attention(first: Group, second: Group, tensor: Value) -> bool:

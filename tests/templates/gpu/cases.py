@@ -138,7 +138,15 @@ def integers(*shape, dtype=np.int8):
     return noise(*shape, dtype=dtype)
 
 
+def normed(x, *, center=True, columns=36):
+    y = ops.normalize(x, [-1], 1e-5, center=center) * constant(noise(x.shape[-1], seed=1) + 1)
+    y = y + constant(noise(x.shape[-1], seed=2)) if center else y
+    return ops.matmul(y, weights(x.shape[-1], columns))
+
+
 PRODUCTS = {
+    "layer norm first": (lambda x: normed(in_memory(x)), [noise(2, 11, 136) + 0.5]),
+    "RMS norm first": (partial(normed, center=False, columns=19), [noise(21, 70)]),
     "residual": (residual, [noise(2, 5, 7, 8)]),
     "stem": (
         lambda x: layer(ops.channels_last(x), 17, 3, stride=[2, 2]),
@@ -281,6 +289,9 @@ RESIZED = {
     ),
     "tokens": Resized(
         lambda x: ops.matmul(x, weights(768, 520)), [("length", 768)], [5, 0, 1], [3, 64, 4200]
+    ),
+    "normed tokens": Resized(
+        lambda x: normed(in_memory(x)), [(1, "length", 72)], [9, 0, 1], [4200]
     ),
     "four bits": Resized(lambda x: four_bit_product(x, 132), [("length", 256)], [9, 0, 1], [4200]),
     "batched": Resized(

@@ -35,8 +35,8 @@ SHARES = {
     "h100": {
         "best": ["separable", "self-attention", "norm", "attention", "one query", "group norm"],
         "staged": ["residual", "batched", "int8", "self-attention"],
-        "sliced": ["uint8", "windowed attention"],
-        "direct": ["stem"],
+        "sliced": ["uint8", "windowed attention", "layer norm first"],
+        "direct": ["stem", "RMS norm first"],
         "uneven": ["grouped"],
     },
 }

@@ -15,7 +15,11 @@ from edgefuse.templates.context import KernelContext
 from edgefuse.templates.gpu import scans, windows
 from edgefuse.templates.gpu.attention import accepts_attention, emit_attention
 from edgefuse.templates.gpu.blocks import accepts_norm, emit_block_products
-from edgefuse.templates.gpu.contraction import accepts_depthwise, emit_contraction
+from edgefuse.templates.gpu.contraction import (
+    accepts_depthwise,
+    accepts_folded_norm,
+    emit_contraction,
+)
 from edgefuse.templates.gpu.rows import emit_rows
 from edgefuse.templates.gpu.sort import emit_sort
 from edgefuse.templates.gpu.suppression import emit_suppression
@@ -26,9 +30,10 @@ from edgefuse.templates.links import ends_attention
 def accepts(first: Group, second: Group, tensor: Value, target: Target, options: Options) -> bool:
     if isinstance(second.op, P.BlockProduct):
         return accepts_norm(first, second, tensor, target)
-    return accepts_attention(first, second, tensor, target) or (
-        target.fast_local_memory and accepts_depthwise(first, second, tensor, target, options)
-    )
+    if accepts_attention(first, second, tensor, target):
+        return True
+    kinds = (accepts_depthwise, accepts_folded_norm) if target.fast_local_memory else ()
+    return any(kind(first, second, tensor, target, options) for kind in kinds)
 
 
 def completes(group: Group) -> bool:

@@ -105,6 +105,11 @@ def moved_zero(zero: int, before: DType, after: DType) -> int:
     return zero + int(after.lowest - before.lowest)
 
 
+def rounded_to_tf32(data: Array) -> Array:
+    bits = np.ascontiguousarray(data, np.float32).view(np.uint32)
+    return np.where(np.isfinite(data), (bits + 0x1000) >> 13 << 13, bits).view(np.float32)
+
+
 def as_half(data: Array, options: Options) -> Array | None:
     """Weights as float16: if that loses nothing or, at that precision, only their last bits."""
     if data.dtype != np.float32:

@@ -1,4 +1,4 @@
-"""The kernel of a matrix product or convolution, with a depthwise one inside it where that pays.
+"""The kernel of a matrix product or convolution, with a depthwise one or a norm inside it.
 
 Before, a work-item computes one output, and loads both operands for every multiplication:
 
@@ -22,6 +22,7 @@ is read, and never stored.
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from edgefuse import expr as E
 from edgefuse.expr import Expr
@@ -30,11 +31,13 @@ from edgefuse.graph import Value
 from edgefuse.graph import primitives as P
 from edgefuse.options import Options
 from edgefuse.target import Target
+from edgefuse.templates.constants import is_expanded
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.gpu import windows
-from edgefuse.templates.gpu.arithmetic import choose_arithmetic
+from edgefuse.templates.gpu.arithmetic import MMA_F16, choose_arithmetic
 from edgefuse.templates.gpu.borders import add_border
 from edgefuse.templates.gpu.grid import place_group, typical
+from edgefuse.templates.gpu.norms import Norm, as_norm
 from edgefuse.templates.gpu.operands import Operands, Upstream, piece_of
 from edgefuse.templates.gpu.packing import Packing
 from edgefuse.templates.gpu.product import Product
@@ -48,11 +51,22 @@ _MOST_TAPS = 25
 
 
 def emit_contraction(context: KernelContext, layer: Layer) -> None:
-    group = context.group
-    upstream = None if group.upstream is None else _depthwise(context, group.upstream)
-    operands = Operands(context, layer, upstream)
+    before, upstream, norm = context.group.upstream, None, None
+    if before is not None and isinstance(before.op, P.Reduce):
+        assert before.result is not None
+        norm = as_norm(before, before.result)
+        assert norm is not None
+        context.supplied[before.result] = partial(_unnormed, context, norm)
+    elif before is not None:
+        upstream = _depthwise(context, before)
+    operands = Operands(context, layer, upstream, norm)
     add_border(operands)
-    emit_product(operands, operands.problem(), context.store, "depthwise_" * bool(upstream))
+    prefix = "norm_" if norm else "depthwise_" * bool(upstream)
+    emit_product(operands, operands.problem(), context.store, prefix)
+
+
+def _unnormed(context: KernelContext, norm: Norm, _: Value, index: P.Index, valid: Expr) -> Expr:
+    return context.load(norm.x, index, valid)
 
 
 def emit_product(operands: Operands, problem: Problem, store: Sink, prefix: str = "") -> None:
@@ -129,3 +143,37 @@ def accepts_depthwise(
     alone, fused = (cycles(p, ranked(p, target)[0], target) for p in (apart, together))
     depthwise = rows * chunks * taps / (4 * target.compute_units)
     return fused < alone + depthwise + target.costs.launch_cycles
+
+
+def accepts_folded_norm(
+    first: Group, second: Group, tensor: Value, target: Target, options: Options
+) -> bool:
+    """Whether the launch and the traffic saved outweigh two more sums for each row of each tile."""
+    if not (isinstance(first.op, P.Reduce) and isinstance(second.op, P.Contract)):
+        return False
+    layer, depth = Layer(second), first.domain[-1]
+    source, groups = layer.x, E.as_expr(layer.x.shape[-2])
+    while isinstance(source.op, P.Rearrangement) and source is not tensor:
+        source = source.inputs[0]
+    arithmetic = choose_arithmetic(layer, target, options, halves=True, packs=True)
+    if not (
+        (options.precision, arithmetic, first.upstream) == ("fp16", MMA_F16, None)
+        and (source, groups, layer.x.shape[-1]) == (tensor, E.ONE, depth)
+        and layer.keeps_pixels
+        and layer.w.is_constant
+        and not (is_expanded(layer.w) or windows.suits(layer))
+        and as_norm(first, tensor)
+    ):
+        return False
+    *place, _, channel = P.axes_of(layer.x.shape)
+    row = E.flatten(place, E.exprs(layer.x.shape[:-2]))
+    if not feeds_input(
+        first, second, tensor, (*E.unflatten(row, E.exprs(first.domain[:-1])), channel)
+    ):
+        return False
+    rows, chunks = typical(layer.rows), -(-typical(depth) // arithmetic.chunk)
+    apart = Problem(arithmetic, 1, rows, typical(layer.y.shape[-1]), chunks, copies=True)
+    alone, fused = (
+        cycles(p, ranked(p, target)[0], target) for p in (apart, replace(apart, normed=True))
+    )
+    return fused < alone + rows * chunks / target.compute_units + target.costs.launch_cycles

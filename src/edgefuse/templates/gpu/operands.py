@@ -28,8 +28,10 @@ from edgefuse.templates.gpu.arithmetic import (
     as_half,
     choose_arithmetic,
     moved_zero,
+    rounded_to_tf32,
 )
 from edgefuse.templates.gpu.grid import typical
+from edgefuse.templates.gpu.norms import Norm
 from edgefuse.templates.gpu.tiles import Problem
 from edgefuse.templates.layer import Layer
 
@@ -81,9 +83,13 @@ def is_half(x: Expr, options: Options) -> bool:
 
 class Operands:
     def __init__(
-        self, context: KernelContext, layer: Layer, upstream: Upstream | None = None
+        self,
+        context: KernelContext,
+        layer: Layer,
+        upstream: Upstream | None = None,
+        norm: Norm | None = None,
     ) -> None:
-        self.context, self.layer, self.upstream = context, layer, upstream
+        self.context, self.layer, self.upstream, self.norm = context, layer, upstream, norm
         self.x, self.w, self.rows = layer.x, layer.w, layer.rows
         self.groups, self.columns = self.w.shape[:2]
         self.channels = (self.w if isinstance(self.w.shape[-1], int) else self.x).shape[-1]
@@ -134,6 +140,9 @@ class Operands:
         w, options = self.w, self.context.options
         if not w.is_constant:
             return None
+        if self.norm:  # Rounded here, so that their sums are those of what is multiplied.
+            half = as_half(data := (fold(w) * self.norm.gain.astype(np.float32)), options)
+            return rounded_to_tf32(data) if half is None else half
         if not is_expanded(w):
             half = as_half(data := fold(w), options)
             return data if half is None else half
@@ -192,6 +201,7 @@ class Operands:
             packed=self.data is not None,
             copies=copies,
             sums_rows=self.sums_rows,
+            normed=self.norm is not None,
             tap_chunks=0 if rest or not is_stepped or self.layer.taps == 1 else tap_chunks,
             work=self.upstream.work * self.arithmetic.chunk if self.upstream else 0,
         )

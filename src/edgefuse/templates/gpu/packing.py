@@ -16,7 +16,7 @@ from edgefuse.dtypes import F16, F32, I8, I32, Array, DType
 from edgefuse.expr import Expr
 from edgefuse.kernel import ir
 from edgefuse.templates.gpu import instructions
-from edgefuse.templates.gpu.arithmetic import HALF_FMA, MMA_TF32
+from edgefuse.templates.gpu.arithmetic import HALF_FMA, MMA_TF32, rounded_to_tf32
 from edgefuse.templates.gpu.coordinates import ItemCoordinates
 from edgefuse.templates.gpu.operands import Operands
 from edgefuse.templates.gpu.tiles import STAGE_CHUNKS, Tile
@@ -59,10 +59,7 @@ class Packing:
         if arithmetic.element is I8:
             held = arithmetic.bytes[1].numpy
             return data if data.dtype == held else (data.view(np.uint8) ^ 0x80).view(held)
-        if arithmetic is MMA_TF32:
-            bits = np.ascontiguousarray(data, np.float32).view(np.uint32)
-            return np.where(np.isfinite(data), bits + 0x1000, bits).view(np.float32)
-        return data
+        return rounded_to_tf32(data) if arithmetic is MMA_TF32 else data
 
     def _packed(self, data: Array) -> Array:
         operands, tile, size = self.operands, self.tile, self.operands.arithmetic.chunk

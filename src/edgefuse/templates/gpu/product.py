@@ -22,6 +22,7 @@ from edgefuse.templates.gpu.epilogue import storing_last
 from edgefuse.templates.gpu.functions import quick_functions
 from edgefuse.templates.gpu.grid import unrolled
 from edgefuse.templates.gpu.hoisting import load_ahead
+from edgefuse.templates.gpu.moments import Moments
 from edgefuse.templates.gpu.operands import Operands, common_width, join
 from edgefuse.templates.gpu.packing import Packing, TileWeights
 from edgefuse.templates.gpu.staging import pipeline
@@ -47,6 +48,8 @@ class Product:
         """With half arithmetic, the sums of the round so far: a word for two columns."""
         self._first_stored = E.ZERO
         """The rows before it are another tile's."""
+        self._moments: Moments | None = None
+        self._top = E.ZERO
 
     def compute(
         self, group: Expr, row_tile: Expr, column_tile: Expr, store: Sink, *, first: bool = False
@@ -70,6 +73,8 @@ class Product:
                 for totals in self._totals
             ]
         top, left = row_tile * tile.rows, column_tile * tile.columns
+        if self.operands.norm:
+            self._moments, self._top = Moments(self.operands, tile, self.coordinates), top
         early = first and self.context.target.overlaps_launches
 
         def finish(row: Expr, column: Expr, total: Expr) -> None:
@@ -110,6 +115,8 @@ class Product:
             pipeline(self.operands, self.weights, group, top, column_tile, *calls, early)
         else:
             self._stream(group, top, column_tile, early)
+        if self._moments:
+            self._moments.share()
 
     def _rows(self, top: Expr) -> list[tuple[Expr, ...]]:
         tile, first = self.tile, top + self.coordinates.row
@@ -172,6 +179,8 @@ class Product:
         if self._halves:
             self._multiply_halves(xs, ws)
             return
+        if self._moments:
+            self._moments.add(xs := list(xs))
         if self.operands.sums_rows:
             ws = [*ws, *[ir.splat(E.const(_ONES, I32), 4)] * (1 + self.tile.is_matrix)]
         if not self.tile.is_matrix:
@@ -300,6 +309,8 @@ class Product:
 
     def _store(self, group: Expr, row: Expr, column: Expr, total: Expr, store: Sink) -> None:
         total += self.weights.correction(group, column, total.dtype)
+        if self._moments:
+            total = self._moments.normed(row - self._top, column, total)
         store(
             (*self.operands.layer.position(row), group, column), total.cast(self.arithmetic.total)
         )

@@ -41,6 +41,8 @@ class Problem:
     """Where pointers are stepped: the chunks under one tap, which slices must share evenly."""
     sums_rows: bool = False
     """Whether each row has one more sum, for the weights' zero point."""
+    normed: bool = False
+    """Whether each row has two more, for a norm that is folded in."""
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ def round_steps(count: int, each: int = 1) -> int:
 
 def _registers(problem: Problem, tile: Tile, limits: Occupancy) -> int:
     totals = tile.item_rows * tile.item_columns * (2 if tile.is_matrix else 1)
-    totals += totals // 2 * (problem.arithmetic is HALF_FMA)
+    totals += totals // 2 * (problem.arithmetic is HALF_FMA) + 4 * tile.item_rows * problem.normed
     chunks = (tile.item_rows * min(problem.loads, 3) + tile.item_columns) * tile.unroll
     places = 2 * tile.item_rows * problem.windowed * (not tile.stages)
     used = limits.fixed_registers + totals + limits.chunk_registers * chunks + places
@@ -205,7 +207,8 @@ def candidates(problem: Problem, target: Target) -> Iterator[Tile]:
                 deep = problem.copies and target.has_async_copies
                 tiles.append(replace(shape, stages=max(2, min(room, 4 if deep else 2))))
         for tile in tiles:
-            fits = tile.local_bytes(max(itemsize, 4)) <= target.local_memory_bytes
+            moments = 8 * tile.rows * tile.slices * problem.normed
+            fits = tile.local_bytes(max(itemsize, 4)) + moments <= target.local_memory_bytes
             most = limits.unrolled_registers if tile.unroll > 1 else limits.item_registers
             most = min(most, limits.unit_registers // tile.items)
             if fits and _registers(problem, tile, limits) <= most:
@@ -233,7 +236,9 @@ def cycles(problem: Problem, tile: Tile, target: Target) -> float:
     pairs = tile.item_rows * tile.item_columns
     results = pairs * (1 + tile.is_matrix)
     instructions = (
-        steps * pairs * (cost.matrix_product if tile.is_matrix else cost.product)
+        steps
+        * (pairs + 2 * tile.item_rows * problem.normed)
+        * (cost.matrix_product if tile.is_matrix else cost.product)
         + cost.load * (inputs + weights + staged)
         + cost.window * inputs * problem.windowed
         + cost.gather * gathered

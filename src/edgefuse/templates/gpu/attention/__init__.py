@@ -119,7 +119,7 @@ def _for_few_queries(heads: Heads) -> None:
     short = E.as_expr(chain.keys) <= _SHORT
     # While there are compute units to spare, each head is quicker on its own.
     alone = typical(chain.heads) <= target.compute_units
-    _whole(heads, tiles.for_few_rows(heads.sizes, 1) if alone else sharing, short)
+    _whole(heads, tiles.for_few_rows(heads.sizes, 1, 512) if alone else sharing, short)
     if short is not E.TRUE:
         with heads.context.only_when(~short):
             _in_parts(heads, sharing, parts)

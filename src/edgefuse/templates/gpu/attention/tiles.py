@@ -230,13 +230,16 @@ def ranked(problem: Problem) -> tuple[Tile, ...]:
 
 
 @lru_cache(maxsize=256)
-def for_few_rows(sizes: Sizes, most: int) -> Tile:
+def for_few_rows(sizes: Sizes, most: int, items: int = 256) -> Tile:
     """A tile whose slices share out the keys, for some divisor of `most` rows."""
     target, widest = sizes.target, _power_above(_ceil(max(sizes.depth, sizes.columns), 4))
     counts = [n for n in range(min(most, 8), 0, -1) if most % n == 0]
     if target.has_shuffles:
         team = min(max(widest // 2, 1), target.subgroup_size)
-        tiles = [Tile("dots", n, 1, team, keys, 256 // team) for n in counts for keys in (4, 2, 1)]
+        shapes = product((items, items // 2), counts, (4, 2, 1))
+        tiles = [
+            Tile("dots", n, 1, team, keys, size // team) for size, n, keys in shapes if size >= 256
+        ]
         if fitting := [*filter(sizes.fits, tiles)]:
             return fitting[0]
     tiles = [x for x in _block_tiles(sizes) if x.rows in counts and not x.stages and sizes.fits(x)]

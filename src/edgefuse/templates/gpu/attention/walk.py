@@ -117,8 +117,6 @@ class Walk(ABC):
         factor, where the peaks have risen."""
         builder, softmax = self.builder, self.heads.softmax
         scores = [builder.register("score", product) for product in products]
-        if self.tile.stages > 1:  # Here the copies do not hold up any reads of local memory.
-            self._fetch_round(first + self.tile.keys)
 
         def finish(exists: Expr) -> None:
             for place, score in zip(self.places, scores, strict=True):
@@ -129,6 +127,8 @@ class Walk(ABC):
         with builder.otherwise():
             finish(E.TRUE)
         peaks = [higher(fold(higher, x), peak) for x, peak in zip(scores, self.peaks, strict=True)]
+        if self.tile.stages > 1:  # Here the copies do not hold up any reads of local memory.
+            self._fetch_round(first + self.tile.keys)
         pairs = list(zip(self.peaks, self.across_team(higher, peaks), strict=True))
         have_risen = E.TRUE
         if self.tile.form == "matrix":
