@@ -77,6 +77,9 @@ class TileCosts:
     dependent_latency: float
     """For each instruction that computes an input inside the kernel."""
 
+    lone_group: float = 0.08
+    """The share by which over 256 work-items on tensor cores are slower than two smaller groups."""
+
     # Shares by which a driver's code is slower, for sliced sums without tensor cores
     further_subgroup: float = 0
     """For each subgroup of a work-group beyond two."""

@@ -94,6 +94,8 @@ def test_rounding_on_the_way_to_an_integer(backend):
 
 @pytest.mark.parametrize("opset", [21, 23])
 def test_the_precision_of_quantizing_halves(quick_backend, opset):
+    if opset >= 23:
+        pytest.importorskip("onnxruntime", "1.31")  # 1.30 still divides in float32.
     g = Graph(opset)
     x = g.input((normal(999) * 5).astype(np.float16))
     g.check(quick_backend, g.QuantizeLinear(x, np.float16(0.0437), np.int8(3)))

@@ -270,7 +270,10 @@ def cycles(problem: Problem, tile: Tile, target: Target) -> float:
     waiting = waves * alone * min(1, target.busy_items / 256)
     slower = cost.further_subgroup * max(subgroups - 2, 0) + cost.many_sums * (pairs > 32)
     slower += cost.single_step * (tile.unroll == 1 and rounds > 1)
-    return math.hypot(busy, waiting) * (1 + slower * (sliced and not tile.is_matrix))
+    slower *= sliced and not tile.is_matrix
+    # Of two groups on a compute unit, one can multiply while the other stores.
+    slower += cost.lone_group * (tile.is_matrix and not sliced and tile.items > 256)
+    return math.hypot(busy, waiting) * (1 + slower)
 
 
 @lru_cache(maxsize=1024)
