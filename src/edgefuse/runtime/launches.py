@@ -11,6 +11,8 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import compress, count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,10 +83,16 @@ class SizeTable:
             self._queue.send(self._numbers.values, Address(self._memory))
 
 
+@lru_cache(maxsize=64)
+def _positions(flags: bytes) -> frozenset[int]:
+    """The same flags give the same object, which a dictionary finds without reading it."""
+    return frozenset(compress(count(), flags))
+
+
 class Sizing(NamedTuple):
     """The grids and the arena that `Replay.resize` gave."""
 
-    numbers: list[int]
+    numbers: bytes
     arena: list[weakref.ref[Memory]]
     cap: int
     skipped: frozenset[int]
@@ -125,6 +133,7 @@ class Bindings:
             numbers += (*call.grid, 1, 1)[:3]
             numbers += [x.offset for x in call.buffers if isinstance(x, Slice)]
             self._spans.append(slice(start, len(numbers)))
+        self._grids = np.array([at.start for at in self._spans], np.intp)[:, None] + np.arange(3)
         self._ports = [[x.position for x in call.buffers if isinstance(x, Port)] for call in calls]
         self._with_ports = [n for n, ports in enumerate(self._ports) if ports]
         self._numbers = Numbers(numbers)
@@ -143,9 +152,9 @@ class Bindings:
             self.sizing, self._basis = self._sizing(arena), basis
 
     def _sizing(self, arena: Buffers) -> Sizing:
-        numbers = self._numbers.values.tolist()
-        idle = [n for n, at in enumerate(self._spans) if 0 in numbers[at.start : at.start + 3]]
-        return Sizing(numbers, list(map(weakref.ref, arena.memories)), arena.cap, frozenset(idle))
+        numbers, memories = self._numbers.values, list(map(weakref.ref, arena.memories))
+        are_idle = (numbers[self._grids] == 0).any(1)
+        return Sizing(numbers.tobytes(), memories, arena.cap, _positions(are_idle.tobytes()))
 
     def at(self, ports: Sequence[Address]) -> Binding:
         """The launches for the present sizes, and for ports at these addresses."""
@@ -176,10 +185,11 @@ class Bindings:
 
     def _update(self, binding: Binding, ports: Sequence[Address], places: list[Any]) -> None:
         sizing = self.sizing
+        every = np.frombuffer(sizing.numbers, np.int64).tolist()
         for n in self._with_ports if binding.sizing == sizing else range(len(self._calls)):
             if n in sizing.skipped:
                 continue
-            grid, offsets = (numbers := sizing.numbers[self._spans[n]])[:3], numbers[3:]
+            grid, offsets = (numbers := every[self._spans[n]])[:3], numbers[3:]
             arguments = offsets, sizing.arena, [places[port] for port in self._ports[n]]
             if arguments != binding.arguments.get(n):
                 binding.launches.bind(n, self._buffers(self._calls[n], iter(offsets), ports))

@@ -21,6 +21,8 @@ carries them all."""
 _LEAST_ROOM = 4096
 """Bytes for a port whose length varies, since growing moves every port."""
 _GROWTH = 1.5
+_COPY_STEP = 4096
+"""Bytes. An input that grows a little in each run keeps its copy, which a driver may record."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ class Transfers:
                             sent = end
                         end = offset + min(start + _PIECE, len(data))
                         staging[offset + start : end] = data[start : start + _PIECE]
-                queue.send(staging[sent:end], Address(batch.memory, sent))
+                queue.send(staging[sent : end + -end % _COPY_STEP], Address(batch.memory, sent))
 
     def fetch(self, arguments: Sequence[Argument]) -> list[tuple[Array, Array]]:
         """Gives the arrays that are still to be filled, each with where its data will be."""
