@@ -15,7 +15,8 @@ After, all the passes over one row follow each other, while the row is in the ca
 
 On a CPU the vectors lie along the row if it is contiguous. If it is not, or is very short, they
 lie across neighbouring rows. A group norm's rows are a few channels of every pixel: there a vector
-holds several whole groups, and each group's lanes are joined after the pass.
+holds several whole groups, and each group's lanes are joined after the pass. Short rows
+take each pass a few at a time, so that a core need not wait for one row's result.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ import math
 from collections.abc import Callable
 
 from edgefuse import expr as E
-from edgefuse.expr import Expr
+from edgefuse.expr import Dim, Expr
 from edgefuse.fusion import Group
 from edgefuse.fusion.expectation import expected
 from edgefuse.fusion.inlining import operations
@@ -34,12 +35,23 @@ from edgefuse.kernel import ir
 from edgefuse.kernel.builder import Builder
 from edgefuse.operators import with_axis
 from edgefuse.templates.context import KernelContext
-from edgefuse.templates.sweep import contiguous_axes, spread, sweep, vector_loop
+from edgefuse.templates.sweep import (
+    contiguous_axes,
+    count_tasks,
+    shape_text,
+    spread,
+    sweep,
+    task_loop,
+    vector_loop,
+)
 
 SUM_RUN = 256
 """Terms of a long float sum that are added up apart, so that rounding errors do not pile up."""
 _LONGEST_KEPT = 4096
 _DEAR = 12
+_BATCH = 8
+_SHORT_ROW = 24
+"""Steps of a pass."""
 
 
 def spans_row(group: Group, value: Value) -> bool:
@@ -85,9 +97,25 @@ class _Rows:
             ]
             length = expected(E.volume(self.domain[n] for n in self.inner))
             self.along = min(2 * native, 1 << max(length.bit_length() - 1, 0))
+        self.length = E.volume(self.domain[n] for n in self.axes)
+        self.passes: list[list[Node]] = [[]]
+        for anchor in self.group.anchors:  # Only a member can depend on an earlier reduction.
+            if self.passes[-1] and anchor.inputs[0] in self.group.members:
+                self.passes.append([])
+            self.passes[-1].append(anchor)
+        self.spans_row = any(spans_row(self.group, y) for y in self.group.stored)
+        self.batch = _BATCH if self._passes_wait() else 1
         self.kept: dict[Value, ir.Buffer] = {}
-        if any(spans_row(self.group, y) for y in self.group.stored):
+        self.slot, self.pitch = E.ZERO, 0
+        """The present row's number in its batch, and how far apart the kept rows are."""
+        if self.spans_row:
             self._keep(self.group.anchors[-1].inputs[0])
+
+    def _passes_wait(self) -> bool:
+        """Whether rows are so short that a pass would mostly wait for the result of the last."""
+        is_short = isinstance(self.length, int) and self.length <= _SHORT_ROW * self.along
+        are_many = E.hint(E.volume(self.shape)) >= _BATCH * self.context.options.threads
+        return self.along > 1 and is_short and are_many and len(self.passes) + self.spans_row > 1
 
     def _lie_along_rows(self) -> bool:
         """Whether a plain reduction reads whole rows, although its input's order says otherwise.
@@ -131,48 +159,76 @@ class _Rows:
         self.context.store(point, results)
 
     def emit(self) -> None:
-        rows = self.shape
-        length = E.volume(self.domain[n] for n in self.axes)
-        cost = (length * (2 + sum(map(operations, self.group.nodes)))) // self.along + 1
-        sweep(self.context, "rows", rows, self._row, order=self.order, lanes=self.across, cost=cost)
+        context, builder = self.context, self.context.builder
+        cost = (self.length * (2 + sum(map(operations, self.group.nodes)))) // self.along + 1
+        if self.batch == 1:
+            sweep(
+                context,
+                "rows",
+                self.shape,
+                self._row,
+                order=self.order,
+                lanes=self.across,
+                cost=cost,
+            )
+            return
+        count = E.volume(self.shape)
+        batches = E.ceil_div(count, self.batch)
+        tasks = count_tasks(context, count * cost, batches)
+        with task_loop(builder, "batch", tasks, batches) as number:
+            self._batch(number * self.batch, count)
+        context.launch("rows", f"rows over {shape_text(self.shape)}, {self.batch} at once", [tasks])
 
     def _row(self, row: P.Index) -> None:
-        context, group = self.context, self.group
         results: dict[Value, Expr] = {}
-        passes: list[list[Node]] = [[]]
-        for anchor in group.anchors:  # Only a member can depend on an earlier reduction.
-            if passes[-1] and anchor.inputs[0] in group.members:
-                passes.append([])
-            passes[-1].append(anchor)
-        for anchors in passes:
+        for anchors in self.passes:
             results.update(self._reduce(anchors, row, results))
+        self._finish(row, results)
+
+    def _batch(self, first: Expr, count: Dim) -> None:
+        builder, origin = self.context.builder, [E.ZERO] * len(self.shape)
+        others = [n for n in self.order if n not in self.axes]
+        held: dict[Value, ir.Buffer] = {}
+        for anchors in (*self.passes, None):
+            with builder.loop("row", E.minimum(count - first, self.batch)) as self.slot:
+                number = builder.let("row", first + self.slot, below=count)
+                row = spread(origin, others, number, self.shape)
+                known = {y: builder.let("result", ir.load(x, self.slot)) for y, x in held.items()}
+                if anchors is None:
+                    self._finish(row, known)
+                for y, result in self._reduce(anchors, row, known).items() if anchors else ():
+                    held[y] = builder.array("results", result.dtype, self.batch)
+                    builder.store(held[y], self.slot, result)
+
+    def _finish(self, row: P.Index, results: dict[Value, Expr]) -> None:
+        context, group = self.context, self.group
         context.store(row, results, lambda y: not spans_row(group, y))
 
-        def finish(point: P.Index) -> None:
+        def visit(point: P.Index) -> None:
             known = {x: ir.load(kept, self._place(point)) for x, kept in self.kept.items()}
             context.store(point, results | known, lambda y: spans_row(group, y))
 
-        if any(spans_row(group, y) for y in group.stored):
-            self._walk(row, finish)
+        if self.spans_row:
+            self._walk(row, visit)
 
     def _place(self, point: P.Index) -> Expr:
-        """The position of a point in its row."""
+        """The position of a point in what is kept."""
         extents = E.exprs(self.domain[n] for n in self.axes)
-        return E.flatten([point[n] for n in self.axes], extents)
+        return self.slot * self.pitch + E.flatten([point[n] for n in self.axes], extents)
 
     def _keep(self, x: Value) -> None:
         """Gives room for a row of `x` if it is dear to compute again, as softmax's powers are."""
-        length = E.volume(self.domain[n] for n in self.axes)
         if (
             self.along > 1
-            and isinstance(length, int)
-            and length <= _LONGEST_KEPT
+            and isinstance(self.length, int)
+            and self.length <= _LONGEST_KEPT
             and x in self.group.members
             and x.node is not None
             and x.dtype.is_float
             and operations(x.node) >= _DEAR
         ):
-            self.kept[x] = self.context.builder.array("kept", x.dtype, length)
+            self.pitch = self.length + -self.length % self.along
+            self.kept[x] = self.context.builder.array("kept", x.dtype, self.batch * self.pitch)
 
     def _walk(
         self,

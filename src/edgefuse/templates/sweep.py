@@ -18,6 +18,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 
 from edgefuse import expr as E
 from edgefuse.expr import Dim, Expr, Shape
@@ -158,10 +159,33 @@ def sweep(
     many_rows = E.as_expr(rows).lo >= _TASKS_PER_THREAD * context.options.threads
     if tasks == 1 or vectors == 1 or many_rows or E.as_expr(line_work).hi < _WORTH_A_THREAD / 8:
         with task_loop(builder, "row", tasks, rows) as row:
-            vector_loop(builder, "at", line, lanes, visitor(row))
+            _line(context, line, lanes, visitor(row))
     else:
         _share_vectors(builder, tasks, rows, line, lanes, visitor)
     context.launch(name, comment, [tasks])
+
+
+def _line(context: KernelContext, line: Dim, lanes: int, visit: Callable[[Expr], None]) -> None:
+    """Where only the first and last vectors load lane by lane, as with padding by reflection,
+    they are taken out of the loop."""
+    builder, size = context.builder, E.as_expr(line)
+    if lanes == 1 or not isinstance(line, int) or (last := line // lanes - 1) < 3:
+        vector_loop(builder, "at", line, lanes, visit)
+        return
+
+    def between(start: int, stop: int) -> None:
+        with context.builder.loop("at", stop, start=start) as n:
+            visit(n * lanes + E.lane(lanes))
+
+    def scatters(start: int, stop: int) -> bool:
+        with context.dry_run() as dry:
+            between(start, stop)
+        return not all(ir.is_dense(x) for s in ir.statements(dry.body) for x in ir.expressions(s))
+
+    peels = scatters(0, last + 1) and not scatters(1, last)
+    for start, stop in pairwise((0, 1, last, last + 1) if peels else (0, last + 1)):
+        between(start, stop)
+    _after_vectors(builder, "at", size, lanes, visit)
 
 
 def _share_vectors(

@@ -40,6 +40,10 @@ def summed(x):
     return ops.reduce("add", x, [1, 2])
 
 
+def reflected(x):
+    return ops.pad_from_border(x, [(0, 0), (3, 6)], "reflect")
+
+
 def by_own_signs(x):
     """Each element's place along the last axis comes from the data."""
     places = ops.cast(ops.clip(abs(x) * 9, 0, x.shape[-1] - 1), I32)
@@ -82,6 +86,9 @@ CASES = {
     "norm of fours": ("rows over 1x1x1x5x4", group_norm(4), F32, (1, "m", "n", 20)),
     "sums of planes": ("rows", in_planes(summed), F32, (2, 9, "m", "n")),
     "sums across groups": ("rows", lambda x: ops.reduce("add", x, [0, 2]), F32, ("m", "n", 4)),
+    "short softmax": ("8 at once", lambda x: ops.softmax(x, 2), F32, ("m", "n", 37)),
+    "short norm": ("8 at once", lambda x: ops.normalize(x, [2], 1e-5), F32, ("m", "n", 24)),
+    "reflected": ("map", reflected, F32, ("n", 77)),
     "strides": ("map", lambda x: math.prod(ops.unstack(x, 2)), F32, ("m", "n", 3)),
 }
 TYPICAL = (9, 53)

@@ -35,6 +35,7 @@ from edgefuse.templates.sweep import count_tasks, shape_text, task_loop, vector_
 _BAND_BYTES = 16 << 10
 _ROWS_AT_ONCE = 4
 _MOST_UNROLLED = 9
+_FEW_TAPS = 3
 
 
 def suits(context: KernelContext, layer: Layer) -> bool:
@@ -143,11 +144,14 @@ class Planes:
 
         def down(column: Expr) -> None:
             total = builder.register("total", self.start, column.lanes)
-            with builder.loops("tap", (*window.size[: self.deep], self.taps)) as (*deep, tap):
-                row = (self.top + line) * self.stride + tap * self.step
-                load, valid = self._source(tuple(deep), row)
-                with builder.when(valid):
-                    builder.assign(total, E.binary(kind, total, load(column)))
+            written = self.taps if self.taps <= _FEW_TAPS else 1
+            extents = (*window.size[: self.deep], self.taps // written)
+            with builder.loops("tap", extents) as (*deep, tap):
+                for k in range(written):
+                    row = (self.top + line) * self.stride + (tap + k) * self.step
+                    load, valid = self._source(tuple(deep), row)
+                    with builder.when(valid):
+                        builder.assign(total, E.binary(kind, total, load(column)))
             self._put(line, column + window.before[-1], total)
 
         def along(column: Expr) -> None:

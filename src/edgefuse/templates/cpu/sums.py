@@ -238,13 +238,16 @@ class Product:
         unroll = 4 if adjacent and by_lane(self.context.target) else 1
         unroll = unroll if (steps % unroll).is_const else 1
         once = self.tile.rows in (1, *self.lower)
+        # A lone row reads its weights in one stream, which x86 follows faster with no prefetch.
+        streams = self.tile.rows == turn.tiles == 1 and not by_lane(self.context.target)
 
         def add(tap: tuple[Expr, ...], first: Expr, count: int) -> None:
             # Words come from scratch, which may be read past its end.
             loaded = 1 << max(count - 1, unroll > 1).bit_length() if format.dot else count
             positions = first * format.pack + E.lane(loaded * format.pack)
             step = E.flatten(tap, E.exprs(self.taps)) * steps + first
-            self.weights.prefetch(step, count, turn)
+            if not streams:
+                self.weights.prefetch(step, count, turn)
             inputs: dict[int, Expr] = {}
             for n in range(count):
                 loads = [self.weights.load(step + n, v, once=once) for v in vectors]

@@ -145,5 +145,10 @@ def local_response_normalization(
     image = ops.channels_last(ops.widened(x))
     squares = ops.reshape(image * image, (E.volume(image.shape[:-1]), image.shape[-1], 1))
     sums = ops.pool("add", squares, [size], padding=[((size - 1) // 2, size // 2)])
-    factor = ops.binary("pow", ops.reshape(sums, image.shape) * (alpha / size) + bias, -beta)
+    damping = ops.reshape(sums, image.shape) * (alpha / size) + bias
+    if beta == 0.75:  # The default, for which two roots are several times as fast as a power.
+        root = ops.unary("sqrt", damping)
+        factor = 1 / (root * ops.unary("sqrt", root))
+    else:
+        factor = ops.binary("pow", damping, -beta)
     return ops.channels_first(ops.cast(image * factor, x.dtype))
