@@ -75,7 +75,7 @@ class _Rows:
         native = context.target.lanes
         if self._lie_along_rows():
             self.order = [n for n in self.order if n not in self.axes] + self.axes
-        # Two vectors at a time hide the latency of the additions.
+        # Several vectors at a time hide the latency of the additions.
         self.along = self.across = 1
         self.inner: list[int] = []
         self.shape = self.group.anchors[0].output.shape
@@ -88,7 +88,7 @@ class _Rows:
             several = (
                 not context.target.has_work_groups and E.hint(self.domain[self.order[-1]]) >= 32
             )
-            self.across = native * (2 if several else 1)
+            self.across = min(4 * native, 32) if several else native
         elif not context.target.has_work_groups and self._are_short(native):
             self.across = native
         elif not context.target.has_work_groups:
