@@ -50,6 +50,11 @@ def _measure(name, source, feeds, threads, rounds, files):
             runs["OpenVINO"] = peers.openvino(source, feeds, threads)
         except RuntimeError:
             print(f"{name}: OpenVINO cannot run it", file=sys.stderr)
+        else:
+            are_floats = all(y.dtype.kind == "f" for y in expected)
+            if are_floats and 1 < peers.error(runs["OpenVINO"](), expected) < float("inf"):
+                print(f"{name}: OpenVINO computes something else", file=sys.stderr)
+                del runs["OpenVINO"]
     times = {runtime: typical(turns) for runtime, turns in take_turns(runs, rounds).items()}
     ours = times.pop("edgefuse")
     return ours, *min(zip(times.values(), times, strict=True)), error, allowed
