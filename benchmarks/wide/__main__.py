@@ -93,7 +93,8 @@ def _with_only_avx2(words):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    # An abbreviated --avx2 would be passed on, and start one process after another.
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("sets", nargs="*", help="operators, architectures, or by default both")
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the cases' names")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
