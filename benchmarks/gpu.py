@@ -131,6 +131,11 @@ def print_profile(label, model, feeds):
         print(f"  {label} {1e6 * row.seconds:7.1f} us  {row.kernel.name}: {heading}", flush=True)
 
 
+def print_heading(args):
+    print(f"\n| Model | Precision | Batch | Runtime | ms | Of {peer_of(args)} | Kernels | Error |")
+    print("|---" * 8 + "|")
+
+
 def measure(name, precision, batch, variants, args):
     data, runners, models = model_file(name, batch), {}, {}
     for label, (backend, options) in variants.items():
@@ -192,8 +197,7 @@ def main():
     if args.tune:
         variants[f"{first} tuned"] = (first, {"tune": True})
     print(*(f"{backend}: {ef.device(backend).name}" for backend in args.backends), sep="\n")
-    print(f"| Model | Precision | Batch | Runtime | ms | Of {peer_of(args)} | Kernels | Error |")
-    print("|---" * 8 + "|")
+    print_heading(args)
     if not all([measure(*case, variants, args) for case in cases]):  # noqa: C419
         raise SystemExit("an answer is outside its tolerance")
 

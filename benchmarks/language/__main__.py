@@ -4,7 +4,9 @@
     python -m benchmarks.language [--quick] [--threads 1] [--only int4:token30 whisper ...]
 
 pip builds llama.cpp for this processor. Without it, its column is empty. The model files are made
-once, into the folder `--models`. The exit status is 1 for a failure or a wrong answer.
+once, into the folder `--models`. The works "decoding" and "encoder" need a GPU; the encoder also
+needs PyTorch. A GPU can decode with seeded weights too, where the Hub cannot be reached.
+The exit status is 1 for a failure or a wrong answer.
 """
 
 import argparse
@@ -15,7 +17,7 @@ from pathlib import Path
 
 import platformdirs
 
-from benchmarks.language import attention, speech, text
+from benchmarks.language import attention, gpu, seeded, speech, text
 from benchmarks.language.files import DECODERS, Files
 from benchmarks.shapes.bench import Failures
 
@@ -39,7 +41,7 @@ def _selectors(case, work):
 
 def _arguments():
     known = {x for case in text.CASES for work in text.WORKS for x in _selectors(case, work)}
-    others = [*speech.MODELS, "attention"]
+    others = [*speech.MODELS, "attention", *gpu.WORKS]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument(
         "--only",
@@ -53,10 +55,12 @@ def _arguments():
     parser.add_argument(
         "--decoders",
         nargs="+",
-        choices=DECODERS,
+        choices=[*DECODERS, *seeded.SIZES],
         help="by default the first, and without --only the second too, in int4",
     )
     parser.add_argument("--backend", choices=("cpu", "opencl", "cuda"), default="cpu")
+    parser.add_argument("--gpu-backends", nargs="+", choices=("cuda", "opencl", "vulkan"))
+    parser.add_argument("--profile", action="store_true", help="list the GPU's kernels' times")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument(
         "--models", type=Path, default=platformdirs.user_cache_path("edgefuse-benchmarks")
@@ -64,9 +68,11 @@ def _arguments():
     parser.add_argument("--quick", action="store_true", help="few turns, and a short text")
     arguments = parser.parse_args()
     first, second = DECODERS
-    pairs = [(x, case) for x in arguments.decoders or [first] for case in text.CASES]
-    if not arguments.decoders and arguments.only is parser.get_default("only"):
-        pairs.append((second, "int4"))
+    is_whole = not arguments.decoders and arguments.only is parser.get_default("only")
+    names = arguments.decoders or [first]
+    pairs = [(x, case) for x in names if x in DECODERS for case in text.CASES]
+    pairs += [(second, "int4")] * is_whole
+    arguments.decoders = names + [second] * is_whole
     arguments.works = {
         (decoder, case): works
         for decoder, case in pairs
@@ -86,6 +92,10 @@ def main():
         speech.measure(bench, names)
     if "attention" in arguments.only:
         attention.measure(bench)
+    if works := set(gpu.WORKS).intersection(arguments.only):
+        gpu.measure(
+            bench, arguments.decoders, arguments.gpu_backends, works, profiled=arguments.profile
+        )
     for note in sorted(bench.notes):
         print(f"\n{note}")
     return "\n".join(bench.failures) or None

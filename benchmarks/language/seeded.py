@@ -25,10 +25,11 @@ class Sizes(NamedTuple):
 
 
 SIZES = {
-    "smollm2-135m": Sizes(30, 576, 1536, 9, 3, 64, 49152),
-    "llama-3.2-1b": Sizes(16, 2048, 8192, 32, 8, 64, 128256),
+    "seeded-135m": Sizes(30, 576, 1536, 9, 3, 64, 49152),
+    "seeded-1b": Sizes(16, 2048, 8192, 32, 8, 64, 128256),
     "tiny": Sizes(2, 192, 416, 6, 2, 32, 1000),
 }
+"""The first two are the sizes of SmolLM2-135M and of Llama 3.2 1B."""
 
 
 class _Writer:

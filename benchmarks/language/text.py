@@ -4,15 +4,11 @@ import statistics
 import time
 from functools import partial
 from importlib.util import find_spec
-from pydoc_data.topics import topics
-
-import numpy as np
 
 from benchmarks.cpu import PAUSE_SECONDS
-from benchmarks.language import decoders, memory
+from benchmarks.language import answers, decoders, memory
 from benchmarks.shapes.bench import heading, row
-from benchmarks.shapes.models import Missing, require
-from conformance.onnx_models import TOLERANCE, error
+from benchmarks.shapes.models import Missing
 
 CASES = ("int4", "int4-plain", "int8", "int8-plain", "fp32", "fp32-plain")
 """A plain case passes the cache through `run`. The others leave it in the model, with `state=`."""
@@ -22,15 +18,6 @@ _STEPS = 12
 """Tokens in a turn."""
 _EXACT = {"int4": "exact", "int8": "fp32"}
 """The file that computes in float what a quantized one approximates."""
-
-
-def _tokens(folder):
-    """A chapter of Python's manual."""
-    require("tokenizers")
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(folder / "tokenizer.json").compile()
-    return tokenizer.encode(" ".join(topics["specialnames"].split())).ids[: decoders.CAPACITY]
 
 
 def _openers(bench, decoder, case, threads):
@@ -85,56 +72,18 @@ def _milliseconds(bench, runtimes, tokens, work):
     return [1e3 * statistics.median(found) for found in times]
 
 
-def logits_of(decoder, tokens):
-    """Through two pieces of a prompt and then single tokens, which all take other kernels."""
-    decoder.reset()
-    half, most = len(tokens) // 2, len(tokens) * 7 // 8
-    pieces = [tokens[:half], tokens[half:most], *([token] for token in tokens[most:])]
-    return np.concatenate([decoder.feed(piece).copy() for piece in pieces])
-
-
-def perplexity(logits, tokens):
-    logits = logits[:-1] - logits[:-1].max(axis=1, keepdims=True)
-    chosen = logits[np.arange(len(logits)), tokens[1:]]
-    return float(np.exp(np.mean(np.log(np.exp(logits).sum(axis=1)) - chosen)))
-
-
-def judge(ours, theirs, exact, tokens):
-    """The cells of a row, and what is wrong. `exact` is None for a float model.
-
-    Quantizing an activation magnifies its last bit, so two right runtimes differ about as much as
-    either differs from the float answer. That distance is what can be compared.
-    """
-    faults, perplexities = [], [perplexity(x, tokens) for x in (ours, theirs)]
-    if not abs(perplexities[0] / perplexities[1] - 1) <= 0.01:
-        faults.append("the perplexity is over 1% from ONNX Runtime's")
-    if exact is None:
-        errors = [f"{(found := error(ours, theirs)):.0e}", ""]
-        if not found <= TOLERANCE:
-            faults.append(f"the logits are {found:.1e} from ONNX Runtime's")
-    else:
-        distances = [np.sqrt(np.mean((x - exact) ** 2)) for x in (ours, theirs)]
-        errors = [f"{x:.3f}" for x in distances]
-        if not distances[0] <= 1.25 * distances[1]:
-            faults.append("the logits are further from the float ones than ONNX Runtime's are")
-    return [*(f"{x:.3f}" for x in perplexities), *errors], faults
-
-
 def _answers(bench, decoder, case, runtimes, tokens):
-    tokens, exact = tokens[: 256 if bench.quick else 1024], None
-    if form := _EXACT.get(case.partition("-")[0]):
-        exact = logits_of(decoders.PlainOnnxRuntime(bench.files[f"{decoder}-{form}"], 0), tokens)
-    cells, faults = judge(*(logits_of(x, tokens) for x in runtimes[:2]), exact, tokens)
-    bench.failures.extend(f"{decoder} {case}: {fault}" for fault in faults)
-    return [decoder, case, *cells, "WRONG" if faults else "right"]
+    form = _EXACT.get(case.partition("-")[0])
+    exact = form and decoders.PlainOnnxRuntime(bench.files[f"{decoder}-{form}"], 0)
+    return [decoder, case, *answers.judge(bench, f"{decoder} {case}", *runtimes[:2], exact, tokens)]
 
 
-def _measure(bench, decoder, case, threads, works, answers):
+def _measure(bench, decoder, case, threads, works, judged):
     openers = _openers(bench, decoder, case, threads)
-    runtimes, tokens = [opener() for opener in openers], _tokens(openers[0].args[0])
+    runtimes, tokens = [opener() for opener in openers], answers.manual(openers[0].args[0])
     for work in works:
         if work == "answers":
-            answers.append(_answers(bench, decoder, case, runtimes, tokens))
+            judged.append(_answers(bench, decoder, case, runtimes, tokens))
             continue
         if work == "memory":
             figures = [memory.megabytes(opener, tokens) for opener in openers]
@@ -151,17 +100,14 @@ def measure(bench, chosen):
         "Decoders, in ms. The share is of the faster peer's time, or of ONNX Runtime's memory.",
         *("Decoder", "Case", "Threads", "Work", "edgefuse", "ONNX Runtime", "llama.cpp", "Share"),
     )
-    answers = []
+    judged = []
     for (decoder, case), works in chosen.items():
         for threads in bench.threads:
             once = () if threads == bench.threads[-1] else ("answers", "memory")
             if left := [work for work in works if work not in once]:
                 with bench.measuring(f"{decoder} {case}"):
-                    _measure(bench, decoder, case, threads, left, answers)
-    if answers:
-        heading(
-            "Answers. The error of quantized logits is their RMS distance from the float ones.",
-            *("Decoder", "Case", "Perplexity", "ONNX Runtime's", "Error", "ONNX Runtime's", ""),
-        )
-    for cells in answers:
+                    _measure(bench, decoder, case, threads, left, judged)
+    if judged:
+        heading(f"Answers. {answers.LEGEND}", "Decoder", "Case", *answers.COLUMNS)
+    for cells in judged:
         row(*cells)
