@@ -79,6 +79,7 @@ class _Assembler:
         self.lifetimes: dict[int, tuple[int, int]] = {}
         self.conditions: dict[E.Expr, None] = {}
         self.loops: list[tuple[int, int]] = []
+        self.handed: dict[Group, object] = {}
 
     def program(self) -> Program:
         inputs, outputs = (
@@ -183,7 +184,9 @@ class _Assembler:
         choices, position = self.options.choices, len(self.groups)
         choice = choices[position] if position < len(choices) else 0
         room = self.fused.room((*group.reads, *group.stored))
-        context = KernelContext(group, self.storage, self.target, self.options, choice, room)
+        context = KernelContext(
+            group, self.storage, self.target, self.options, choice, room, self.handed
+        )
         progress.report("compiling", position, self.count)
         templates.emit(context)
         self.conditions.update(dict.fromkeys(context.conditions))

@@ -13,7 +13,7 @@ from edgefuse.fusion.ranges import beyond_half
 from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
 from edgefuse.graph.elements import Load
-from edgefuse.program import Loop
+from edgefuse.program import Loop, leaves
 
 Path: TypeAlias = tuple[object, ...]
 """How a group gets from its own coordinates to a tensor's. The empty path is the identity."""
@@ -99,6 +99,15 @@ class Fused:
     def beyond_half(self) -> set[Value]:
         """The tensors, virtual ones too, that float16 may not hold. Ask once fusion is done."""
         return beyond_half(self.nodes)
+
+    @cached_property
+    def reductions(self) -> dict[Value, list[Group]]:
+        """The groups of reductions that read each tensor. Ask once fusion is done."""
+        found: dict[Value, list[Group]] = {}
+        for group in leaves(self.steps):
+            for x in group.reads if isinstance(group.op, P.Reduce) else ():
+                found.setdefault(x, []).append(group)
+        return found
 
     def root(self, value: Value) -> Value:
         """The tensor that owns the memory of `value`."""

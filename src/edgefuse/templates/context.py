@@ -35,7 +35,7 @@ class Packed:
 
 @dataclass(frozen=True, eq=False)
 class Scratch:
-    """Part of the arena that only one group's kernels use."""
+    """Part of the arena that holds no tensor. It lives from its first kernel to its last."""
 
     stem: str
     dtype: DType
@@ -56,6 +56,7 @@ class KernelContext:
         options: Options,
         choice: int,
         room: int,
+        handed: dict[Group, object] | None = None,
     ) -> None:
         self.group, self.storage, self.target, self.options = group, storage, target, options
         self.room = room
@@ -70,6 +71,8 @@ class KernelContext:
         self.backing: dict[ir.Buffer, Backing] = {}
         self.supplied: dict[Value, Load] = {}
         """Tensors that the template itself holds, such as the result of an upstream group."""
+        self.handed = {} if handed is None else handed
+        """What earlier groups' templates have done for later ones. A whole program shares it."""
         self._buffers: dict[tuple[Value, bool], ir.Buffer] = {}
         self._when = E.TRUE
 
@@ -159,7 +162,10 @@ class KernelContext:
 
     def scratch(self, stem: str, dtype: DType, count: Dim) -> ir.Buffer:
         """`count` elements of the arena, shared by the group's kernels and by all threads."""
-        return self._buffer(stem, dtype, True, Scratch(stem, dtype, count))
+        return self.buffer_of(Scratch(stem, dtype, count))
+
+    def buffer_of(self, scratch: Scratch) -> ir.Buffer:
+        return self._buffer(scratch.stem, scratch.dtype, True, scratch)
 
     def _buffer(
         self,

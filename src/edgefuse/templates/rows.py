@@ -14,9 +14,8 @@ After, all the passes over one row follow each other, while the row is in the ca
         for n: y[row, n] = kept[n] / s
 
 On a CPU the vectors lie along the row if it is contiguous. If it is not, or is very short, they
-lie across neighbouring rows. A group norm's rows are a few channels of every pixel: there a vector
-holds several whole groups, and each group's lanes are joined after the pass. Short rows
-take each pass a few at a time, so that a core need not wait for one row's result.
+lie across neighbouring rows. Short rows take each pass a few at a time, so that a core need not
+wait for one row's result.
 """
 
 from __future__ import annotations
@@ -33,7 +32,6 @@ from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.kernel.builder import Builder
-from edgefuse.operators import with_axis
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.sweep import (
     contiguous_axes,
@@ -61,6 +59,16 @@ def spans_row(group: Group, value: Value) -> bool:
     return not {axes[n] for n in group.op.axes}.isdisjoint(E.variables(*group.members[value]))
 
 
+def passes_of(group: Group) -> list[list[Node]]:
+    """The anchors, in runs that do not depend on one another."""
+    passes: list[list[Node]] = [[]]
+    for anchor in group.anchors:  # Only a member can depend on an earlier reduction.
+        if passes[-1] and anchor.inputs[0] in group.members:
+            passes.append([])
+        passes[-1].append(anchor)
+    return passes
+
+
 def emit_rows(context: KernelContext) -> None:
     _Rows(context).emit()
 
@@ -79,12 +87,7 @@ class _Rows:
         self.along = self.across = 1
         self.inner: list[int] = []
         self.shape = self.group.anchors[0].output.shape
-        """Of what the kernel visits: the rows, and any axis whose lanes are joined."""
-        self.joined = self._lanes_to_join(native)
-        if self.joined > 1:
-            self.shape = with_axis(self.shape, self.axes.pop(), self.joined)
-            self.across = native
-        elif self.order[-1] not in self.axes:
+        if self.order[-1] not in self.axes:
             several = (
                 not context.target.has_work_groups and E.hint(self.domain[self.order[-1]]) >= 32
             )
@@ -98,11 +101,7 @@ class _Rows:
             length = expected(E.volume(self.domain[n] for n in self.inner))
             self.along = min(2 * native, 1 << max(length.bit_length() - 1, 0))
         self.length = E.volume(self.domain[n] for n in self.axes)
-        self.passes: list[list[Node]] = [[]]
-        for anchor in self.group.anchors:  # Only a member can depend on an earlier reduction.
-            if self.passes[-1] and anchor.inputs[0] in self.group.members:
-                self.passes.append([])
-            self.passes[-1].append(anchor)
+        self.passes = passes_of(self.group)
         self.spans_row = any(spans_row(self.group, y) for y in self.group.stored)
         self.batch = _BATCH if self._passes_wait() else 1
         self.kept: dict[Value, ir.Buffer] = {}
@@ -130,17 +129,6 @@ class _Rows:
         with context.dry_run():
             x = context.evaluate(group, group.anchors[0].inputs[0], tuple(point), {})
         return x.lanes > 1 and ir.is_dense(x)
-
-    def _lanes_to_join(self, lanes: int) -> int:
-        """The innermost extent, if several rows have that much of a vector each. Else 1."""
-        if self.context.target.has_work_groups or len(self.order) < 3 or len(self.axes) < 2:
-            return 1
-        if not all(spans_row(self.group, y) for y in self.group.stored):
-            return 1
-        groups, size = (self.domain[n] for n in self.order[-2:])
-        interleaved = self.order[-1] in self.axes and self.order[-2] not in self.axes
-        fits = isinstance(groups, int) and isinstance(size, int) and size < lanes
-        return int(size) if interleaved and fits and not lanes % int(size) else 1
 
     def _are_short(self, lanes: int) -> bool:
         """Whether rows would leave most of a vector idle, while their neighbours could fill one."""
@@ -294,18 +282,8 @@ class _Rows:
                 each.carry(builder)
 
         self._walk(row, visit, flush if in_runs else None)
-        totals = [self._whole(each) for each in sums]
+        totals = [ir.fold_lanes(x.kind, x.total) if self.along > 1 else x.total for x in sums]
         return {a.output: builder.let("result", x) for a, x in zip(anchors, totals, strict=True)}
-
-    def _whole(self, part: _Sum) -> Expr:
-        """The result for the row, from what each lane has."""
-        if self.along > 1:
-            return ir.fold_lanes(part.kind, part.total)
-        total = part.total
-        for bit in range(self.joined.bit_length() - 1):
-            partners = ir.shuffle(total, [n ^ 1 << bit for n in range(total.lanes)])
-            total = E.binary(part.kind, total, partners)
-        return total
 
 
 class _Sum:

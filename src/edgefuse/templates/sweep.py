@@ -56,7 +56,7 @@ def share(number: Expr, parts: Dim, units: Dim | Expr) -> tuple[Expr, Expr]:
     return number * units // parts, (number + 1) * units // parts
 
 
-def _task_share(builder: Builder, tasks: Dim, units: Dim) -> tuple[Expr, Expr]:
+def task_share(builder: Builder, tasks: Dim, units: Dim) -> tuple[Expr, Expr]:
     start, stop = share(ir.group_id(0, E.as_expr(tasks)), tasks, units)
     if isinstance(tasks, int):
         return start, stop
@@ -65,7 +65,7 @@ def _task_share(builder: Builder, tasks: Dim, units: Dim) -> tuple[Expr, Expr]:
 
 @contextmanager
 def task_loop(builder: Builder, stem: str, tasks: Dim, units: Dim) -> Iterator[Expr]:
-    start, stop = _task_share(builder, tasks, units)
+    start, stop = task_share(builder, tasks, units)
     with builder.loop(stem, stop, start=start) as unit:
         yield unit if tasks == 1 else builder.let(stem, unit, below=units)
 
@@ -198,7 +198,7 @@ def _share_vectors(
 ) -> None:
     """For rows that may be too few to share out: a task's part may start and end within one."""
     vectors, whole = E.as_expr(E.ceil_div(line, lanes)), E.as_expr(line // lanes)
-    first, last = _task_share(builder, tasks, rows * E.ceil_div(line, lanes))
+    first, last = task_share(builder, tasks, rows * E.ceil_div(line, lanes))
     limits = (0, 1) if rows == 1 else (first // vectors, (last + vectors - 1) // vectors)
     with builder.loop("row", limits[1], start=limits[0]) as number:
         row = builder.let("row", number, below=rows)

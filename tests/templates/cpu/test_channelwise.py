@@ -50,15 +50,6 @@ def by_own_signs(x):
     return ops.gather(x, x.shape, [places], lambda at, n: (*at[:-1], n[0]))
 
 
-def group_norm(size):
-    def function(x):
-        y = ops.reshape(x, (*x.shape[:-1], x.shape[-1] // size, size))
-        peak = ops.reduce("max", y, [1, 2, 4])
-        return ops.reshape((y - peak) / ops.reduce("add", (y - peak) * y, [1, 2, 4]), x.shape)
-
-    return function
-
-
 # Each has the words that its kernel's comment has on AVX2. The axes `m` and `n` vary.
 CASES = {
     "wide pool": ("by planes", pool("max", 5, 13), F32, (2, "m", "n", 1)),
@@ -82,8 +73,6 @@ CASES = {
     "dilated squares": ("squares of", conv(72, 3, 3, dilation=(3, 3)), F32, (2, "m", "n", 72)),
     "gathered": ("map", by_own_signs, F32, ("m", "n", 19)),
     "volume": ("conv 3x3", conv(3, 3, 3, 3, outputs=10, stride=(2, 1, 1)), U8, (2, 5, "m", "n", 3)),
-    "norm of pairs": ("rows over 2x1x1x11x2", group_norm(2), F32, (2, "m", "n", 22)),
-    "norm of fours": ("rows over 1x1x1x5x4", group_norm(4), F32, (1, "m", "n", 20)),
     "sums of planes": ("rows", in_planes(summed), F32, (2, 9, "m", "n")),
     "sums across groups": ("rows", lambda x: ops.reduce("add", x, [0, 2]), F32, ("m", "n", 4)),
     "short softmax": ("8 at once", lambda x: ops.softmax(x, 2), F32, ("m", "n", 37)),

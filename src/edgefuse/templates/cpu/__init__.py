@@ -17,6 +17,7 @@ from edgefuse.templates.cpu import (
     groups,
     planes,
     radix_sort,
+    statistics,
     transposes,
 )
 from edgefuse.templates.cpu.bands import Bands
@@ -57,6 +58,8 @@ def emit(context: KernelContext) -> bool:
     if isinstance(context.group.op, P.Suppress):
         Suppression(context).emit()
         return True
+    if isinstance(context.group.op, P.Reduce):
+        return statistics.emit(context)
     if isinstance(context.group.op, P.Sort):
         return radix_sort.emit(context)
     if isinstance(context.group.op, P.BlockProduct):

@@ -36,9 +36,10 @@ from edgefuse.templates.cpu.producers import RowProducer, WorkSplit
 from edgefuse.templates.cpu.products import split_work
 from edgefuse.templates.cpu.rings import padded_width
 from edgefuse.templates.cpu.scratch import thread_room
+from edgefuse.templates.cpu.tally import Tally
 from edgefuse.templates.cpu.winograd_schemes import choose_cover
 from edgefuse.templates.layer import Layer, Sink
-from edgefuse.templates.sweep import count_tasks, shape_text, share, task_loop
+from edgefuse.templates.sweep import count_tasks, shape_text, share
 
 _LONGEST_CHAIN = 4
 _LARGEST_RING = 1 << 23
@@ -169,12 +170,17 @@ class Bands:
         for producer in self.producers:
             if producer.ring is not None:
                 producer.ring.prepare()
-        extents = (last.y.shape[0], self.parts, self.bands)
-        with task_loop(builder, "unit", self.tasks, E.volume(extents)) as unit:
+        extents, height = (last.y.shape[0], self.parts, self.bands), last.y.shape[1]
+        self._tally = Tally(context, last, self.tasks, self.parts)
+
+        def first_pixel(unit: Expr) -> Expr:
+            return self._pixel(unit // self.bands, share(unit % self.bands, self.bands, height)[0])
+
+        with self._tally.task_loop("unit", E.volume(extents), first_pixel) as unit:
             self._batch, part, band = E.unflatten(unit, E.exprs(extents))
             self.producers[-1].select(part)
             self._filled = [builder.register("filled", E.ZERO) for _ in self.producers]
-            start, stop = share(band, self.bands, last.y.shape[1])
+            start, stop = share(band, self.bands, height)
             self._compute(len(self.producers) - 1, start, stop, last.store(context))
         names = [
             "pool" if n.is_pool else "depthwise" if n.is_depthwise else "conv" for n in self.layers
@@ -184,7 +190,11 @@ class Bands:
             f"to {shape_text(producer.layer.y.shape)}, {producer}"
             for name, producer in zip(names, self.producers, strict=True)
         )
-        context.launch("_".join(names), comment, [self.tasks])
+        context.launch("_".join(names), comment + self._tally.remark, [self.tasks])
+
+    def _pixel(self, batch: Expr, row: Expr) -> Expr:
+        _, height, width, *_ = self.layers[-1].y.shape
+        return (batch * height + row) * width
 
     def _compute(self, position: int, start: Expr, stop: Expr, sink: Sink) -> None:
         """Rows of one producer's output, with whatever they need of the producers before it."""
@@ -199,6 +209,8 @@ class Bands:
                 self._fill(position, first - window.before[0], needed - window.before[0])
                 builder.assign(filled, needed)
             producer.emit(self._batch, top, end, sink)
+            if producer is self.producers[-1]:
+                self._tally.reach(self._pixel(self._batch, end))
 
     def _fill(self, position: int, start: Expr, stop: Expr) -> None:
         """Puts rows of a producer's input, which may reach into the padding, into its ring."""

@@ -16,6 +16,8 @@ and a run of pixels shares each vector of weights:
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from edgefuse import expr as E
@@ -26,9 +28,10 @@ from edgefuse.reference import fold
 from edgefuse.target import Target
 from edgefuse.templates.constants import is_expanded, is_widened
 from edgefuse.templates.context import KernelContext
-from edgefuse.templates.cpu.tiles import tile_span
+from edgefuse.templates.cpu.tally import Tally
+from edgefuse.templates.cpu.tiles import run_start, tile_span
 from edgefuse.templates.layer import Layer
-from edgefuse.templates.sweep import count_tasks, shape_text, task_loop, vector_loop
+from edgefuse.templates.sweep import count_tasks, shape_text, vector_loop
 
 
 def has_narrow_groups(layer: Layer, target: Target) -> bool:
@@ -65,7 +68,8 @@ class Channels:
         extents = (*layer.y.shape[: layer.rank], E.ceil_div(self.width, self.run))
         work = layer.y.size * (layer.depth + 4) // context.target.lanes
         tasks = count_tasks(context, work, E.volume(extents))
-        with task_loop(builder, "run", tasks, E.volume(extents)) as unit:
+        tally, start = Tally(context, layer, tasks), partial(run_start, self.run, self.width)
+        with tally.task_loop("run", E.volume(extents), start) as unit:
             *outer, number = E.unflatten(unit, E.exprs(extents))
             first, place = tile_span(context, self.run, number, self.width)
 
@@ -76,9 +80,10 @@ class Channels:
                     context.store(point, builder.let("result", total))
 
             vector_loop(builder, "channel", layer.outputs, context.target.lanes, visit)
+            tally.reach(start(unit + 1))
         name = "pool" if layer.is_pool else "depthwise" if self.group == 1 else "conv"
         comment = f"{name} {shape_text(layer.window.size)} to {shape_text(layer.y.shape)}"
-        context.launch(name, f"{comment}, runs of {self.run}", [tasks])
+        context.launch(name, f"{comment}, runs of {self.run}{tally.remark}", [tasks])
 
     def _split(self, channels: Expr) -> P.Index:
         return (

@@ -15,6 +15,8 @@ After, a run of pixels goes through all the groups, and copies each input once f
 
 from __future__ import annotations
 
+from functools import partial
+
 from edgefuse import expr as E
 from edgefuse.dtypes import F32
 from edgefuse.expr import Expr
@@ -24,9 +26,10 @@ from edgefuse.reference import fold
 from edgefuse.target import Target
 from edgefuse.templates.constants import is_expanded, pad_axis
 from edgefuse.templates.context import KernelContext
-from edgefuse.templates.cpu.tiles import by_lane, tile_span
+from edgefuse.templates.cpu.tally import Tally
+from edgefuse.templates.cpu.tiles import by_lane, run_start, tile_span
 from edgefuse.templates.layer import Layer
-from edgefuse.templates.sweep import count_tasks, shape_text, task_loop, vector_loop
+from edgefuse.templates.sweep import count_tasks, shape_text, vector_loop
 
 _MOST_VECTORS = 3
 _LONGEST_RUN = 14
@@ -70,7 +73,8 @@ class Groups:
         tasks = count_tasks(context, work, E.volume(extents))
         pitch = self.vectors * self.lanes
         results = builder.array("sums", F32, self.run * pitch)
-        with task_loop(builder, "run", tasks, E.volume(extents)) as unit:
+        tally, start = Tally(context, layer, tasks), partial(run_start, self.run, self.width)
+        with tally.task_loop("run", E.volume(extents), start) as unit:
             *outer, number = E.unflatten(unit, E.exprs(extents))
             first, place = tile_span(context, self.run, number, self.width)
             with builder.loop("group", layer.y.shape[-2]) as group:
@@ -85,8 +89,11 @@ class Groups:
                         context.store((*point, at), y)
 
                     vector_loop(builder, "channel", self.outputs, self.lanes, store)
+            tally.reach(start(unit + 1))
         comment = f"conv {shape_text(layer.window.size)} to {shape_text(layer.y.shape)}"
-        context.launch("conv", f"{comment}, runs of {self.run} in each group", [tasks])
+        context.launch(
+            "conv", f"{comment}, runs of {self.run} in each group{tally.remark}", [tasks]
+        )
 
     def _sums(self, first: P.Index, group: Expr) -> list[Expr]:
         """The vectors of each pixel in turn, for the run that starts at `first`."""

@@ -30,9 +30,10 @@ from edgefuse.templates.cpu.formats import format_in, may_read_in_place
 from edgefuse.templates.cpu.operands import CopiedPanels, Panels, Turn, pack
 from edgefuse.templates.cpu.scratch import growing_room, thread_scratch
 from edgefuse.templates.cpu.sums import Product
+from edgefuse.templates.cpu.tally import Tally
 from edgefuse.templates.cpu.widened import WidenedPanels
 from edgefuse.templates.layer import Layer
-from edgefuse.templates.sweep import count_tasks, shape_text, share, task_loop, vector_loop
+from edgefuse.templates.sweep import count_tasks, shape_text, share, vector_loop
 
 _FAIR_HEIGHT = 4
 """Rows of a tile from which wide tiles keep the multipliers busy."""
@@ -157,7 +158,10 @@ class Products:
         self._allocate()
         context, builder, tile = self.context, self.context.builder, self.tile
         extents = (self.images, self.groups, self.parts, self.blocks)
-        with task_loop(builder, "unit", self.tasks, E.volume(extents)) as unit:
+        # Unless the weights are packed, another kernel takes this one's place at some sizes.
+        parts = self.groups * self.parts
+        tally = Tally(context, self.layer, self.tasks, parts, in_order=self.packed)
+        with tally.task_loop("unit", E.volume(extents), self._first_pixel) as unit:
             self._image, group, part, block = E.unflatten(unit, E.exprs(extents))
             start, stop = (builder.let("tile", n) for n in share(block, self.blocks, self.count))
             base = tiles.first_row(context, tile, start, self.pixels)
@@ -170,10 +174,15 @@ class Products:
                     self._tile(group, column, width, number, base, self._turn(n, start, stop))
 
             self.product.each_panel(group, *share(part, self.parts, self.product.panels), panel)
+            tally.reach(self._first_pixel(unit + 1))
         sizes = shape_text((self.groups, self.layer.rows, self.columns, self.layer.depth))
         name = "conv" if self.layer.rank else "matmul"
-        comment = f"{name} of {sizes} in tiles of {tile}{self.format.remark}"
+        comment = f"{name} of {sizes} in tiles of {tile}{self.format.remark}{tally.remark}"
         context.launch(name, comment, [self.tasks])
+
+    def _first_pixel(self, unit: Expr) -> Expr:
+        start, _ = share(unit % self.blocks, self.blocks, self.count)
+        return unit // self.blocks * self.pixels + start * self.tile.rows
 
     def _turn(self, number: Expr, start: Expr, stop: Expr) -> Turn:
         if not self.product.lower:

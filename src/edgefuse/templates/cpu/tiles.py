@@ -164,6 +164,12 @@ def tile_span(
     return start, lambda row: let("place", E.minimum(start + row, extent - 1), below=extent)
 
 
+def run_start(run: int, width: Dim, number: Expr) -> Expr:
+    """The first pixel of one of the runs that cover an image, line after line."""
+    each = E.ceil_div(width, run)
+    return number // each * width + number % each * run
+
+
 def tile_rows(
     context: KernelContext, tile: Tile, number: Expr, extent: Dim
 ) -> Callable[[E.Operand], Expr]:

@@ -39,9 +39,10 @@ from edgefuse.templates.cpu.operands import PackedPanels, Turn
 from edgefuse.templates.cpu.products import split_work
 from edgefuse.templates.cpu.scratch import thread_room, thread_scratch
 from edgefuse.templates.cpu.sums import Product
+from edgefuse.templates.cpu.tally import Tally
 from edgefuse.templates.cpu.winograd_schemes import IN_HALVES, Cover, Transform, choose_cover
 from edgefuse.templates.layer import Layer
-from edgefuse.templates.sweep import count_tasks, shape_text, share, task_loop, vector_loop
+from edgefuse.templates.sweep import count_tasks, shape_text, share, vector_loop
 
 
 def cover_in(context: KernelContext, layer: Layer) -> Cover | None:
@@ -137,7 +138,14 @@ class Winograd:
 
     def emit(self) -> None:
         builder, tile, positions = self.context.builder, self.tile, self.cover.positions
-        with task_loop(builder, "unit", self.tasks, self.parts * self.blocks) as unit:
+        in_lines = self.layer.rank == 2 and self.cover.dilation == 1
+        tally = Tally(self.context, self.layer, self.tasks, self.parts, in_order=in_lines)
+
+        def first_pixel(block: Expr) -> Expr:
+            start, _ = share(block, self.blocks, self.count)
+            return self._line_start(start * tile.rows + self.cover.grid[-1] - 1)
+
+        with tally.task_loop("unit", self.parts * self.blocks, first_pixel) as unit:
             part, block = E.unflatten(unit, E.exprs((self.parts, self.blocks)))
             start, stop = (builder.let("tile", n) for n in share(block, self.blocks, self.count))
             first, last = start * tile.rows, E.minimum(stop * tile.rows, self.squares)
@@ -155,9 +163,17 @@ class Winograd:
                         self._multiply(position, number, base, number - start)
                 with builder.loop("square", last, start=first) as n:
                     self._transform_outputs(n, n - base, panel)
+            if in_lines:
+                tally.reach(self._line_start(last))
         size, shape = self.scheme.size, shape_text(self.layer.y.shape)
         comment = f"squares of {size} to {shape}, tiles of {tile}{self.format.remark}"
-        self.context.launch("winograd", comment, [self.tasks])
+        self.context.launch("winograd", comment + tally.remark, [self.tasks])
+
+    def _line_start(self, square: Expr) -> Expr:
+        """The first pixel of this square's line of squares, in two dimensions."""
+        (_, height, width, *_), (_, down, across) = self.layer.y.shape, self.cover.grid
+        line = square // across
+        return (line // down * height + line % down * self.scheme.size) * width
 
     def _corner(self, square: Expr) -> list[Expr]:
         """The batch and spatial coordinates of its first output."""
