@@ -9,6 +9,7 @@ by channel, or has too few channels for a vector, it writes **planes**: one whol
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -143,14 +144,33 @@ def _order_after(node: Node, orders: dict[Value, Order]) -> Order | None:
     known = [x for x in node.inputs if x in orders]
     if not known:
         return None
-    x = max(known, key=lambda x: E.hint(x.size))
+    # Of equals it takes the latest, whose kernel is the one that a sum of them joins.
+    x = max(known, key=lambda x: (E.hint(x.size), x.node.serial if x.node else 0))
     if isinstance(op, P.Transpose):
         return tuple(op.perm.index(axis) for axis in orders[x])
     if isinstance(op, P.Reshape):
         depth = dict.fromkeys(range(y.ndim), -1)
+        inward = [axis for axis in orders[x] if x.shape[axis] != 1]
         for ours, theirs in P.matching_axes(E.exprs(x.shape), E.exprs(y.shape)):
+            if ours and inward[inward.index(ours[0]) :][: len(ours)] != list(ours):
+                return _order_of_strides(y, orders)
             depth.update(dict.fromkeys(theirs, orders[x].index(ours[-1]) if ours else -1))
         return tuple(sorted(depth, key=depth.__getitem__))
     if x.ndim != y.ndim or (isinstance(op, P.Map) and E.hint(x.size) < E.hint(y.size)):
         return None
     return orders[x]
+
+
+def _order_of_strides(y: Value, orders: dict[Value, Order]) -> Order:
+    """For a reshape that joins axes which lie apart, as where an image is cut into patches. It
+    follows a step along each axis back through the views, to see how far that moves."""
+    x, steps = y, [[int(n == axis) for n in range(y.ndim)] for axis in range(y.ndim)]
+    while isinstance(x.op, P.Rearrangement) and x.inputs[0] in orders:
+        before, after = (tuple(max(n, 1) for n in E.hints(each.shape)) for each in (x.inputs[0], x))
+        steps = [list(E.hints(x.op.source(E.exprs(step), before, after)[0])) for step in steps]
+        x = x.inputs[0]
+    extents = E.exprs(E.hints([x.shape[n] for n in orders[x]]))
+    strides = [E.flatten(E.exprs([step[n] for n in orders[x]]), extents).value for step in steps]
+    return tuple(
+        sorted(range(y.ndim), key=lambda axis: -strides[axis] if strides[axis] else -math.inf)
+    )

@@ -27,6 +27,9 @@ _WIDE_ROUNDER = 1.5 * 2**52 + 1023
 _EXP = (0.49999998150753083, 0.16666543466889522, 0.041667200434059054, 0.008366541406275558,
         0.0013882526036604736)  # fmt: skip
 """`(e**r - 1 - r) / r**2` for `|r| <= ln(2) / 2`."""
+_SHORT_EXP = (1.0, 0.9999997070137889, 0.4999914919144995, 0.16667636582029777,
+              0.04189797556228173, 0.008290306227560086)  # fmt: skip
+"""`e**r` over the same range, within 1e-7."""
 _ERF_ABOVE = (1.1283791461248223, 0.19040819889003624, 0.052748937849546235, 0.003765687768655847,
               0.00028488368872272814, 2.0500652475465005e-06)  # fmt: skip
 _ERF_BELOW = (1.0, 0.5020776133015228, 0.11410981483668317, 0.01496935828010908,
@@ -52,32 +55,32 @@ def power_of_two(n: Expr) -> Expr:
     return E.bitcast((n + 127) << 23, F32)
 
 
-def _split_exponential(x: Expr) -> tuple[Expr, Expr]:
-    """`(n, p)` with `e**x == 2**n * (1 + p)`."""
-    rounded = E.fma(x, math.log2(math.e), _ROUNDER)
-    n = rounded - _ROUNDER
+def _split_exponential(x: Expr, bias: int = 127) -> tuple[Expr, Expr]:
+    """`(n, r)` with `e**x == 2**n * e**r`. It gives `n + bias` in the place of a float's exponent,
+    which with the usual bias makes the float `2**n`."""
+    rounded = E.fma(x, math.log2(math.e), _ROUNDER + bias)
+    n = rounded - (_ROUNDER + bias)
     r = E.fma(n, -_LN2_LOW, E.fma(n, -_LN2_HIGH, x))
-    whole = E.bitcast(rounded, I32) - E.bitcast(E.const(_ROUNDER, F32), I32)
-    return whole, E.fma(r * r, polynomial(r, _EXP), r)
+    return E.bitcast(E.bitcast(rounded, I32) << 23, F32), r
 
 
 def exp(x: Expr) -> Expr:
     # The power is added to the exponent, because 2**128 is no float although results just under it
     # are. Results that would be subnormal are zero: some processors take far longer over those.
-    n, p = _split_exponential(x)
-    y = E.bitcast(E.bitcast(p + 1, I32) + (n << 23), F32)
+    power, r = _split_exponential(x, bias=0)
+    y = E.bitcast(E.bitcast(polynomial(r, (1, 1, *_EXP)), I32) + E.bitcast(power, I32), F32)
     return E.select(x <= _MOST, E.select(x < _LEAST, 0, y), x + math.inf)
 
 
 def softmax_power(x: Expr) -> Expr:
     """`e**x` for `x <= 0`. Under 1e-30 it is zero, so that products with it are not subnormal."""
-    n, p = _split_exponential(x)
-    return E.select(x < -69, 0, E.fma(p, power_of_two(n), power_of_two(n)))
+    power, r = _split_exponential(x)
+    return E.select(x < -69, 0, polynomial(r, _SHORT_EXP) * power)
 
 
 def _expm1_in_range(x: Expr) -> Expr:
-    n, p = _split_exponential(x)
-    return E.fma(power_of_two(n), p, power_of_two(n) - 1)
+    power, r = _split_exponential(x)
+    return E.fma(power, E.fma(r * r, polynomial(r, _EXP), r), power - 1)
 
 
 def expm1(x: Expr) -> Expr:
@@ -90,8 +93,9 @@ def tanh(x: Expr) -> Expr:
 
 
 def sigmoid(x: Expr) -> Expr:
-    n, p = _split_exponential(E.clamp(-x, -20, 88))
-    return E.select(x < _LEAST, 0, 1 / (E.fma(p, power_of_two(n), power_of_two(n)) + 1))
+    """At its lower limit the power is infinite, and so the result is zero."""
+    power, r = _split_exponential(-E.clamp(x, -88.8, 20))
+    return 1 / E.fma(polynomial(r, _SHORT_EXP), power, 1)
 
 
 def erf(x: Expr) -> Expr:
