@@ -167,7 +167,7 @@ def _order_of_strides(y: Value, orders: dict[Value, Order]) -> Order:
     x, steps = y, [[int(n == axis) for n in range(y.ndim)] for axis in range(y.ndim)]
     while isinstance(x.op, P.Rearrangement) and x.inputs[0] in orders:
         before, after = (tuple(max(n, 1) for n in E.hints(each.shape)) for each in (x.inputs[0], x))
-        steps = [list(E.hints(x.op.source(E.exprs(step), before, after)[0])) for step in steps]
+        steps = [[n.value for n in x.op.source(E.exprs(step), before, after)[0]] for step in steps]
         x = x.inputs[0]
     extents = E.exprs(E.hints([x.shape[n] for n in orders[x]]))
     strides = [E.flatten(E.exprs([step[n] for n in orders[x]]), extents).value for step in steps]

@@ -6,6 +6,7 @@ identity `Map` stands in for it. That mostly joins the producer's kernel as one 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 
@@ -18,6 +19,8 @@ from edgefuse.target import Target
 
 _MOST_PIECES = 8
 """A concatenation with more is never read piecewise."""
+_ALIASING, _WAYS = 256, 32
+"""Planes of a multiple of so many elements leave room in the cache for about so many channels."""
 _WORTH_TURNING = 1 << 15
 _NARROWEST_TRANSPOSED = 8
 
@@ -163,11 +166,11 @@ def worth_turning(graph: Graph, target: Target) -> set[Value]:
     """The tensors that a processor is several times faster to transpose in tiles, by a copy.
 
     They are large outputs, such as channels-first images, that an anchor would store lane by lane,
-    and channels-first images that are sampled, whose pixels would be loaded so again and again.
+    and channels-first images whose pixels would be loaded so again and again.
     """
     orders = natural_orders(graph.nodes, target)
     views = [node.output for node in graph.nodes if isinstance(node.op, P.Transpose)]
-    transposed = {x for x in views if x not in orders and _is_sampled(x, graph)}
+    transposed = {x for x in views if x not in orders and _is_read_often(x, graph, target)}
     for y in graph.outputs:
         extents = E.hints(y.shape)
         axes = [n for n in orders.get(y, ()) if extents[n] > 1]
@@ -178,11 +181,14 @@ def worth_turning(graph: Graph, target: Target) -> set[Value]:
     return transposed
 
 
-def _is_sampled(x: Value, graph: Graph) -> bool:
-    """Whether gathers take lines along a transposed last axis, each twice or more."""
+def _is_read_often(x: Value, graph: Graph, target: Target) -> bool:
+    """Whether gathers or windows take lines along a transposed last axis, each twice or more."""
     assert isinstance(x.op, P.Transpose)
     if x.is_constant or x.op.perm[-1] == x.ndim - 1 or E.hint(x.shape[-1]) < _NARROWEST_TRANSPOSED:
         return False
+    for view in (node.output for node in graph.readers[x] if isinstance(node.op, P.Reshape)):
+        if any(_suffers_from_planes(node, view, target) for node in graph.readers[view]):
+            return True
     lines = [
         reader.output
         for reader in graph.readers[x]
@@ -191,6 +197,18 @@ def _is_sampled(x: Value, graph: Graph) -> bool:
         and reader.op.index[-1] is P.axes_of(reader.output.shape)[-1]
     ]
     return sum(E.hint(y.size) for y in lines) >= 2 * E.hint(x.size)
+
+
+def _suffers_from_planes(layer: Node, x: Value, target: Target) -> bool:
+    """Windows in groups load each pixel several times. A 1x1 layer reads its input where it is, and
+    where planes are a round number of bytes apart, all channels fall in a few sets of the cache.
+    With AVX-512 that does no harm, because a tile has rows enough to use up a line at once."""
+    if not isinstance(layer.op, P.Contract) or layer.inputs[0] is not x or not layer.op.window.size:
+        return False
+    window, (_, *extents, groups, channels) = layer.op.window, E.hints(x.shape)
+    if window.is_identity:
+        return not math.prod(extents) % _ALIASING and channels > _WAYS and target.lanes < 16
+    return min(groups, channels) > 1 and math.prod(window.size) >= 2 * math.prod(window.stride)
 
 
 def place(graph: Graph, transposed: Set[Value], *, fuse: bool) -> Placement:

@@ -83,6 +83,17 @@ def _from_data(index: Expr) -> Expr | None:
     return offsets if is_short and any(x.lanes > 1 for x in ir.loads(offsets)) else None
 
 
+def _in_32_bits(x: Expr) -> Expr:
+    """An index's low bits. Its steps take twice the lanes so, and AVX2 has no 64-bit minimum."""
+    if x.op == "sum":
+        terms, constant = E.terms_of(x)
+        parts = [_in_32_bits(atom) * E.const(k).cast(I32) for atom, k in terms.items()]
+        return sum(parts, E.const(constant).cast(I32))
+    if x.op in ("min", "max") and all(I32.lowest <= n.lo and n.hi <= I32.highest for n in x.args):
+        return E.binary(x.op, *map(_in_32_bits, x.args))
+    return x.cast(I32)
+
+
 def _held_lanes(register: Expr) -> int:
     """A power of two. LLVM takes any other vector apart to carry it around a loop."""
     return 1 << (register.lanes - 1).bit_length()
@@ -386,7 +397,7 @@ class _Printer:
         if not dense and line is None and (offsets := _from_data(index)) is not None:
             # One vector finds all the places. The processor's own gather is no faster, and on some
             # it is far slower.
-            start, short = index - offsets, offsets.cast(I32)
+            start, short = index - offsets, _in_32_bits(offsets)
             return self._by_lanes(
                 x, [start + ir.shuffle(short, [n]).cast(INDEX) for n in range(lanes)]
             )

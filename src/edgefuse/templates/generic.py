@@ -16,6 +16,8 @@ its definition reads.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from edgefuse import expr as E
 from edgefuse.fusion.inlining import operations
 from edgefuse.graph import Node
@@ -30,6 +32,8 @@ from edgefuse.templates.layer import Layer
 from edgefuse.templates.rows import emit_rows
 from edgefuse.templates.sort import emit_sort
 from edgefuse.templates.sweep import sweep
+
+_MOST_PLANES = 4
 
 
 def emit(context: KernelContext) -> None:
@@ -56,16 +60,34 @@ def _elementwise(context: KernelContext) -> None:
     group = context.group
     cost = sum(map(operations, group.nodes))
     order = context.storage.order(group.stored[-1])
-    lanes = context.target.lanes
-    sweep(
-        context,
-        "map" if cost else "copy",
-        group.domain,
-        context.store,
-        order=order,
-        lanes=lanes,
-        cost=cost + 2,
-    )
+    name, lanes = "map" if cost else "copy", context.target.lanes
+    if (axis := _sampled_planes(context, order)) is None:
+        sweep(context, name, group.domain, context.store, order=order, lanes=lanes, cost=cost + 2)
+        return
+
+    def body(point: P.Index) -> None:
+        for plane in range(count):
+            context.store((*point[:axis], plane, *point[axis + 1 :]))
+
+    count, shape = int(group.domain[axis]), with_axis(group.domain, axis, 1)
+    sweep(context, name, shape, body, order=order, lanes=lanes, cost=count * (cost + 2))
+
+
+def _sampled_planes(context: KernelContext, order: Sequence[int]) -> int | None:
+    """A short outer axis, such as the colours of a warped image, along which gathers use the same
+    positions. A processor takes its planes together, and works each position out once."""
+    group, point = context.group, P.axes_of(context.group.domain)
+    if context.target.has_work_groups or not any(isinstance(x.op, P.Gather) for x in group.nodes):
+        return None
+    *outer, last = [axis for axis in order if group.domain[axis] != 1] or [0]
+    gathers = ir.loads(context.evaluate(group, group.stored[-1], point, {}))
+    positions = [each for load in gathers for each in ir.loads(load.args[0])]
+    used = set(E.variables(*positions))
+    for axis in outer if positions and point[last] in used else ():
+        count = group.domain[axis]
+        if isinstance(count, int) and 0 < count <= _MOST_PLANES and point[axis] not in used:
+            return axis
+    return None
 
 
 def _windows(context: KernelContext, layer: Layer) -> None:

@@ -7,7 +7,7 @@ for width in 1, 2, 4, ...:
 from __future__ import annotations
 
 from edgefuse import expr as E
-from edgefuse.dtypes import I32, INDEX
+from edgefuse.dtypes import I32, INDEX, signed
 from edgefuse.expr import Expr
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
@@ -19,6 +19,15 @@ def is_before(a: Expr, b: Expr, descending: bool) -> Expr:
     """Strictly, so that equal keys keep their order. NaN is the greatest."""
     low, high = (b, a) if descending else (a, b)
     return (low < high) | (E.is_nan(high) & ~E.is_nan(low))
+
+
+def as_whole(x: Expr) -> Expr:
+    """For a float, an integer in the same order. The two zeros are equal, and NaN is the greatest.
+    No result is the least or the greatest of its type."""
+    whole = signed(x.dtype.itemsize)
+    bits, highest = E.bitcast(x, whole), int(whole.highest)
+    size = bits & highest
+    return E.select(E.is_nan(x), highest - 1, E.select(bits < 0, -size, size))
 
 
 class MergeSort:

@@ -20,12 +20,12 @@ from __future__ import annotations
 import math
 
 from edgefuse import expr as E
-from edgefuse.dtypes import BOOL, I32, DType
+from edgefuse.dtypes import BOOL, F32, F64, I32, DType, signed
 from edgefuse.expr import Expr
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.templates.context import KernelContext
-from edgefuse.templates.merge_sort import MergeSort, is_before
+from edgefuse.templates.merge_sort import MergeSort, as_whole, is_before
 from edgefuse.templates.sweep import sweep
 
 Entry = tuple[Expr, Expr]
@@ -71,15 +71,19 @@ def _by_insertion(context: KernelContext, descending: bool) -> None:
 
     def body(row: P.Index) -> None:
         builder, lanes = context.builder, max(position.lanes for position in row)
-        key, place = _worst(x.dtype, descending)
+        is_float = x.dtype in (F32, F64)
+        key, place = _worst(signed(x.dtype.itemsize) if is_float else x.dtype, descending)
         best = [
             (builder.register("key", key, lanes), builder.register("place", place, lanes))
             for _ in range(int(count))
         ]
         with builder.loop("at", x.shape[-1]) as n:
-            new = builder.let("key", context.load(x, (*row[:-1], n))), n.cast(I32)
+            given = context.load(x, (*row[:-1], n))
+            new = builder.let("key", as_whole(given) if is_float else given), n.cast(I32)
             wins = [
-                builder.let("wins", is_before(new[0], key, descending) | (n <= rank))
+                builder.let(
+                    "wins", is_before(new[0], key, descending) | ((n <= rank) & (not is_float))
+                )
                 for rank, (key, _) in enumerate(best)
             ]
             for rank in reversed(range(len(best))):

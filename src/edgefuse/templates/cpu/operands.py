@@ -196,13 +196,28 @@ def pack(
 
 
 def transposed(vectors: list[Expr]) -> list[Expr]:
-    """A square of lanes, mirrored in its diagonal."""
-    count, half = len(vectors), len(vectors) // 2
-    zips = [[n + side * count for n in range(at, at + half) for side in (0, 1)] for at in (0, half)]
+    """A square of lanes, mirrored in its diagonal. Squares of four are mirrored where they lie, and
+    then change places: x86 moves elements between such fours slowly, but whole fours quickly."""
+    count, side = len(vectors), min(len(vectors), 4)
+    half, starts = side // 2, range(0, count, side)
+    zips = [
+        [first + at + n + other for first in starts for n in range(half) for other in (0, count)]
+        for at in (0, half)
+    ]
     for _ in range(half.bit_length()):
         vectors = [
-            ir.shuffle(vectors[n], picks, vectors[n + half]) for n in range(half) for picks in zips
+            ir.shuffle(vectors[first + n], picks, vectors[first + n + half])
+            for first in starts
+            for n in range(half)
+            for picks in zips
         ]
+    while side < count:
+        lanes = [n + (count - side) * bool(n & side) for n in range(count)]
+        vectors = [
+            ir.shuffle(vectors[n & ~side], [at + (n & side) for at in lanes], vectors[n | side])
+            for n in range(count)
+        ]
+        side *= 2
     return vectors
 
 

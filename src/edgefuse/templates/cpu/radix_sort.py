@@ -16,7 +16,7 @@ from edgefuse.expr import Expr
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.templates.context import KernelContext
-from edgefuse.templates.merge_sort import MergeSort
+from edgefuse.templates.merge_sort import MergeSort, as_whole
 from edgefuse.templates.sweep import sweep, vector_loop
 
 _SHORTEST = 128
@@ -38,12 +38,9 @@ def emit(context: KernelContext) -> bool:
 
 
 def _ordered(x: Expr, descending: bool) -> Expr:
-    """Equal for equal keys, the two zeros included. NaN is the greatest."""
+    """An unsigned key that is least for the first."""
     whole, key = signed(x.dtype.itemsize), unsigned(x.dtype.itemsize)
-    if x.dtype.is_float:
-        bits = E.bitcast(x, whole)
-        size = bits & int(whole.highest)
-        x = E.select(E.is_nan(x), int(whole.highest), E.select(bits < 0, -size, size))
+    x = as_whole(x) if x.dtype.is_float else x
     x = x if x.dtype is key else (x ^ int(whole.lowest)).cast(key)
     return ~x if descending else x
 

@@ -28,6 +28,8 @@ from edgefuse.templates.sweep import count_tasks, shape_text, spread, task_loop,
 
 _FEWEST_ELEMENTS = 2048
 _SHORTEST_AXIS = 4
+_PAGE, _WAYS = 4096, 8
+"""Lines that are whole pages apart share a set of the cache, which holds so many of them."""
 
 
 def emit(context: KernelContext) -> bool:
@@ -68,7 +70,10 @@ class _Tiles:
     def __init__(self, context: KernelContext, read: int, written: int) -> None:
         self.context, self.read, self.written = context, read, written
         (self.y,), self.shape = context.group.stored, context.group.domain
-        self.side = context.target.lanes
+        order = context.storage.order(self.y)
+        stride = E.volume(self.shape[n] for n in order[order.index(read) + 1 :])
+        is_aliased = E.same(stride * self.y.dtype.itemsize % _PAGE, 0)
+        self.side = min(context.target.lanes, _WAYS) if is_aliased else context.target.lanes
         self.tile = context.builder.array("tile", self.y.dtype, self.side * self.side)
 
     def emit(self, outer: list[int]) -> None:
