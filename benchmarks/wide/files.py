@@ -16,8 +16,8 @@ FOLDER = platformdirs.user_cache_path("edgefuse-benchmarks") / "wide"
 @dataclass(frozen=True)
 class Files:
     folder: Path
-    python: str
-    """The interpreter that has PyTorch and the libraries."""
+    python: str | None = None
+    """The interpreter that has PyTorch and the libraries, unless this process is to export."""
 
     def __getitem__(self, name):
         """The model's path, and its feeds."""
@@ -27,11 +27,15 @@ class Files:
             unfinished = path.with_suffix(".part")
             if method:
                 _quantize(*self[base], method, unfinished)
-            else:
+            elif self.python:
                 module = "benchmarks.wide.architectures"
                 subprocess.run(
                     [self.python, "-Wignore", "-m", module, name, unfinished], check=True
                 )
+            else:
+                from benchmarks.wide.architectures import export
+
+                export(name, unfinished)
             unfinished.rename(path)
         return path, {"x": np.load(self.folder / f"{base}.npy")}
 

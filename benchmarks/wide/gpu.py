@@ -15,13 +15,11 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import numpy as np
-
 import edgefuse as ef
 from benchmarks import peers
 from benchmarks.gpu import TOLERANCE, median_times, print_profile, resident
 from benchmarks.shapes.bench import heading, row
-from benchmarks.wide.files import FOLDER
+from benchmarks.wide.files import FOLDER, Files
 from benchmarks.wide.names import ARCHITECTURES
 
 
@@ -40,13 +38,8 @@ def _peer(name):
 
 def _prepare(name, folder):
     """Our model, its feeds, each runtime's runner, and their errors."""
-    from benchmarks.wide.architectures import export
-
     warnings.simplefilter("ignore")
-    if not (path := folder / f"{name}.onnx").exists():
-        export(name, unfinished := path.with_suffix(".part"))
-        unfinished.rename(path)
-    feeds = {"x": np.load(path.with_suffix(".npy"))}
+    path, feeds = Files(folder)[name]
     model = ef.load(path, "cuda", precision="fp16", shapes={"x": feeds["x"].shape})
     runners = {"edgefuse": resident(model, "cuda", feeds), "peer": _peer(name)}
     expected = peers.onnxruntime(path, feeds, 1)()
@@ -80,7 +73,6 @@ def main():
     parser.add_argument("--at-once", type=int, default=32, help="processes; each takes 3 GB")
     parser.add_argument("--profile", action="store_true", help="list each kernel's time")
     arguments, jobs, rows, failures = parser.parse_args(), {}, [], []
-    arguments.models.mkdir(parents=True, exist_ok=True)
     names = [name for name in ARCHITECTURES if any(part in name for part in arguments.only)]
     for first in range(0, len(names), arguments.at_once):
         jobs |= measured(names[first : first + arguments.at_once], arguments)

@@ -56,7 +56,9 @@ def _arithmetic(group: Group, kernels: Sequence[ir.Kernel]) -> str:
             return statement.name
     if isinstance(group.op, P.BlockProduct):
         return "integer" if Blocks(group).is_integer else "float"
-    sums = [node.output for part in group.chain() for node in part.anchors] or group.stored
+    sums = [
+        node.output for part in group.parts or group.chain() for node in part.anchors
+    ] or group.stored
     return "float" if sums[0].dtype.is_float else "integer"
 
 

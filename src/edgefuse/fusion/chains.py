@@ -22,6 +22,8 @@ class Chaining:
     """About how many bytes the chain that ends in this group needs, beside its tensors."""
     completes: Callable[[Group], bool] = lambda _: True
     """Whether a chain may end in this group."""
+    gathers: Callable[[Group, Group], bool] = lambda *_: False
+    """Whether the first group's kernel can run the second, which reduces what the first stores."""
 
 
 def link_chains(

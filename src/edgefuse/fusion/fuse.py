@@ -32,7 +32,7 @@ def fuse(graph: Graph, target: Target, options: Options, chaining: Chaining) -> 
     fused = Fused(graph.inputs, outputs)
     fused.steps = _Fuser(fused, target, options, chaining).steps(placement)
     if options.fuse and target.has_work_groups:
-        fused.steps = share_launches(fused.steps, fused)
+        fused.steps = share_launches(fused.steps, fused, chaining)
     return fused
 
 

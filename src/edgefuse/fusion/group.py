@@ -48,7 +48,8 @@ class Group:
     result: Value | None = None
     """For a group that is another's `upstream`: the virtual tensor that it supplies."""
     parts: list[Group] = field(default_factory=list)
-    """Anchorless groups that only share this one's launch, each with its own domain and members."""
+    """Groups that only share this one's launch, each with its own domain and members: anchorless
+    ones, or a layer and the reductions of its output."""
 
     @property
     def op(self) -> P.Primitive | None:

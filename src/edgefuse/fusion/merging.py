@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from edgefuse import expr as E
+from edgefuse.fusion.chains import Chaining
 from edgefuse.fusion.epilogues import MOST_BUFFERS
 from edgefuse.fusion.group import Fused, Group, Step
 from edgefuse.graph import Value
@@ -53,18 +54,24 @@ def _mergeable(first: Group, second: Group, parts_needed: int) -> bool:
     )
 
 
-def share_launches(steps: Sequence[Step], fused: Fused) -> list[Step]:
+def share_launches(steps: Sequence[Step], fused: Fused, chaining: Chaining) -> list[Step]:
     """Sets anchorless neighbours side by side, if neither touches memory that the other writes.
-    On a GPU, small ones take no longer together than each does alone."""
+    On a GPU, small ones take no longer together than each does alone. A layer also takes in the
+    reductions after it, where a template gathers those."""
     kept: list[Step] = []
     for step in steps:
         last = kept[-1] if kept else None
-        if isinstance(last, Group) and isinstance(step, Group) and _may_share(last, step, fused):
+        if not (isinstance(last, Group) and isinstance(step, Group)):
+            kept.append(step)
+        elif _may_share(last, step, fused) or (
+            chaining.gathers(last, step) and _fit_one_kernel(last, step)
+        ):
             both = Group([], (), parts=[*(last.parts or [last]), step])
             for group in (last, step):
                 both.stored += group.stored
                 both.nodes += group.nodes
                 both.add_reads(group)
+            both.reads = {x: paths for x, paths in both.reads.items() if x not in last.stored}
             kept[-1] = both
         else:
             kept.append(step)
@@ -72,7 +79,8 @@ def share_launches(steps: Sequence[Step], fused: Fused) -> list[Step]:
 
 
 def _may_share(first: Group, second: Group, fused: Fused) -> bool:
-    if any(g.anchors or E.as_expr(E.volume(g.domain)) is E.ZERO for g in (first, second)):
+    groups = (*first.parts, first, second)
+    if any(g.anchors or E.as_expr(E.volume(g.domain)) is E.ZERO for g in groups):
         return False
     reads, writes = (
         [set(map(fused.root, tensors)) for tensors in pair]

@@ -74,7 +74,7 @@ from edgefuse.operators.movement import (
     unstack,
     with_axis,
 )
-from edgefuse.operators.pooling import average_pool, pool, window_counts
+from edgefuse.operators.pooling import average_pool, local_response, pool, window_counts
 from edgefuse.operators.quantization import dequantize, quantize, rescale, saturate
 from edgefuse.operators.recurrent import Gate, gru_cell, lstm_cell, over_time, split_gates
 from edgefuse.operators.reduction import (
@@ -110,13 +110,13 @@ __all__ = [
     "data_of", "dequantize", "device_loop", "elu", "equal", "example", "expand_dims",
     "expanded_block_matmul", "flip", "for_both_of_a_pair", "from_sizes", "full", "gather",
     "gather_nd", "gelu", "generate", "gru_cell", "hard_sigmoid", "hard_swish", "host", "iota",
-    "is_known", "leaky_relu", "log_of_sum", "log_softmax", "log_sum_exp", "loop", "lstm_cell",
-    "matmul", "maximum", "mean", "minimum", "move_axis", "narrow", "normalize", "over_time",
-    "overwrite_tokens", "pad", "pad_from_border", "pool", "quantize", "read_extent", "reduce",
-    "relu", "repeat_blocks", "resample", "rescale", "reshape", "rotate", "saturate", "scan",
-    "scatter", "scatter_along", "scatter_nd", "sign", "sizes_of", "slice_axis", "sliding_slice",
-    "sliding_window", "softmax", "softplus", "split", "split_gates", "squeeze", "stack",
-    "steps_between", "strided_slice", "table", "take", "take_along", "tile", "transpose", "unary",
-    "unpack_codes", "unrolled_loop", "unstack", "variable", "where", "widened", "window_counts",
-    "with_axis",
+    "is_known", "leaky_relu", "local_response", "log_of_sum", "log_softmax", "log_sum_exp", "loop",
+    "lstm_cell", "matmul", "maximum", "mean", "minimum", "move_axis", "narrow", "normalize",
+    "over_time", "overwrite_tokens", "pad", "pad_from_border", "pool", "quantize", "read_extent",
+    "reduce", "relu", "repeat_blocks", "resample", "rescale", "reshape", "rotate", "saturate",
+    "scan", "scatter", "scatter_along", "scatter_nd", "sign", "sizes_of", "slice_axis",
+    "sliding_slice", "sliding_window", "softmax", "softplus", "split", "split_gates", "squeeze",
+    "stack", "steps_between", "strided_slice", "table", "take", "take_along", "tile", "transpose",
+    "unary", "unpack_codes", "unrolled_loop", "unstack", "variable", "where", "widened",
+    "window_counts", "with_axis",
 ]  # fmt: skip

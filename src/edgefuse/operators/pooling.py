@@ -12,7 +12,8 @@ from edgefuse.errors import ModelError
 from edgefuse.expr import Expr
 from edgefuse.graph import Value, emit
 from edgefuse.graph import primitives as P
-from edgefuse.operators.elementwise import cast, full, generate, widened
+from edgefuse.operators.elementwise import binary, cast, full, generate, unary, widened
+from edgefuse.operators.movement import reshape
 from edgefuse.operators.reduction import reduce
 from edgefuse.operators.windows import Padding, sliding_window
 
@@ -83,3 +84,17 @@ def average_pool(
     total = pool("add", wide, size, stride=stride, dilation=dilation, padding=padding)
     window, spatial = sliding_window(x.shape[1:-1], size, stride, dilation, padding)
     return cast(total / window_counts(window, x.shape[1:-1], spatial, wide.dtype), x.dtype)
+
+
+def local_response(
+    x: Value, reach: tuple[int, int], scale: float, bias: float, power: float
+) -> Value:
+    """`x / (bias + scale * sums) ** power`, where `sums` are those of the squares of the channels
+    within `reach`, before and after."""
+    squares = reshape(x * x, (E.volume(x.shape[:-1]), x.shape[-1], 1))
+    sums = pool("add", squares, [sum(reach) + 1], padding=[reach])
+    damping = reshape(sums, x.shape) * scale + bias
+    if power != 0.75:
+        return x * binary("pow", damping, -power)
+    root = unary("sqrt", damping)  # For the usual power, two roots are several times as fast.
+    return x * (1 / (root * unary("sqrt", root)))

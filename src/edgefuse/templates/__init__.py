@@ -13,6 +13,7 @@ from edgefuse.options import Options
 from edgefuse.target import Target
 from edgefuse.templates import cpu, generic, gpu
 from edgefuse.templates.context import KernelContext
+from edgefuse.templates.gpu import tally
 from edgefuse.templates.gpu.side_by_side import emit_side_by_side
 
 
@@ -21,7 +22,7 @@ def chaining(target: Target, options: Options) -> Chaining:
         return gpu.accepts(first, second, tensor, target, _options_for([first, second], options))
 
     if target.has_work_groups:  # Chains pass their tensors in registers and local memory.
-        return Chaining(on_gpu, lambda _: 0, gpu.completes)
+        return Chaining(on_gpu, lambda _: 0, gpu.completes, partial(tally.accepts, target=target))
     return Chaining(
         partial(cpu.accepts, target=target, options=options),
         partial(cpu.chain_scratch, target=target, options=options),
@@ -29,8 +30,10 @@ def chaining(target: Target, options: Options) -> Chaining:
 
 
 def emit(context: KernelContext) -> None:
-    context.options = _options_for([context.group], context.options)
-    if context.group.parts:
+    context.options = _options_for(context.group.parts or [context.group], context.options)
+    if any(part.anchors for part in context.group.parts):
+        tally.emit_tally(context)
+    elif context.group.parts:
         emit_side_by_side(context, generic.emit)
     elif not (gpu if context.target.has_work_groups else cpu).emit(context):
         generic.emit(context)

@@ -59,6 +59,11 @@ def spans_row(group: Group, value: Value) -> bool:
     return not {axes[n] for n in group.op.axes}.isdisjoint(E.variables(*group.members[value]))
 
 
+def kind_of(anchor: Node) -> str:
+    assert isinstance(anchor.op, P.Reduce)
+    return anchor.op.kind
+
+
 def passes_of(group: Group) -> list[list[Node]]:
     """The anchors, in runs that do not depend on one another."""
     passes: list[list[Node]] = [[]]

@@ -18,7 +18,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
 
 from edgefuse import expr as E
 from edgefuse.expr import Dim, Expr, Shape
@@ -173,18 +172,19 @@ def _line(context: KernelContext, line: Dim, lanes: int, visit: Callable[[Expr],
         vector_loop(builder, "at", line, lanes, visit)
         return
 
-    def between(start: int, stop: int) -> None:
-        with context.builder.loop("at", stop, start=start) as n:
+    def between(start: int, stop: int) -> list[ir.Statement]:
+        with builder.withheld() as statements, builder.loop("at", stop, start=start) as n:
             visit(n * lanes + E.lane(lanes))
+        return statements
 
-    def scatters(start: int, stop: int) -> bool:
-        with context.dry_run() as dry:
-            between(start, stop)
-        return not all(ir.is_dense(x) for s in ir.statements(dry.body) for x in ir.expressions(s))
+    def is_dense(block: list[ir.Statement]) -> bool:
+        return all(ir.is_dense(x) for s in ir.statements(tuple(block)) for x in ir.expressions(s))
 
-    peels = scatters(0, last + 1) and not scatters(1, last)
-    for start, stop in pairwise((0, 1, last, last + 1) if peels else (0, last + 1)):
-        between(start, stop)
+    statements = between(0, last + 1)
+    if not is_dense(statements) and is_dense(middle := between(1, last)):
+        statements = [*between(0, 1), *middle, *between(last, last + 1)]
+    for statement in statements:
+        builder.emit(statement)
     _after_vectors(builder, "at", size, lanes, visit)
 
 

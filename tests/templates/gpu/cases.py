@@ -190,6 +190,23 @@ def suppressed(corners, scores):
     return selection.suppress(boxes, eligible, constant(0.2, F32), 12)
 
 
+def excited(x, size=3, **options):
+    y = layer(x, int(x.shape[-1]), size, groups=int(x.shape[-1]), **options)
+    return y * layer(ops.mean(y, range(1, x.ndim - 1)), int(x.shape[-1]), 1)
+
+
+def pooled_bytes(x):
+    y = conv(x, 20, 3, groups=20, dtype=np.int8, x_zero=7)
+    return ops.reduce(
+        "add", ops.cast(ops.cast(ops.clip(y // 300, -128, 127), x.dtype), I32), [1, 2]
+    )
+
+
+def peak_and_sum(x):
+    y = ops.channels_first(ops.pool("max", x, [3], stride=[2], padding="same"))
+    return ops.reduce("min", y, [2]) + ops.reduce("add", y * y, [2])
+
+
 MASK = noise(17_001) > 1
 OTHERS = {
     "running sums": (
@@ -203,6 +220,10 @@ OTHERS = {
     "group norm": (lambda x: ops.normalize(x, [1, 3], 1e-5), [noise(1, 700, 2, 3)]),
     "depthwise": (lambda x: layer(x, 24, 3, groups=8), [noise(2, 5, 7, 8)]),
     "wide depthwise": (lambda x: layer(x, 6, 9, groups=6, stride=[2]), [noise(1, 23, 6)]),
+    "excited": (excited, [noise(2, 13, 11, 20)]),
+    "excited with a stride": (partial(excited, size=5, stride=[2, 2]), [noise(1, 5, 3, 7)]),
+    "pooled bytes": (pooled_bytes, [noise(2, 7, 7, 20, dtype=np.int8)]),
+    "peak and sum": (peak_and_sum, [noise(3, 37, 6)]),
     "pool": (
         lambda x: ops.pool("max", x, [3, 3], stride=[2, 2], padding="same"),
         [noise(1, 7, 9, 12) - 3],

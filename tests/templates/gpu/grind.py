@@ -17,17 +17,26 @@ from tests.templates.gpu.simulation import KINDS, simulating, tiling, with_free_
 
 SHARES = {
     "mali-g610": {
-        "best": ["residual", "depthwise", "softmax", "gemv", "padded cache"],
+        "best": ["residual", "depthwise", "softmax", "gemv", "padded cache", "excited"],
         "image": ["int8"],
     },
-    "mali-g52": {"best": ["int8 by int8", "small weights", "global pool"], "direct": ["stem"]},
+    "mali-g52": {
+        "best": ["int8 by int8", "small weights", "global pool", "pooled bytes"],
+        "direct": ["stem"],
+    },
     "adreno-6xx": {
         "best": ["uint8", "pool", "norm", "wide depthwise", "windowed attention", "running sums"],
         "image": ["grouped"],
     },
     "rusticl": {"best": ["int8", "batched", "arg-max", "softmax", "suppression", "compaction"]},
     "opencl-desktop": {
-        "best": ["separable", "quantized separable", "attention", "scores read twice"],
+        "best": [
+            "separable",
+            "quantized separable",
+            "peak and sum",
+            "attention",
+            "scores read twice",
+        ],
         "direct": ["instance norm", "shifted separable"],
         "staged": ["batched", "int16", "stem", "int8 by int8", "odd heads"],
         "sliced": ["small weights by row", "uint8"],

@@ -97,7 +97,7 @@ def group_lines(storage: Storage) -> list[str]:
         return names[y] + (f" ({', '.join(notes)})" if notes else "")
 
     def group(last: Group) -> Iterator[str]:
-        parts = last.chain()
+        parts = last.parts if any(part.anchors for part in last.parts) else last.chain()
         anchors = [type(part.op).__name__.lower() for part in parts if part.op] or ["elementwise"]
         yield f"group {next(numbers)}: {', then '.join(anchors)}"
         nodes = dict.fromkeys(node for part in parts for node in part.nodes)

@@ -25,17 +25,12 @@ from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.templates.context import KernelContext, Scratch
-from edgefuse.templates.rows import passes_of
+from edgefuse.templates.rows import kind_of, passes_of
 from edgefuse.templates.sweep import spread, vector_loop
 
 SPAN = 64
 _MOST_CHANNELS = 8192
 Results = Mapping[Value, Expr]
-
-
-def kind_of(anchor: Node) -> str:
-    assert isinstance(anchor.op, P.Reduce)
-    return anchor.op.kind
 
 
 @dataclass(frozen=True)

@@ -26,9 +26,9 @@ from edgefuse.fusion.inlining import operations
 from edgefuse.graph import Node, Value
 from edgefuse.kernel import ir
 from edgefuse.templates.context import KernelContext
-from edgefuse.templates.cpu.spans import SPAN, Pixels, Spans, kind_of
+from edgefuse.templates.cpu.spans import SPAN, Pixels, Spans
 from edgefuse.templates.cpu.tally import handed_over
-from edgefuse.templates.rows import spans_row
+from edgefuse.templates.rows import kind_of, spans_row
 from edgefuse.templates.sweep import count_tasks, shape_text, task_loop, vector_loop
 
 

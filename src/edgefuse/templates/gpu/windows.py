@@ -18,7 +18,7 @@ loaded once:
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from itertools import product
 
@@ -35,7 +35,7 @@ from edgefuse.templates.gpu import window_dots
 from edgefuse.templates.gpu.arithmetic import HALF_TERMS
 from edgefuse.templates.gpu.grid import chosen, unrolled
 from edgefuse.templates.gpu.operands import common_width, is_half, narrowed
-from edgefuse.templates.layer import Layer
+from edgefuse.templates.layer import Layer, Sink
 from edgefuse.templates.sweep import sweep
 
 _WIDEST = 7
@@ -152,6 +152,11 @@ def _sums_halves(context: KernelContext, layer: Layer) -> bool:
     return has_pairs and layer.taps <= HALF_TERMS and is_half(sample, context.options)
 
 
+def overlap(layer: Layer) -> bool:
+    """Whether neighbouring outputs can share loads."""
+    return layer.window.stride[-1] < layer.window.size[-1] <= _WIDEST
+
+
 def _candidates(context: KernelContext, layer: Layer, *, halves: bool) -> list[tuple[int, int]]:
     """Lanes and runs, from the largest that still leave the device enough work-items."""
     target, window, shape = context.target, layer.window, layer.y.shape[: 2 + layer.rank]
@@ -159,8 +164,7 @@ def _candidates(context: KernelContext, layer: Layer, *, halves: bool) -> list[t
         return [(common_width(shape[-1], 4), 1)]
     narrow = context.options.precision == "fp16" and (target.fast_local_memory or halves)
     widths = {common_width(shape[-1], most) for most in (2, 4, 4 + 4 * narrow)}
-    overlaps = window.stride[-1] < window.size[-1] <= _WIDEST
-    runs = [n for n in (1, 2, 4) if n == 1 or (overlaps and n <= E.hint(shape[-2]))]
+    runs = [n for n in (1, 2, 4) if n == 1 or (overlap(layer) and n <= E.hint(shape[-2]))]
     if window_dots.suits(context, layer):
         widths = {window_dots.LANES}
         runs = [n for n in runs if n <= 2 or (window.stride[-1] == 1 and layer.taps <= 12)]
@@ -178,31 +182,40 @@ def _candidates(context: KernelContext, layer: Layer, *, halves: bool) -> list[t
     return sorted(((lanes, run) for lanes in widths for run in runs), key=misfit)
 
 
-def emit_windows(context: KernelContext, layer: Layer) -> None:
-    halves, tail = _sums_halves(context, layer), (E.ZERO,) * (not layer.is_pool)
+def computer(context: KernelContext, layer: Layer) -> Callable[[P.Index, int], list[Expr]]:
+    """What gives the results of a run, as `Windows.compute` does."""
     if window_dots.suits(context, layer):
-        compute = window_dots.WindowDots(context, layer).compute
-    else:
-        compute = Windows(context, layer, halves=halves).compute
+        return window_dots.WindowDots(context, layer).compute
+    return Windows(context, layer, halves=_sums_halves(context, layer)).compute
+
+
+def store_run(
+    context: KernelContext, layer: Layer, start: P.Index, totals: Sequence[Expr], store: Sink
+) -> None:
+    """Hands on those results of a run that are inside the image."""
+    (*line, first, channel), width = start, layer.y.shape[layer.rank]
+    with ExitStack() as branches:
+        for n, total in enumerate(totals):
+            at = first + n
+            branches.enter_context(context.builder.when(at < width))
+            if context.target.has_fast_int64:
+                at = context.builder.let("at", at, below=width)
+            store((*line, at, channel, E.ZERO)[: layer.y.ndim], total)
+            if context.target.has_fast_int64:
+                branches.close()
+
+
+def emit_windows(context: KernelContext, layer: Layer) -> None:
+    compute, halves = computer(context, layer), _sums_halves(context, layer)
     lanes, run = chosen(context, _candidates(context, layer, halves=halves))
     *outer, width, channels = layer.y.shape[: 2 + layer.rank]
+    extents = (*outer, E.ceil_div(width, run), channels // lanes)
 
     def body(item: P.Index) -> None:
-        extents = (*outer, E.ceil_div(width, run), channels // lanes)
         *line, first, vector = (
             context.builder.let("at", at, below=n) for at, n in zip(item, extents, strict=True)
         )
-        channel = vector * lanes + E.lane(lanes)
-        totals = compute((*line, first * run, channel), run)
-        with ExitStack() as branches:
-            for n, total in enumerate(totals):
-                at = first * run + n
-                branches.enter_context(context.builder.when(at < width))
-                if context.target.has_fast_int64:
-                    at = context.builder.let("at", at, below=width)
-                context.store((*line, at, channel, *tail), total)
-                if context.target.has_fast_int64:
-                    branches.close()
+        start = (*line, first * run, vector * lanes + E.lane(lanes))
+        store_run(context, layer, start, compute(start, run), context.store)
 
-    name = "pool" if layer.is_pool else "depthwise"
-    sweep(context, name, (*outer, E.ceil_div(width, run), channels // lanes), body)
+    sweep(context, "pool" if layer.is_pool else "depthwise", extents, body)

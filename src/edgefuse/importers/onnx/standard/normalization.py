@@ -142,13 +142,6 @@ def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
 def local_response_normalization(
     x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
-    image = ops.channels_last(ops.widened(x))
-    squares = ops.reshape(image * image, (E.volume(image.shape[:-1]), image.shape[-1], 1))
-    sums = ops.pool("add", squares, [size], padding=[((size - 1) // 2, size // 2)])
-    damping = ops.reshape(sums, image.shape) * (alpha / size) + bias
-    if beta == 0.75:  # The default, for which two roots are several times as fast as a power.
-        root = ops.unary("sqrt", damping)
-        factor = 1 / (root * ops.unary("sqrt", root))
-    else:
-        factor = ops.binary("pow", damping, -beta)
-    return ops.channels_first(ops.cast(image * factor, x.dtype))
+    image, reach = ops.channels_last(ops.widened(x)), ((size - 1) // 2, size // 2)
+    y = ops.local_response(image, reach, alpha / size, bias, beta)
+    return ops.channels_first(ops.cast(y, x.dtype))

@@ -41,7 +41,4 @@ def local_response_normalization(node: Node, x: Value) -> Value:
     if options.radius < 0:
         raise ModelError(f"the radius {options.radius} is negative")
     radius = int(E.smaller(options.radius, shape_as(x, "... channels")[-1]))
-    squares = ops.reshape(x * x, (E.volume(x.shape[:-1]), x.shape[-1], 1))
-    sums = ops.pool("add", squares, [2 * radius + 1], padding=[(radius, radius)])
-    damping = ops.reshape(sums, x.shape) * options.alpha + options.bias
-    return x * ops.binary("pow", damping, -options.beta)
+    return ops.local_response(x, (radius, radius), options.alpha, options.bias, options.beta)

@@ -87,7 +87,7 @@ def _in_one_kernel(
         prepared.write(row, tile.items)
         context.builder.barrier()
         multiply(context, weights, prepared, tile, row, column)
-    _launch(context, "block_gemv", prepared, tile, grid)
+    _launch(context, "block_gemv", prepared, tile, grid, has_few_grids=True)
 
 
 def _prepare_all(context: KernelContext, blocks: Blocks, element: DType) -> Prepared:
@@ -109,15 +109,16 @@ def _place(
 
 
 def _launch(
-    context: KernelContext, name: str, prepared: Prepared, tile: tiles.Tile, grid: list[Expr]
+    context: KernelContext,
+    name: str,
+    prepared: Prepared,
+    tile: tiles.Tile,
+    grid: list[Expr],
+    *,
+    has_few_grids: bool = False,
 ) -> None:
     blocks, count = prepared.blocks, len(context.group.anchors)
     sizes = f"{E.as_expr(blocks.rows)!r}x{blocks.depth} {prepared.element.name}"
     weights = f"{count}x{blocks.columns}x{blocks.depth} codes of {blocks.bits} bits"
-    context.launch(
-        name,
-        f"{sizes} by {weights}\n{tile}",
-        grid,
-        [tile.items],
-        has_few_grids=name == "block_gemv",
-    )
+    comment = f"{sizes} by {weights}\n{tile}"
+    context.launch(name, comment, grid, [tile.items], has_few_grids=has_few_grids)
