@@ -55,7 +55,10 @@ class Dense(RowProducer):
             context.target, format, tiles.covered(self.width), columns, heights
         )
         weights = pack(context, layer, format, self.tile, run)
-        self.product = Product(context, format, self.tile, weights, columns, taps, run)
+        lower = tiles.last_height(self.tile, self.width)
+        self.product = Product(
+            context, format, self.tile, weights, columns, taps, run, lower, self.width
+        )
         if format.w_zero:
             self.offsets = thread_scratch(
                 context, "offsets", format.total, self.rows * self.width, split.tasks
@@ -80,6 +83,12 @@ class Dense(RowProducer):
 
     def _columns(self, number: Expr) -> tuple[Place, Place]:
         """The column that each row of a tile reads at, and the one that it is stored to."""
+        if self.product.lower:
+            let, start = self.context.builder.let, number * self.tile.rows
+            return (
+                lambda n: start + n,
+                lambda n: let("place", E.minimum(start + n, self.width - 1), below=self.width),
+            )
         if self.ring is None:
             column = tiles.tile_rows(self.context, self.tile, number, self.width)
             return column, column
@@ -107,11 +116,12 @@ class Dense(RowProducer):
                         ir.load(self.offsets[0], offset_at(line, place(n)))
                         for n in range(self.tile.rows if self.format.w_zero else 0)
                     ]
+                    left = tiles.rows_left(self.tile.rows, read(0), self.width)
                     product.compute(
                         lambda n, *at: self._input(batch, row, read(n), *at),
                         width,
                         lambda n, at, y: sink((batch, row, place(n), E.ZERO, first + at), y),
-                        tiles.rows_left(self.tile.rows, read(0), self.width),
+                        self.width - read(0) if product.lower else left,
                         adjacent=not self.planar,
                         offsets=offsets,
                         turn=Turn(line * count + number, max(self.rows * E.hint(count), 1)),

@@ -47,7 +47,7 @@ class Depthwise(RowProducer):
         self.levels = -(-height // self.depth)
         """Words from the top of a window to its bottom."""
         self.width = layer.y.shape[2]
-        self.run = most = tiles.MOST_POINTERS if context.target.vector_registers >= 32 else 5
+        self.run = most = tiles.MOST_POINTERS
         """Outputs at a time."""
         if isinstance(self.width, int):
             width = self.width

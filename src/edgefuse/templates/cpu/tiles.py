@@ -17,6 +17,8 @@ _MOST_ROWS = 14
 _ANY_EXTENT = 960
 _BYTES_A_CYCLE = 16
 """The most that a core reads from beyond its own caches."""
+_WORTH_A_TILE = 0.05
+"""The share of repeated rows from which a lower tile is worth its code."""
 MANY_ROWS = 512
 """From this many rows, those that the last tile wastes do not count."""
 MOST_POINTERS = 8
@@ -67,6 +69,13 @@ def lower_heights(tile: Tile, extent: Dim) -> tuple[int, ...]:
     if isinstance(extent, int) or E.hint(extent) >= MANY_ROWS or tile.rows == 1:
         return ()
     return (1, tile.rows // 2) if tile.rows >= 4 else (1,)
+
+
+def last_height(tile: Tile, extent: Dim) -> tuple[int, ...]:
+    """As `lower_heights`, for a short, fixed extent: a last tile that repeats no rows."""
+    if not isinstance(extent, int) or -extent % tile.rows < _WORTH_A_TILE * extent:
+        return ()
+    return (extent % tile.rows,)
 
 
 @lru_cache(maxsize=1024)
