@@ -39,8 +39,13 @@ def _allowed(name, expected, files):
     return peers.error(expected, peers.onnxruntime(*files[QUANTIZED[name][0]], 1)())
 
 
+def _share(ours, theirs):
+    """The median over the rounds. A machine's speed drifts less within a round than between two."""
+    return statistics.median(typical([a]) / typical([b]) for a, b in zip(ours, theirs, strict=True))
+
+
 def _measure(name, source, feeds, threads, rounds, files):
-    """Our time, the fastest peer's time and name, our error, and the error that is allowed."""
+    """Our share and time, the fastest peer's time and name, our error, and the error allowed."""
     runs = {"edgefuse": peers.edgefuse(source, feeds, threads)}
     runs["ONNX Runtime"] = peers.onnxruntime(source, feeds, threads)
     expected = runs["ONNX Runtime"]()
@@ -55,9 +60,10 @@ def _measure(name, source, feeds, threads, rounds, files):
             if are_floats and 1 < peers.error(runs["OpenVINO"](), expected) < float("inf"):
                 print(f"{name}: OpenVINO computes something else", file=sys.stderr)
                 del runs["OpenVINO"]
-    times = {runtime: typical(turns) for runtime, turns in take_turns(runs, rounds).items()}
-    ours = times.pop("edgefuse")
-    return ours, *min(zip(times.values(), times, strict=True)), error, allowed
+    turns = take_turns(runs, rounds)
+    ours = turns.pop("edgefuse")
+    share, peer = max((_share(ours, theirs), peer) for peer, theirs in turns.items())
+    return share, typical(ours), typical(turns[peer]), peer, error, allowed
 
 
 def _table(title, cases, threads, arguments, files):
@@ -65,11 +71,13 @@ def _table(title, cases, threads, arguments, files):
     rows, failures = [], []
     for name, make in cases.items():
         try:
-            *times, error, allowed = _measure(name, *make(), threads, arguments.rounds, files)
+            share, *times, error, allowed = _measure(
+                name, *make(), threads, arguments.rounds, files
+            )
         except (ef.Error, subprocess.CalledProcessError) as failure:
             failures.append(f"{name}: {failure}")
             continue
-        rows.append((times[0] / times[1], name, *times, error))
+        rows.append((share, name, *times, error))
         if not error <= allowed:
             failures.append(f"{name}: the answer is {error:.1e} from ONNX Runtime's")
     heading(f"{title}, {threads} thread(s), ms", "Case", "edgefuse", "Peer", "", "Share", "Error")
@@ -98,7 +106,7 @@ def main():
     parser.add_argument("sets", nargs="*", help="operators, architectures, or by default both")
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the cases' names")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--python", default=sys.executable, help="for exporting")
     parser.add_argument("--models", type=Path, default=FOLDER, help="where the exports are kept")
     parser.add_argument("--avx2", action="store_true", help="hide all newer instructions")

@@ -50,6 +50,16 @@ def by_own_signs(x):
     return ops.gather(x, x.shape, [places], lambda at, n: (*at[:-1], n[0]))
 
 
+def warped(x):
+    """Every plane is read at the same places, which come from the first."""
+    places = ops.cast(ops.narrow(x, 0, 0, 1) * 9, I32)
+    return ops.gather(x, x.shape, [places, places + 2], lambda at, n: (at[0], *n))
+
+
+def as_planes(x):
+    return ops.channels_first(ops.relu(x))
+
+
 # Each has the words that its kernel's comment has on AVX2. The axes `m` and `n` vary.
 CASES = {
     "wide pool": ("by planes", pool("max", 5, 13), F32, (2, "m", "n", 1)),
@@ -72,6 +82,11 @@ CASES = {
     "uneven groups": ("in each group", conv(7, 5, outputs=38, dilation=(3,)), F32, ("m", "n", 14)),
     "dilated squares": ("squares of", conv(72, 3, 3, dilation=(3, 3)), F32, (2, "m", "n", 72)),
     "gathered": ("map", by_own_signs, F32, ("m", "n", 19)),
+    "warped planes": ("map over 1x", warped, F32, (3, "m", "n")),
+    "a lower last tile": ("tiles of 4x24", conv(24, 3, 3, outputs=48), F32, (2, "n", 7, 24)),
+    "a lower tile of bytes": ("conv 3x3", conv(9, 3, 3, outputs=16), U8, (1, "n", 13, 9)),
+    "patches": ("conv of", conv(3, 4, 4, outputs=130, stride=(4, 4)), F32, (1, "m", "n", 3)),
+    "planes a page apart": ("in tiles of 8x8", as_planes, F32, (1, "m", 1024, 21)),
     "volume": ("conv 3x3", conv(3, 3, 3, 3, outputs=10, stride=(2, 1, 1)), U8, (2, 5, "m", "n", 3)),
     "sums of planes": ("rows", in_planes(summed), F32, (2, 9, "m", "n")),
     "sums across groups": ("rows", lambda x: ops.reduce("add", x, [0, 2]), F32, ("m", "n", 4)),

@@ -33,6 +33,7 @@ from edgefuse.templates.layer import Layer
 from edgefuse.templates.links import ends_attention
 
 _NARROW_IMAGE = 7
+_MANY_OUTPUTS = 128
 
 
 def accepts(first: Group, second: Group, tensor: Value, target: Target, options: Options) -> bool:
@@ -107,5 +108,7 @@ def _emit_unpacked(context: KernelContext, layer: Layer) -> bool:
 
 
 def _prefers_bands(layer: Layer) -> bool:
-    wide = E.hint(layer.y.shape[2]) >= _NARROW_IMAGE
-    return layer.is_depthwise or (wide and set(layer.window.size) != {1})
+    """Windows that do not overlap are copied only once as rows, whose tiles then cross lines."""
+    window, is_wide = layer.window, E.hint(layer.y.shape[2]) >= _NARROW_IMAGE
+    are_patches = window.size == window.stride and E.hint(layer.outputs) >= _MANY_OUTPUTS
+    return layer.is_depthwise or (is_wide and set(window.size) != {1} and not are_patches)

@@ -40,17 +40,19 @@ _FAIR_HEIGHT = 4
 
 
 def split_work(
-    context: KernelContext, tasks: Dim, blocks: Dim, panels: Dim, heavy: Dim
+    context: KernelContext, tasks: Dim, blocks: Dim, panels: Dim, heavy: Dim, *, copies: bool = True
 ) -> tuple[Dim, Dim]:
     """Into how many parts to cut rows and columns, given at least how many the rows need.
 
     Where the weights are the heavier operand, `heavy` is positive. Tasks then divide the columns,
-    so that each core reads only its own weights.
+    so that each core reads only its own weights. If each task `copies` its rows, there are no more
+    such tasks than threads. Otherwise there are more, and a core that is slowed gives some up.
     """
     threads = context.options.threads
     if tasks == 1:
         return blocks, 1
-    most = E.larger(E.smaller(tasks if context.target.uneven_cores else threads, panels), 1)
+    is_fine = context.target.uneven_cores or not copies
+    most = E.larger(E.smaller(tasks if is_fine else threads, panels), 1)
     by_columns = E.larger(blocks, E.ceil_div(threads, most))
     by_rows = round_up(E.larger(blocks, tasks), threads)
     return (
@@ -147,7 +149,9 @@ class Products:
         )
         heavy = E.larger(columns - 2 * self.pixels, context.options.threads - count)
         each = E.choose(tasks, "le", matrices, 1, tasks)
-        blocks, self.parts = split_work(context, each, E.ceil_div(count, block), panels, heavy)
+        blocks, self.parts = split_work(
+            context, each, E.ceil_div(count, block), panels, heavy, copies=self.stride is None
+        )
         self.blocks = E.larger(E.smaller(blocks, count), 1)
         self.block = E.larger(E.ceil_div(count, self.blocks), 1)
         """The most tiles in a block."""
