@@ -45,7 +45,6 @@ def test_channels_stay_innermost_when_an_image_is_cut_into_patches():
         ("x86-64-v3", 9, {"size": 3, "groups": 12}, 1),
         ("x86-64-v3", 9, {"size": 3}, 0),
         ("x86-64-v3", 16, {"size": 1}, 1),
-        ("x86-64-v3", 15, {"size": 1}, 0),
         ("x86-64-v4", 16, {"size": 1}, 0),
     ],
 )

@@ -8,7 +8,7 @@ import pytest
 from edgefuse import expr as E
 from edgefuse import operators as ops
 from edgefuse.dtypes import F32
-from edgefuse.kernel.functions import FUNCTIONS
+from edgefuse.kernel.functions import FUNCTIONS, exp_up_to_one
 from tests.graphs import run_function
 
 EXACT = {"erf": np.vectorize(math.erf), "sigmoid": lambda x: 1 / (1 + np.exp(-x))}
@@ -67,3 +67,10 @@ def test_whole_powers_and_special_ones_are_exact():
     actual, expected = powers_on_the_processor(x, y)
     np.testing.assert_array_equal(actual, expected)
     assert np.array_equal(*(np.signbit(a[~np.isnan(a)]) for a in (actual, expected)))
+
+
+def test_the_power_of_a_softmax_has_the_bits_of_exp():
+    data = np.float32([*np.linspace(-90, 0, 50_000), -0.0, -np.inf, np.nan, -1e30, -87.3365])
+    x = E.var("x", F32)
+    actual, expected = (E.evaluate(f(x), {x: data}) for f in (exp_up_to_one, FUNCTIONS["exp"]))
+    np.testing.assert_array_equal(actual, expected)

@@ -19,8 +19,7 @@ from edgefuse.target import Target
 
 _MOST_PIECES = 8
 """A concatenation with more is never read piecewise."""
-_ALIASING, _WAYS = 256, 32
-"""Planes of a multiple of so many elements leave room in the cache for about so many channels."""
+_MANY_CHANNELS = 48
 _WORTH_TURNING = 1 << 15
 _NARROWEST_TRANSPOSED = 8
 
@@ -200,14 +199,13 @@ def _is_read_often(x: Value, graph: Graph, target: Target) -> bool:
 
 
 def _suffers_from_planes(layer: Node, x: Value, target: Target) -> bool:
-    """Windows in groups load each pixel several times. A 1x1 layer reads its input where it is, and
-    where planes are a round number of bytes apart, all channels fall in a few sets of the cache.
-    With AVX-512 that does no harm, because a tile has rows enough to use up a line at once."""
+    """Windows in groups load each pixel several times. A 1x1 layer reads its input where it is,
+    with a line of the cache for each channel, which only AVX-512's high tiles use up."""
     if not isinstance(layer.op, P.Contract) or layer.inputs[0] is not x or not layer.op.window.size:
         return False
-    window, (_, *extents, groups, channels) = layer.op.window, E.hints(x.shape)
+    window, (*_, groups, channels) = layer.op.window, E.hints(x.shape)
     if window.is_identity:
-        return not math.prod(extents) % _ALIASING and channels > _WAYS and target.lanes < 16
+        return min(channels, E.hint(layer.output.shape[-1])) >= _MANY_CHANNELS and target.lanes < 16
     return min(groups, channels) > 1 and math.prod(window.size) >= 2 * math.prod(window.stride)
 
 

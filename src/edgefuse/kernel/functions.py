@@ -72,6 +72,12 @@ def exp(x: Expr) -> Expr:
     return E.select(x <= _MOST, E.select(x < _LEAST, 0, y), x + math.inf)
 
 
+def exp_up_to_one(x: Expr) -> Expr:
+    """As `exp`, for `x <= 0`. A result that is a normal float has the same bits."""
+    power, r = _split_exponential(x)
+    return E.select(x < _LEAST, 0, polynomial(r, (1, 1, *_EXP)) * power)
+
+
 def softmax_power(x: Expr) -> Expr:
     """`e**x` for `x <= 0`. Under 1e-30 it is zero, so that products with it are not subnormal."""
     power, r = _split_exponential(x)

@@ -34,6 +34,7 @@ from edgefuse.templates.sort import emit_sort
 from edgefuse.templates.sweep import sweep
 
 _MOST_PLANES = 4
+_SHORT_LINE = 64
 
 
 def emit(context: KernelContext) -> None:
@@ -61,31 +62,43 @@ def _elementwise(context: KernelContext) -> None:
     cost = sum(map(operations, group.nodes))
     order = context.storage.order(group.stored[-1])
     name, lanes = "map" if cost else "copy", context.target.lanes
-    if (axis := _sampled_planes(context, order)) is None:
+    if (axis := _sharing_axis(context, order)) is None:
         sweep(context, name, group.domain, context.store, order=order, lanes=lanes, cost=cost + 2)
         return
 
     def body(point: P.Index) -> None:
-        for plane in range(count):
+        if count > _MOST_PLANES:
+            with context.builder.loop("repeat", count) as at:
+                context.store((*point[:axis], at, *point[axis + 1 :]))
+            return
+        for plane in range(count):  # A loop would have to keep every lane's address.
             context.store((*point[:axis], plane, *point[axis + 1 :]))
 
     count, shape = int(group.domain[axis]), with_axis(group.domain, axis, 1)
     sweep(context, name, shape, body, order=order, lanes=lanes, cost=count * (cost + 2))
 
 
-def _sampled_planes(context: KernelContext, order: Sequence[int]) -> int | None:
-    """A short outer axis, such as the colours of a warped image, along which gathers use the same
-    positions. A processor takes its planes together, and works each position out once."""
-    group, point = context.group, P.axes_of(context.group.domain)
-    if context.target.has_work_groups or not any(isinstance(x.op, P.Gather) for x in group.nodes):
+def _sharing_axis(context: KernelContext, order: Sequence[int]) -> int | None:
+    """An outer axis that a processor takes innermost, so that slow loads are shared along it.
+
+    That is one of a few planes which are gathered at the same positions, as the colours of a warped
+    image are, or one that repeats a short line of scattered elements.
+    """
+    group, domain = context.group, context.group.domain
+    axes = [axis for axis in order if domain[axis] != 1]
+    if context.target.has_work_groups or len(axes) < 2:
         return None
-    *outer, last = [axis for axis in order if group.domain[axis] != 1] or [0]
-    gathers = ir.loads(context.evaluate(group, group.stored[-1], point, {}))
-    positions = [each for load in gathers for each in ir.loads(load.args[0])]
-    used = set(E.variables(*positions))
-    for axis in outer if positions and point[last] in used else ():
-        count = group.domain[axis]
-        if isinstance(count, int) and 0 < count <= _MOST_PLANES and point[axis] not in used:
+    point = list(P.axes_of(domain))
+    point[axes[-1]] = E.lane(2) + 2 * E.coordinate("probe", E.as_expr(domain[axes[-1]] // 2 + 1))
+    loads = ir.loads(context.evaluate(group, group.stored[-1], point, {}))
+    scattered = [load for load in loads if not ir.is_contiguous(load)]
+    positions = [each for load in scattered for each in ir.loads(load.args[0])]
+    for axis in axes[:-1]:
+        if not isinstance(count := domain[axis], int):
+            continue
+        is_short = axis == axes[-2] and E.hint(domain[axes[-1]]) <= _SHORT_LINE
+        shared = scattered if is_short and not positions else positions * (count <= _MOST_PLANES)
+        if shared and point[axis] not in E.variables(*shared):
             return axis
     return None
 

@@ -24,6 +24,7 @@ import math
 from collections.abc import Callable
 
 from edgefuse import expr as E
+from edgefuse.dtypes import F32
 from edgefuse.expr import Dim, Expr
 from edgefuse.fusion import Group
 from edgefuse.fusion.expectation import expected
@@ -32,6 +33,7 @@ from edgefuse.graph import Node, Value
 from edgefuse.graph import primitives as P
 from edgefuse.kernel import ir
 from edgefuse.kernel.builder import Builder
+from edgefuse.kernel.functions import exp_up_to_one
 from edgefuse.templates.context import KernelContext
 from edgefuse.templates.sweep import (
     contiguous_axes,
@@ -261,6 +263,22 @@ class _Rows:
                 with builder.loop("run", (length + run - 1) // run) as n:
                     stretch(n * run, builder.let("count", E.minimum(length - n * run, run)))
 
+    def _term(self, x: Value, point: P.Index, results: dict[Value, Expr]) -> Expr:
+        """A softmax's powers cannot overflow, which saves a fifth of their instructions."""
+        context, first = self.context, self.group.anchors[0]
+        term = context.evaluate(self.group, x, point, results)
+        if (term.op, term.dtype, kind_of(first)) != (
+            "exp",
+            first.output.dtype,
+            "max",
+        ) or not results:
+            return term
+        below = context.evaluate(self.group, first.inputs[0], point, {}) - results[first.output]
+        is_quicker = (
+            term.args[0] is below and term.dtype is F32 and not context.target.has_work_groups
+        )
+        return exp_up_to_one(below) if is_quicker else term
+
     def _reduce(
         self, anchors: list[Node], row: P.Index, results: dict[Value, Expr]
     ) -> dict[Value, Expr]:
@@ -273,7 +291,7 @@ class _Rows:
         def visit(point: P.Index) -> None:
             used = max(position.lanes for position in point)
             for each in sums:
-                term = self.context.evaluate(self.group, each.x, point, results)
+                term = self._term(each.x, point, results)
                 if each.x in self.kept:
                     builder.store(self.kept[each.x], self._place(point), term)
                 if used < lanes:  # The end of the row: the other lanes take the identity.

@@ -83,6 +83,7 @@ CASES = {
     "dilated squares": ("squares of", conv(72, 3, 3, dilation=(3, 3)), F32, (2, "m", "n", 72)),
     "gathered": ("map", by_own_signs, F32, ("m", "n", 19)),
     "warped planes": ("map over 1x", warped, F32, (3, "m", "n")),
+    "repeated lines": ("copy over 9x1x21", lambda x: ops.tile(x, [1, 11, 3]), F32, ("m", 1, 7)),
     "a lower last tile": ("tiles of 4x24", conv(24, 3, 3, outputs=48), F32, (2, "n", 7, 24)),
     "a lower tile of bytes": ("conv 3x3", conv(9, 3, 3, outputs=16), U8, (1, "n", 13, 9)),
     "patches": ("conv of", conv(3, 4, 4, outputs=130, stride=(4, 4)), F32, (1, "m", "n", 3)),

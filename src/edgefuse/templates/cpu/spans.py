@@ -33,6 +33,14 @@ _MOST_CHANNELS = 8192
 Results = Mapping[Value, Expr]
 
 
+def _unmasked(term: Expr, identity: Expr) -> tuple[Expr, Expr]:
+    """Whether a pixel counts, and its term then. A mask may leave whole pixels out, as it does the
+    spare samples of a region."""
+    if term.op == "select" and term.args[0].lanes == 1 and term.args[2] is identity:
+        return term.args[0], term.args[1]
+    return E.TRUE, term
+
+
 @dataclass(frozen=True)
 class Axes:
     """Those of a domain, from the outermost in memory. `pixels` and `members` are reduced."""
@@ -146,9 +154,11 @@ class Spans:
             starts = [E.identity(kind_of(x), x.output.dtype) for x in anchors]
             totals = [builder.register("total", start, channels.lanes) for start in starts]
             with pixels.loop() as pixel:
-                for anchor, total in zip(anchors, totals, strict=True):
+                for anchor, start, total in zip(anchors, starts, totals, strict=True):
                     term = self.term(anchor, self.point(image, pixel, channels), results)
-                    builder.assign(total, E.binary(kind_of(anchor), total, term))
+                    counts, term = _unmasked(term, start)
+                    with builder.when(counts):
+                        builder.assign(total, E.binary(kind_of(anchor), total, term))
             for anchor, total in zip(anchors, totals, strict=True):
                 partials = self.buffer(self.partials[anchor])
                 builder.store(partials, self._place(number, channels), total)

@@ -43,7 +43,9 @@ def emit(context: KernelContext) -> bool:
     ):
         return False
     *others, written = [n for n in context.storage.order(y) if shape[n] != 1]
-    choices = [n for n in others if E.hint(shape[n]) >= _SHORTEST_AXIS]
+    point = P.axes_of(shape)
+    used = E.variables(context.evaluate(group, y, point, {}))
+    choices = [n for n in others if E.hint(shape[n]) >= _SHORTEST_AXIS and point[n] in used]
     if not choices or E.hint(shape[written]) < _SHORTEST_AXIS:
         return False
     scattered = _scattered_loads(context, written)
