@@ -11,6 +11,9 @@ import numpy as np
 from benchmarks.chips.emulation import EMULATOR, LINKER, emulated_cpu
 
 STRICT = ["-Wall", "-Wextra", "-Werror"]
+FOR_OPENCL = "detect_leaks=0:use_sigaltstack=0:protect_shadow_gap=0"
+"""AddressSanitizer's options. OpenCL drivers never free their compilers, and install signal stacks
+of their own. NVIDIA's lists no device unless it can map memory in the sanitizer's gap."""
 SANITIZED = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 _RESIZE, _RUN, _RESET = range(3)
 
@@ -50,8 +53,7 @@ class Program:
 
     def __init__(self, module, command, threads=0):
         self.module, self.limit, self._shapes = module, 0, None
-        # OpenCL drivers never free their compilers, and install signal stacks of their own.
-        options = "detect_leaks=0:use_sigaltstack=0" if module.target.has_work_groups else ""
+        options = FOR_OPENCL if module.target.has_work_groups else ""
         pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
         self._process = subprocess.Popen(
             command, env={**os.environ, "ASAN_OPTIONS": options}, **pipes

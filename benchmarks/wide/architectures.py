@@ -24,6 +24,13 @@ def _image(side):
     )
 
 
+def _varied(image):
+    """A batch whose images differ in colour and contrast. A batch norm after a global pool would
+    find next to no variance among like images, and then magnify every rounding error."""
+    others = [_image(image.shape[-1]) * (0.5 + n / 6) + torch.randn(3, 1, 1) / 2 for n in range(7)]
+    return torch.cat([image, *others])
+
+
 def torchvision(name, side, exported):
     from torchvision import models
 
@@ -90,7 +97,9 @@ def built(name, *, exported):
     for parameter in model.parameters():
         if parameter.ndim > 1 and not parameter.any():  # Some start a branch or a head at zero.
             parameter.normal_(0, parameter[0].numel() ** -0.5)
-    normalize(model, lambda: model(torch.cat([x, x.flip(-1)])))
+    if any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
+        normalize(model, lambda: model(_varied(x)))
+    model.eval()
     return model, x
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import edgefuse as ef
 from benchmarks.chips.emulation import EMULATOR, LINKER
-from conformance.c_program import SANITIZED, STRICT, CError, Program, build
+from conformance.c_program import FOR_OPENCL, SANITIZED, STRICT, CError, Program, build
 from edgefuse.cli import main
 from edgefuse.compiler.c_library.script import Failure
 from tests.c_library.conftest import require_opencl, require_tools
@@ -32,9 +32,7 @@ def output_of(folder, text, *arguments, compiler="cc", file="main.c"):
     (folder / file).write_text(text)
     command = [compiler, *STRICT, *SANITIZED, file, *arguments, "-lm", "-lpthread", "-o", "main"]
     subprocess.run(command, cwd=folder, check=True)
-    options = (
-        {"ASAN_OPTIONS": "detect_leaks=0:use_sigaltstack=0"} if "-lOpenCL" in arguments else {}
-    )
+    options = {"ASAN_OPTIONS": FOR_OPENCL} if "-lOpenCL" in arguments else {}
     with pytest.MonkeyPatch.context() as patch:
         for item in options.items():
             patch.setenv(*item)

@@ -16,6 +16,7 @@ That leaves fewer work-groups, so it is only for images that are small for their
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from edgefuse import expr as E
@@ -34,10 +35,10 @@ from edgefuse.templates.links import member_index
 from edgefuse.templates.rows import SUM_RUN, kind_of, spans_row
 from edgefuse.templates.sweep import shape_text
 
-_SIDE = 4
-"""Vectors of channels in a work-group. Fewer would use too little of each line of the cache."""
-_TAPS_A_CYCLE = 8
-"""Vectors that a compute unit multiplies, with their loads."""
+_TAPS_A_CYCLE = 2
+"""Of a work-group's pixels. Each is one line of the cache, whatever part of it is used."""
+_WIDEST = 4
+"""Vectors of a line that a kernel with no such work-groups uses, at the least."""
 _LARGEST_TOTAL = 16
 """Bytes of all the reductions of one channel."""
 
@@ -48,10 +49,17 @@ class _Shares:
 
     lanes: int
     vectors: int
+    side: int
+    """Vectors of channels in a work-group. A desktop GPU has the cache for narrow ones."""
     run: int
     runs: tuple[int, ...]
     """Along each axis of an image."""
     team: int
+
+    @property
+    def blocks(self) -> int:
+        """Work-groups for an image."""
+        return -(-self.vectors // self.side)
 
     @staticmethod
     def of(layer: Layer, target: Target) -> _Shares:
@@ -59,11 +67,12 @@ class _Shares:
         lanes, pixels = common_width(channels, 4), E.volume(lines) * width
         room = target.local_memory_bytes // (3 * lanes * _LARGEST_TOTAL)
         items = min(target.max_group_size, 512 if target.fast_local_memory else 128, room)
-        most = 1 << (items // _SIDE).bit_length() - 1
+        side = min(2 if target.fast_local_memory else 4, items)
+        most = 1 << (items // side).bit_length() - 1
         run = 2 if pixels > most and windows.overlap(layer) else 1
         runs = (*lines, -(-width // run))
         team = min(most, 1 << (int(E.volume(runs)) - 1).bit_length())
-        return _Shares(lanes, channels // lanes, run, runs, team)
+        return _Shares(lanes, channels // lanes, side, run, runs, team)
 
 
 def accepts(first: Group, second: Group, target: Target) -> bool:
@@ -75,7 +84,6 @@ def accepts(first: Group, second: Group, target: Target) -> bool:
     if not (
         windows.suits(layer)
         and target.busy_items > 1
-        and target.max_group_size >= _SIDE
         and all(isinstance(n, int) and n for n in sizes)
         and second.reads.keys() <= set(first.stored)
         and second.upstream is None
@@ -85,10 +93,10 @@ def accepts(first: Group, second: Group, target: Target) -> bool:
     ):
         return False
     shares, images = _Shares.of(layer, target), typical(layer.y.shape[0])
-    pixels, groups = int(E.volume(sizes[: layer.rank])), images * -(-shares.vectors // _SIDE)
-    each = pixels * layer.taps / _TAPS_A_CYCLE
-    together = -(-groups // target.compute_units) * _SIDE * each
-    apart = images * shares.vectors * each / target.compute_units + target.costs.launch_cycles
+    pixels = int(E.volume(sizes[: layer.rank]))
+    waves, each = images * shares.blocks / target.compute_units, pixels * layer.taps / _TAPS_A_CYCLE
+    together = math.ceil(waves) * each
+    apart = waves * each * shares.side / _WIDEST + target.costs.launch_cycles
     return together < apart and pixels <= shares.team * SUM_RUN
 
 
@@ -112,9 +120,9 @@ def emit_tally(context: KernelContext) -> None:
     context.group, pool = whole.parts
     layer = Layer(context.group)
     shares, compute = _Shares.of(layer, context.target), windows.computer(context, layer)
-    team = Team(shares.team, _SIDE, shares.team * _SIDE, 1)
-    (image, block), grid = place_group(context, (layer.y.shape[0], -(-shares.vectors // _SIDE)))
-    number = block * _SIDE + ir.item_id(0, team.items) % _SIDE
+    team = Team(shares.team, shares.side, shares.team * shares.side, 1)
+    (image, block), grid = place_group(context, (layer.y.shape[0], shares.blocks))
+    number = block * shares.side + ir.item_id(0, team.items) % shares.side
     vector = builder.let("vector", E.minimum(number, shares.vectors - 1), below=shares.vectors)
     channel, exists = vector * shares.lanes + E.lane(shares.lanes), number < shares.vectors
     totals = {
