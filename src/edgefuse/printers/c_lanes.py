@@ -81,8 +81,10 @@ class LaneSplitter:
             yield Access(*self._apart(store.buffer, index[first], run, dtype), dtype, words)
 
     def _apart(self, buffer: ir.Buffer, index: Expr, run: int, unit: DType) -> tuple[Expr, int]:
-        """An index without its constant, where accesses gain from sharing the rest."""
-        gains = self._keeps_offsets and buffer.space == "global" and run * unit.itemsize > 1
+        """An index without its constant, where accesses gain from sharing the rest. A place before
+        a stepped pointer is always given so, because an index is taken to have no sign."""
+        is_worth = run * unit.itemsize > 1 or index.hi < 0
+        gains = self._keeps_offsets and buffer.space == "global" and is_worth
         constant = E.terms_of(index)[1] if gains else 0
         return (index - constant, constant // run) if index.lo >= constant else (index, 0)
 

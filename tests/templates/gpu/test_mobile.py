@@ -160,3 +160,12 @@ def test_a_long_sum_of_halves_neither_stalls_nor_overflows():
 @pytest.mark.parametrize("options", [{"precision": "fp16"}, {"fast_math": True}])
 def test_half_arithmetic_needs_both_options(options):
     assert "fp16" not in link(program_of(cases.CASES["separable"], MALI, **options).codes)
+
+
+@pytest.mark.parametrize("channels", [1, 6])
+def test_single_bytes_are_read_before_a_stepped_pointer(channels):
+    def function(x):
+        return ops.pool("max", x, [3, 3], padding="same")
+
+    source = check(MALI, function, [noise(2, 8, 5, channels, dtype=np.uint8)])
+    assert f"[{-5 * channels}]" in source

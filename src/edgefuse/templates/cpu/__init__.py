@@ -27,6 +27,7 @@ from edgefuse.templates.cpu.operands import integers_for_panels, is_packed
 from edgefuse.templates.cpu.products import Products
 from edgefuse.templates.cpu.rings import least_ring_bytes
 from edgefuse.templates.cpu.suppression import Suppression
+from edgefuse.templates.cpu.tally import tally_bytes
 from edgefuse.templates.cpu.tied import supply_tied_tables
 from edgefuse.templates.cpu.winograd import Winograd, cover_in
 from edgefuse.templates.layer import Layer
@@ -70,6 +71,7 @@ def emit(context: KernelContext) -> bool:
         return False
     layers = [Layer(group) for group in context.group.chain()]
     layer = layers[-1]
+    context.room -= tally_bytes(context, layer)
     if len(layers) == 1 and planes.suits(context, layer):
         planes.Planes(context, layer).emit()
     elif channels.has_narrow_groups(layer, context.target):

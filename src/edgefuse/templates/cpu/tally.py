@@ -59,8 +59,7 @@ class Tally:
         in_order: bool = True,
     ) -> None:
         self.context, self.tasks, self.is_whole = context, tasks, E.as_expr(parts).eq(1)
-        wanted = context.options.fuse and in_order and E.hint(parts) == 1
-        self.spans = _spans_after(context, layer) if wanted else None
+        self.spans = _spans_after(context, layer) if in_order and E.hint(parts) == 1 else None
         self.remark = "\nwith statistics" * bool(self.spans)
         self._next = E.ZERO
 
@@ -95,9 +94,16 @@ class Tally:
         builder.assign(self._next, E.maximum(first, stop))
 
 
+def tally_bytes(context: KernelContext, layer: Layer) -> int:
+    """The scratch that a `Tally` would take, which the layer's template must leave room for."""
+    spans = _spans_after(context, layer)
+    wanted = [spans.partials[x] for x in spans.passes[0]] if spans else []
+    return sum(E.hint(scratch.count) * scratch.dtype.itemsize for scratch in wanted)
+
+
 def _spans_after(context: KernelContext, layer: Layer) -> Spans | None:
     """Those of a reduction whose first pass needs only what the layer stores at each pixel."""
-    for y in context.group.stored:
+    for y in context.group.stored if context.options.fuse else ():
         for group in context.storage.fused.reductions.get(y, ()):
             spans = Spans.of(context, group)
             if spans and group not in context.handed and _reads_pixels(spans, layer, y):
