@@ -60,7 +60,14 @@ def flipped(x):
     return ops.reduce("add", ops.flip(x, [0, 1]), [1, 2])
 
 
+def by_range(x):
+    low, high = (ops.reduce(kind, x, range(x.ndim)) for kind in ("min", "max"))
+    return (x - low) / (high - low)
+
+
 ALONE = {
+    "a whole tensor": (by_range, F32, (2, "m", "n", 96)),
+    "wide groups alone": (group_norm(32), F32, (2, "m", "n", 64)),
     "pairs": (group_norm(2), F32, (2, "m", "n", 22)),
     "tens": (group_norm(10), F32, (1, "m", "n", 70)),
     "instances": (group_norm(1), F32, (3, "m", "n", 19)),
@@ -71,6 +78,7 @@ ALONE = {
     "after a flip": (after(pool("max", 3, 3), flipped), F32, (2, "m", "n", 16)),
 }
 GATHERED = {
+    "a whole layer": (after(conv(8, 1, 1, outputs=32), by_range), F32, (2, "m", "n", 8)),
     "depthwise": (after(conv(1, 3, 3), excited), F32, (2, "m", "n", 24)),
     "chain": (after(after(pointwise, conv(1, 3, 3)), excited), F32, (3, "m", "n", 8)),
     "bytes": (after(conv(1, 3, 3), summed), U8, (2, "m", "n", 19)),

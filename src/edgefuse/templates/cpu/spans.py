@@ -81,6 +81,10 @@ class Spans:
         axes = [n for n in order if group.domain[n] != 1]
         runs = [list(run) for _, run in groupby(axes, reduced.__contains__)]
         runs = [[]] * bool(axes and axes[0] in reduced) + runs
+        # Threads share the range of a whole tensor, as one group. Alone, a plain pass is faster.
+        is_range = {kind_of(anchor) for anchor in group.anchors} <= {"min", "max"}
+        if is_range and context.options.threads > 1 and runs == [[], axes] and axes[1:]:
+            runs = [[], axes[:-1], [], axes[-1:]]
         if len(runs) not in (3, 4) or group.upstream:
             return None
         spans = Spans(context, group, Axes(*[*runs, []][:4]))
@@ -89,10 +93,13 @@ class Spans:
             return None
         if not spans._lies_along_channels():
             return None
-        if spans.members != 1:
+        if not spans.axes.groups:
+            is_large = pixels >= 2 * SPAN and not channels % (2 * context.target.lanes)
+        elif spans.members == 1:
+            is_large = pixels >= max(2 * SPAN, channels // 4)
+        else:
             return spans if pixels >= SPAN // 4 else None
-        is_one_pass = len(spans.passes) == 1 or spans._centre
-        return spans if is_one_pass and pixels >= max(2 * SPAN, channels // 4) else None
+        return spans if is_large and (len(spans.passes) == 1 or spans._centre) else None
 
     def point(self, image: Expr, pixel: Expr, channel: Expr) -> P.Index:
         axes, domain, index = self.axes, self.group.domain, [E.ZERO] * len(self.group.domain)

@@ -12,6 +12,8 @@ After, vectors lie along the channels, whatever the size of a group, and threads
     for span of pixels, c: partials[span, c] = ...      # or `tally` does this in the producer
     for c: results[c] = the partials of all spans, and of all channels in the group of c
     for span of pixels, c, pixel in span: y[pixel, c] = ...
+
+The range of a whole tensor, which dynamic quantization needs, is that of one group.
 """
 
 from __future__ import annotations
@@ -29,7 +31,7 @@ from edgefuse.templates.context import KernelContext
 from edgefuse.templates.cpu.spans import SPAN, Pixels, Spans
 from edgefuse.templates.cpu.tally import handed_over
 from edgefuse.templates.rows import kind_of, spans_row
-from edgefuse.templates.sweep import count_tasks, shape_text, task_loop, vector_loop
+from edgefuse.templates.sweep import count_tasks, shape_text, sweep, task_loop, vector_loop
 
 
 def emit(context: KernelContext) -> bool:
@@ -62,7 +64,10 @@ class _Statistics:
             self._launch("join", join, spans.images, spans.each * len(anchors))
         if any(spans_row(self.group, y) for y in self.group.stored):
             cost = 2 + sum(map(operations, self.group.nodes))
-            self._launch("map", self._apply, spans.count, cost * SPAN)
+            if spans.axes.groups:
+                self._launch("map", self._apply, spans.count, cost * SPAN)
+            else:
+                self._apply_to_all(cost)
 
     def _launch(self, name: str, body: Callable[[Expr], None], units: Dim, cost: Dim) -> None:
         """Each of `units` takes `cost` operations for a vector of channels."""
@@ -115,11 +120,15 @@ class _Statistics:
 
     def _across_members(self, anchor: Node, table: ir.Buffer, image: Expr) -> None:
         builder, spans = self.context.builder, self.spans
+        lanes = self.context.target.lanes
+        lanes = 1 if spans.members % lanes else lanes
         with builder.loop("group", spans.channels // spans.members) as group:
-            first = image * spans.channels + group * spans.members
-            total = self._total(anchor, spans.members, lambda n: ir.load(table, first + n), 1)
-            with builder.loop("member", spans.members) as n:
-                builder.store(table, first + n, total)
+            first = image * spans.channels + group * spans.members + E.lane(lanes)
+            count = spans.members // lanes
+            parts = self._total(anchor, count, lambda n: ir.load(table, first + n * lanes), lanes)
+            total = builder.let("result", ir.fold_lanes(kind_of(anchor), parts))
+            with builder.loop("member", count) as n:
+                builder.store(table, first + n * lanes, total)
 
     def _apply(self, number: Expr) -> None:
         def visit(image: Expr, channels: Expr, pixels: Pixels) -> None:
@@ -129,3 +138,11 @@ class _Statistics:
                 self.context.store(point, results, partial(spans_row, self.group))
 
         self.spans.walk(number, max(2 * self.context.target.lanes, 16), visit)
+
+    def _apply_to_all(self, cost: int) -> None:
+        """A whole tensor has the same results everywhere, so it is taken in the order of memory."""
+        context, group, axes = self.context, self.group, self.spans.axes
+        results = self._known(E.ZERO, E.ZERO)
+        body = partial(context.store, results=results, only=partial(spans_row, group))
+        order, lanes = axes.pixels + axes.members, 2 * context.target.lanes
+        sweep(context, "map", group.domain, body, order=order, lanes=lanes, cost=cost)
