@@ -267,17 +267,11 @@ class _Rows:
         """A softmax's powers cannot overflow, which saves a fifth of their instructions."""
         context, first = self.context, self.group.anchors[0]
         term = context.evaluate(self.group, x, point, results)
-        if (term.op, term.dtype, kind_of(first)) != (
-            "exp",
-            first.output.dtype,
-            "max",
-        ) or not results:
+        is_power = term.op == "exp" and term.dtype is F32 and not context.target.has_work_groups
+        if not (is_power and results and (kind_of(first), first.output.dtype) == ("max", F32)):
             return term
         below = context.evaluate(self.group, first.inputs[0], point, {}) - results[first.output]
-        is_quicker = (
-            term.args[0] is below and term.dtype is F32 and not context.target.has_work_groups
-        )
-        return exp_up_to_one(below) if is_quicker else term
+        return exp_up_to_one(below) if term.args[0] is below else term
 
     def _reduce(
         self, anchors: list[Node], row: P.Index, results: dict[Value, Expr]
