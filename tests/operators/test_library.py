@@ -194,3 +194,11 @@ def test_variable_keeps_its_value_until_reset(backend):
     assert_matches(model.run([X])["y0"], 2 * X)
     model.reset()
     assert_matches(model.run([X])["y0"], X)
+
+
+@pytest.mark.parametrize("low, high", [(-5, 5), (0, 0), (7, -7), (-(2**63) + 1, 2**63 - 1)])
+def test_whether_64_bit_numbers_are_outside_a_range(backend, low, high):
+    near = [n + step for n in (low, 0, high) for step in (-1, 0)]
+    x = np.array([*near, -(2**63), 2**63 - 1] * 5)
+    (y,) = run_function(lambda n: (n < low) | (n >= high), [x], backend)
+    np.testing.assert_array_equal(y, (x < low) | (x >= high))

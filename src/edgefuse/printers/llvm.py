@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from edgefuse import expr as E
-from edgefuse.dtypes import BOOL, I32, INDEX, U8, DType
+from edgefuse.dtypes import BOOL, I32, I64, INDEX, U8, U64, DType
 from edgefuse.expr import Expr
 from edgefuse.expr.node import remembered
 from edgefuse.expr.scalar import rebuild
@@ -92,6 +92,15 @@ def _in_32_bits(x: Expr) -> Expr:
     if x.op in ("min", "max") and all(I32.lowest <= n.lo and n.hi <= I32.highest for n in x.args):
         return E.binary(x.op, *map(_in_32_bits, x.args))
     return x.cast(I32)
+
+
+def _as_one_test(x: Expr) -> Expr:
+    """`n < low or high <= n` in one comparison. AVX2 is slow to narrow the masks of 64-bit ones."""
+    if x.op == "or" and {arg.op for arg in x.args} == {"lt", "le"}:
+        (high, n), (same, low) = (arg.args for arg in sorted(x.args, key=lambda arg: arg.op))
+        if n is same and n.dtype is I64 and low.hi <= high.lo:
+            return (n - low).cast(U64) >= (high - low).cast(U64)
+    return x
 
 
 def _held_lanes(register: Expr) -> int:
@@ -302,6 +311,8 @@ class _Printer:
             return self._load(x)
         if x.op == "sum":
             return self._sum(x)
+        if (shorter := _as_one_test(x)) is not x:
+            return self.value(shorter, x.lanes)
         same_lanes = x.op not in ("splat", "shuffle", "bitcast", "byte_pairs")
         names, level = [], 0
         for arg in x.args:

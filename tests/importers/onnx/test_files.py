@@ -218,6 +218,7 @@ def test_an_index_from_data_that_is_out_of_range(backend):
     g = Graph()
     index = g.input(np.array([1, -2]))
     model = ef.load(g.file(g.Gather(X, index)), backend)
-    with pytest.raises(ef.InputError, match="out of range"):
-        model.run({index: np.array([0, 2])})
+    for wrong in (2, -3, 2**32, 2**63 - 1, -(2**63)):
+        with pytest.raises(ef.InputError, match="out of range"):
+            model.run({index: np.array([0, wrong])})
     np.testing.assert_array_equal(*model.run(g.feeds).values(), X[[1, 0]])
