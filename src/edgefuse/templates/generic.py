@@ -143,7 +143,7 @@ def _scan(context: KernelContext, node: Node) -> None:
     order = [n for n in context.storage.order(node.output) if x.shape[n] != 1]
     across = order[-1:] != [op.axis] and not context.target.has_work_groups
     rows, cost = with_axis(x.shape, op.axis, 1), x.shape[op.axis]
-    lanes = 8 * context.target.lanes if across else 1
+    lanes = min(16 * context.target.lanes, 128) if across else 1
     sweep(context, "scan", rows, body, order=order, lanes=lanes, cost=cost)
 
 
