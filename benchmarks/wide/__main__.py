@@ -48,7 +48,8 @@ def _measure(name, source, feeds, threads, rounds, files):
     """Our share and time, the fastest peer's time and name, our error, and the error allowed."""
     runs = {"edgefuse": peers.edgefuse(source, feeds, threads)}
     runs["ONNX Runtime"] = peers.onnxruntime(source, feeds, threads)
-    expected = runs["ONNX Runtime"]()
+    # On several threads, its ScatterND loses some of the updates that share an index.
+    expected = peers.onnxruntime(source, feeds, 1)()
     error, allowed = peers.error(runs["edgefuse"](), expected), _allowed(name, expected, files)
     if find_spec("openvino"):
         try:

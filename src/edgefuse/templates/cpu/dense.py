@@ -51,9 +51,8 @@ class Dense(RowProducer):
             (window.size[:1], window.size[1] * channels) if joined else (window.size, channels)
         )
         heights = tiles.heights(self.width, channels * window.stride[1], format.x_type.itemsize)
-        self.tile = tiles.choose_tile(
-            context.target, format, tiles.covered(self.width), columns, heights
-        )
+        rows, own = tiles.covered(self.width), -(-columns // split.parts)
+        self.tile = tiles.choose_tile(context.target, format, rows, own, heights)
         weights = pack(context, layer, format, self.tile, run)
         lower = tiles.last_height(self.tile, self.width)
         self.product = Product(

@@ -143,7 +143,8 @@ class Products:
         room = growing_room(context, wanted) if self.stride is None else wanted
         row_bytes = size * (self.pitch if self.overhang else depth)
         block = E.larger(room // E.larger(tile.rows * row_bytes, 1), 1)
-        work = matrices * self.pixels * E.ceil_div(columns, tile.lanes)
+        # A lone row waits for its weights, and takes at least as long as two would.
+        work = matrices * E.larger(self.pixels, 2) * E.ceil_div(columns, tile.lanes)
         tasks = count_tasks(
             context, work * (depth // self.format.pack + 4), matrices * self.count * panels
         )
