@@ -18,7 +18,7 @@ import numpy as np
 import edgefuse as ef
 from edgefuse.api.inspection import profile
 from edgefuse.target.costs import TileCosts
-from edgefuse.templates.gpu import tiles, tilings
+from edgefuse.templates.gpu import ranking, tiles, tilings
 
 LAYERS = [
     # Batch, image side, input channels, output channels, window side, stride
@@ -53,7 +53,7 @@ def workload(layers, precision):
 
 def sample(problem, target, count):
     """The tiles that are ranked best now, in turns with others taken at random."""
-    best = [tile for tile in tiles.ranked(problem, target) if not tile.image]
+    best = [tile for tile in ranking.ranked(problem, target) if not tile.image]
     others = list(tiles.candidates(problem, target))
     random.Random(0).shuffle(others)
     mixed = [tile for pair in zip(best, others, strict=False) for tile in pair]
@@ -92,7 +92,7 @@ def with_costs(target, costs):
 def predicted(times, target):
     """For each problem, the cycles of its timed tiles."""
     return [
-        np.array([tiles.cycles(p, tile, target) for tile in timed]) for p, timed in times.items()
+        np.array([ranking.cycles(p, tile, target) for tile in timed]) for p, timed in times.items()
     ]
 
 

@@ -14,7 +14,8 @@ from edgefuse.native import processor
 from edgefuse.runtime.cuda import versions
 from edgefuse.runtime.opencl.capabilities import target_of
 from edgefuse.templates.gpu.arithmetic import Arithmetic
-from edgefuse.templates.gpu.tiles import Problem, ranked
+from edgefuse.templates.gpu.ranking import ranked
+from edgefuse.templates.gpu.tiles import Problem
 from tests.api.devices import altered
 from tests.backends import require
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from benchmarks import fit_costs
 from edgefuse.dtypes import F32
 from edgefuse.target import NAMED
-from edgefuse.templates.gpu import tiles
+from edgefuse.templates.gpu import ranking, tiles
 from edgefuse.templates.gpu.arithmetic import Arithmetic
 
 FMA = Arithmetic("fma", F32, F32)
@@ -28,7 +28,7 @@ def test_the_fit_learns_a_device_that_the_present_costs_misjudge():
     sizes = [(196, 384, 16), (196, 64, 96), (3136, 24, 36), (49, 160, 240)]
     times = {
         problem: {
-            tile: 3e-6 + 1e-9 * tiles.cycles(problem, tile, true)
+            tile: 3e-6 + 1e-9 * ranking.cycles(problem, tile, true)
             for tile in fit_costs.sample(problem, target, 32)
         }
         for problem in (tiles.Problem(FMA, 1, *size) for size in sizes)

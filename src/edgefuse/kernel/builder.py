@@ -33,9 +33,15 @@ class Builder:
         self._block.append(statement)
 
     def array(
-        self, stem: str, dtype: DType, size: int, space: Literal["local", "private"] = "private"
+        self,
+        stem: str,
+        dtype: DType,
+        size: int,
+        space: Literal["local", "private"] = "private",
+        alignment: int = 16,
     ) -> ir.Buffer:
-        self.arrays.append(ir.Buffer(self.name(stem), dtype, space, writable=True, size=size))
+        name = self.name(stem)
+        self.arrays.append(ir.Buffer(name, dtype, space, True, size, alignment=alignment))
         return self.arrays[-1]
 
     def let(self, stem: str, value: Expr, *, below: E.Operand | None = None) -> Expr:

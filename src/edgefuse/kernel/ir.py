@@ -30,6 +30,8 @@ class Buffer:
     """Elements, for `local` and `private` buffers and for constants."""
     bounds: tuple[Any, Any] | None = None
     """The least and greatest element, for integer constants and for floats that fit a half."""
+    alignment: int = 16
+    """Bytes. Only CUDA's `local` buffers may ask for more."""
 
 
 def load(

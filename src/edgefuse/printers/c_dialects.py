@@ -302,13 +302,14 @@ class Cuda(Dialect):
 
     def array(self, buffer: ir.Buffer) -> str:
         text = f"{self.stored_type(buffer.dtype)} {buffer.name}[{max(buffer.size, 1)}]"
-        return f"{'__shared__ ' * (buffer.space == 'local')}__align__(16) {text};"
+        return f"{'__shared__ ' * (buffer.space == 'local')}__align__({buffer.alignment}) {text};"
 
     def arrays(self, buffers: Sequence[ir.Buffer]) -> list[str]:
+        buffers = sorted(buffers, key=lambda x: -x.alignment)
         sizes = {x: -(-x.size * x.dtype.itemsize // 16) for x in buffers if x.space == "local"}
         if 16 * sum(sizes.values()) <= _MOST_DECLARED_BYTES:
             return super().arrays(buffers)
-        lines, start = ["extern __shared__ __align__(128) int4 requested[];"], 0
+        lines, start = ["extern __shared__ __align__(1024) int4 requested[];"], 0
         for buffer, size in sizes.items():
             pointer = self.pointer(buffer, self.stored_type(buffer.dtype))
             lines.append(f"{pointer}{buffer.name} = ({pointer})(requested + {start});")

@@ -101,6 +101,8 @@ class Target:
     has_shuffles: bool = False
     """Whether the work-items of a subgroup can read one another's registers."""
     matrix_shapes: tuple[MatrixShape, ...] = ()
+    has_warpgroups: bool = False
+    """Whether four subgroups, a *warpgroup*, can multiply matrices that lie in local memory."""
     ptx: int = 0
     """The compute capability, 86 for 8.6, where kernels may hold inline PTX."""
 

@@ -30,7 +30,7 @@ class Occupancy:
 
 @dataclass(frozen=True)
 class TileCosts:
-    """The coefficients of `templates.gpu.tiles.cycles`, which ranks the tiles of a contraction."""
+    """The coefficients of `templates.gpu.ranking.cycles`, which ranks a contraction's tiles."""
 
     # Instructions of one work-item
     product: float
@@ -79,6 +79,16 @@ class TileCosts:
 
     lone_group: float = 0.08
     """The share by which over 256 work-items on tensor cores are slower than two smaller groups."""
+
+    # Where warpgroups multiply: cycles of one, and what its copies into local memory take
+    warpgroup_product: float = 2.5
+    """For each eight rows of one instruction."""
+    warpgroup_round: float = 155
+    warpgroup_result: float = 10
+    warpgroup_store: float = 28
+    """For a row's results, if the operands are single bytes. Wider ones fill more of a line."""
+    copy_bandwidth: float = 75
+    copy_latency: float = 600
 
     # Shares by which a driver's code is slower, for sliced sums without tensor cores
     further_subgroup: float = 0

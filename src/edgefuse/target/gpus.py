@@ -63,6 +63,7 @@ def cuda_target(capability: int) -> Target:
         costs=costs.launched_together(costs.DESKTOP),
         records_grids=True,
         overlaps_launches=capability >= 90,
+        has_warpgroups=capability == 90,
     )
 
 

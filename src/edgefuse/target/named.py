@@ -110,7 +110,7 @@ NAMED: Mapping[str, Target] = MappingProxyType({target.name: target for target i
 _RELIED_ON = (
     "has_float16", "has_float64", "has_math_library", "has_fma", "rounds_division",
     "has_async_copies", "has_shuffles", "overlaps_launches", "ptx", "has_half_arithmetic",
-    "max_group_size", "local_memory_bytes", "max_texels",
+    "max_group_size", "local_memory_bytes", "max_texels", "has_warpgroups",
 )  # fmt: skip
 """Of each of these, a GPU needs at least what its kernels were compiled for."""
 

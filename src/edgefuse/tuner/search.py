@@ -20,7 +20,7 @@ from edgefuse.importers import ModelFile
 from edgefuse.options import Options
 from edgefuse.runtime.driver import Driver
 from edgefuse.runtime.queued import GroupSizeError
-from edgefuse.templates.gpu.tiles import MOST_CANDIDATES
+from edgefuse.templates.gpu.ranking import MOST_CANDIDATES
 from edgefuse.tuner.trial import Trial
 
 SECONDS = 60.0

@@ -182,6 +182,15 @@ PRODUCTS = {
     "separable": (separable, [noise(1, 7, 5, 8)]),
     "quantized separable": (quantized_separable, [integers(1, 5, 6, 16, dtype=np.uint8)]),
 }
+WARPGROUPS = {
+    "halves": (lambda x: ops.matmul(in_memory(x), weights(520, 150)), [noise(1, 45, 520)]),
+    "normed halves": (lambda x: normed(in_memory(x), columns=72), [noise(2, 19, 328) + 0.5]),
+    "padded halves": (lambda x: layer(in_memory(x), 40, 3, stride=[2, 1]), [noise(2, 7, 5, 24)]),
+    "grouped halves": (lambda x: layer(in_memory(x), 70, 1, groups=2), [noise(1, 27, 48)]),
+    "bordered": (lambda x: layer(ops.channels_last(x), 24, 3), [noise(1, 20, 50)]),
+    "bytes": (lambda x: conv(x, 68, 1, dtype=np.int8, x_zero=-9), [integers(1, 5, 7, 176)]),
+}
+"""Products whose operands can be copied as they are, which warpgroups need."""
 
 
 def suppressed(corners, scores):

@@ -15,6 +15,7 @@ from tests.isolation import IsolatedModel
 from tests.templates.gpu import cases
 from tests.templates.gpu.simulation import KINDS, simulating, tiling, with_free_launches
 
+_FIXED = cases.CASES | cases.WARPGROUPS
 SHARES = {
     "mali-g610": {
         "best": ["residual", "depthwise", "softmax", "gemv", "padded cache", "excited"],
@@ -47,6 +48,7 @@ SHARES = {
         "sliced": ["uint8", "windowed attention", "layer norm first"],
         "direct": ["stem", "RMS norm first"],
         "uneven": ["grouped"],
+        "warpgroups": ["normed halves"],
     },
 }
 RESIZED = {
@@ -84,12 +86,12 @@ def main(name, everything=False):
     target = with_free_launches(NAMED[name]) if name == "mali-g52" else NAMED[name]
     precision = "fp16" if target.ptx else "fp32"
     print(drivers("opencl")[0].name)
-    fixed = [(*pair, None) for pair in _share(SHARES, name, cases.CASES, everything)]
+    fixed = [(*pair, None) for pair in _share(SHARES, name, _FIXED, everything)]
     with simulating(target):
         for case, kind, packed_for in fixed + SHARED.get(name, []):
             print(case, kind, flush=True)
             with tiling(kind, largest=12 if kind == "uneven" else 8, packed_for=packed_for):
-                check(cases.CASES[case][0], [cases.CASES[case][1]], precision)
+                check(_FIXED[case][0], [_FIXED[case][1]], precision)
         for case, kind in _share(RESIZED, name, cases.RESIZED, everything):
             print(case, kind, "resized", flush=True)
             resized = cases.RESIZED[case]

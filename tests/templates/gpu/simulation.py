@@ -15,7 +15,7 @@ from edgefuse.compiler import assembly
 from edgefuse.printers import c
 from edgefuse.printers.c_instructions import spell_instruction
 from edgefuse.runtime.discovery import drivers
-from edgefuse.templates.gpu import contraction, tiles
+from edgefuse.templates.gpu import contraction, ranking, tiles
 from edgefuse.templates.gpu.attention import tiles as attention_tiles
 from edgefuse.templates.gpu.tilings import Tiling
 
@@ -47,6 +47,20 @@ static inline float half_at(int word, int n) { return vload_half(n, (const half 
   barrier(CLK_LOCAL_MEM_FENCE); \\
   return sum; \\
 }
+#define WORD(start, pitch, line, n) \\
+  words[((start) + (line) / 8 * (pitch) + (line) % 8 * 32 + (n)) ^ (line) % 8 * 4]
+#define WGMMA(kind, T) __attribute__((noinline)) \\
+T##4 wgmma_##kind(__local int *words, int a, int a_pitch, int b, int b_pitch, int first) { \\
+  const int me = get_local_id(0), row = me % 128 / 32 * 16 + me % 32 / 4; \\
+  T sum[4] = {0, 0, 0, 0}; \\
+  for (int n = 0; n < 4; n++) for (int k = 0; k < 8; k++) { \\
+    const int x = WORD(a, a_pitch, row + n / 2 * 8, k); \\
+    const int y = WORD(b, b_pitch, first + me % 4 * 2 + n % 2, k); \\
+    sum[n] += kind(x, y); \\
+  } \\
+  return vload4(0, sum); \\
+}
+WGMMA(f16, float) WGMMA(tf32, float) WGMMA(s8, int)
 MMA(f16, float) MMA(tf32, float) MMA(s8, int)
 __attribute__((noinline))
 int4 load_matrices(__local int8 *all, __local ushort *halves, int at, int transposed) {
@@ -75,6 +89,16 @@ _BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
 def _spell(instruction, results, args, dialect):
     name = instruction.name
     kind = dialect.type(instruction.results[0].dtype) if results else ""
+    if name.startswith("mma.") and instruction.buffers:
+        call = f"wgmma_{name[4:]}({instruction.buffers[0].name}, {', '.join(args)}"
+        return " ".join(
+            f"{{ {kind}4 sum = {call}, {2 * first}); "
+            + " ".join(
+                f"{total} += sum.s{n};" for n, total in enumerate(results[first : first + 4])
+            )
+            + " }"
+            for first in range(0, len(results), 4)
+        )
     if name.startswith("mma."):
         adds = " ".join(f"{total} += sum.s{n};" for n, total in enumerate(results))
         return f"{{ {kind}4 sum = mma_{name[4:]}(warps, (int8)({', '.join(args)}, 0, 0)); {adds} }}"
@@ -129,10 +153,11 @@ def simulating(target):
 KINDS = {
     "best": None,
     "direct": lambda tile: tile.slices == 1 and not tile.stages,
-    "sliced": lambda tile: tile.slices > 1,
-    "staged": lambda tile: tile.stages,
+    "sliced": lambda tile: tile.slices > 1 and not tile.by_warpgroups,
+    "staged": lambda tile: tile.stages and not tile.by_warpgroups,
+    "warpgroups": lambda tile: tile.by_warpgroups,
     "image": lambda tile: tile.image,
-    "uneven": lambda tile: (tile.rows * tile.columns).bit_count() > 1,
+    "uneven": lambda tile: (tile.rows * tile.columns).bit_count() > 1 and not tile.by_warpgroups,
 }
 _ATTENTION_KINDS = {
     "direct": lambda tile: tile.slices == 1 and (tile.form == "matrix" or not tile.stages),
@@ -147,14 +172,14 @@ def tiling(kind, seed=0, largest=64, packed_for=None):
     Weights are packed for that tile, or for one of the kind `packed_for`."""
 
     def pick(kind, problem, target, seed):
-        if kind == "uneven":  # Only a large product has any.
+        if kind in ("uneven", "warpgroups"):  # Only a large product has many.
             problem = replace(problem, groups=1, rows=1000, columns=400)
         found = [
             tile
-            for tile in (*tiles.candidates(problem, target), *tiles.ranked(problem, target))
+            for tile in (*tiles.candidates(problem, target), *ranking.ranked(problem, target))
             if KINDS[kind](tile) and tile.item_rows * tile.item_columns * tile.unroll <= largest
         ]
-        return random.Random(seed).choice(found or tiles.ranked(problem, target)[:1])
+        return random.Random(seed).choice(found or ranking.ranked(problem, target)[:1])
 
     def picked(operands, problem):
         target = operands.context.target

@@ -65,8 +65,9 @@ def test_one_program_takes_every_size(gpu, name, precision):
     for kind in ["best", *["direct", "sliced", "staged"] * (name in cases.RESIZED_PRODUCTS)]:
         with tiling(kind, seed=len(name)):
             model = load(gpu, precision=precision)
-        for arrays, expected in zip(inputs, answers, strict=True):
-            assert_matches(model.run(arrays)["y0"], expected["y0"], TOLERANCE[precision])
+            results = [*map(model.run, inputs)]  # The first run compiles.
+        for result, expected in zip(results, answers, strict=True):
+            assert_matches(result["y0"], expected["y0"], TOLERANCE[precision])
 
 
 @pytest.mark.parametrize("length", [3, 10, 21, 64, 81])

@@ -29,7 +29,9 @@ def compile_source(source: str, capability: int) -> bytes:
         )
     nearest = max(version for version in known if version <= capability)
     is_native = nearest == capability
-    options = [f"--gpu-architecture={'sm' if is_native else 'compute'}_{nearest}", "--fmad=false"]
+    name = f"{'sm' if is_native else 'compute'}_{nearest}"
+    name += "a" * (name == "sm_90")  # For warpgroups' instructions, which no later GPU has.
+    options = [f"--gpu-architecture={name}", "--fmad=false"]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])

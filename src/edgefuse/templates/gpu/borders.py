@@ -19,7 +19,7 @@ from edgefuse import expr as E
 from edgefuse.expr import Shape
 from edgefuse.graph import primitives as P
 from edgefuse.templates.gpu.operands import Bordered, Operands
-from edgefuse.templates.gpu.tiles import cycles, ranked
+from edgefuse.templates.gpu.ranking import cycles, ranked
 from edgefuse.templates.sweep import sweep
 
 

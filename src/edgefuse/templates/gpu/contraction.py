@@ -41,7 +41,8 @@ from edgefuse.templates.gpu.norms import Norm, as_norm
 from edgefuse.templates.gpu.operands import Operands, Upstream, piece_of
 from edgefuse.templates.gpu.packing import Packing
 from edgefuse.templates.gpu.product import Product
-from edgefuse.templates.gpu.tiles import Problem, cycles, ranked
+from edgefuse.templates.gpu.ranking import cycles, ranked
+from edgefuse.templates.gpu.tiles import Problem
 from edgefuse.templates.gpu.tilings import tilings
 from edgefuse.templates.layer import Layer, Sink
 from edgefuse.templates.links import feeds_input
@@ -72,7 +73,7 @@ def _unnormed(context: KernelContext, norm: Norm, _: Value, index: P.Index, vali
 def emit_product(operands: Operands, problem: Problem, store: Sink, prefix: str = "") -> None:
     """A kernel for each of the product's tiles, given its typical `problem`."""
     context, options = operands.context, tilings(operands, problem)
-    packing = None if operands.data is None else Packing(operands, options[0].tile)
+    packing = None if operands.data is None else Packing(operands, [x.tile for x in options])
     sizes = f"{shape_text(operands.x.shape)} by {shape_text(operands.w.shape)}"
     for tiling in options:
         tile = tiling.tile

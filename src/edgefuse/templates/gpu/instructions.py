@@ -2,11 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
 from edgefuse import expr as E
 from edgefuse.dtypes import I32
 from edgefuse.expr import Expr
 from edgefuse.kernel import ir
 from edgefuse.kernel.builder import Builder
+
+LINES_ALIGNMENT = 1024
+
+
+class Lines(NamedTuple):
+    """A matrix in local memory, in lines of eight 16-byte chunks. Each run of eight lines starts on
+    a multiple of `LINES_ALIGNMENT` bytes, and its line `r` keeps chunk `c` in place `c ^ r`."""
+
+    start: Expr
+    """In words, as if the chunks were in order."""
+    pitch: int
+    """Words from one run to the next."""
 
 
 def multiply_matrices(builder: Builder, name: str, total: Expr, a: Expr, b: Expr) -> None:
@@ -18,6 +34,36 @@ def multiply_matrices(builder: Builder, name: str, total: Expr, a: Expr, b: Expr
     in `total`, columns `2 * t` and `2 * t + 1` of row `g`, and then of row `g + 8`.
     """
     builder.emit(ir.Instruction(name, (total,), (a, b)))
+
+
+def multiply_lines(
+    builder: Builder, name: str, totals: Sequence[Expr], local: ir.Buffer, a: Lines, b: Lines
+) -> None:
+    """Starts to add 64 lines of `a` times the lines of `b` to `totals`, across a warpgroup.
+
+    It reads eight words of each line. Each warp has 16 lines of `a`, and each of `totals` is for
+    eight lines of `b`, laid out as in `multiply_matrices`.
+    """
+    builder.emit(ir.Instruction(name, tuple(totals), tuple(map(E.as_expr, (*a, *b))), (local,)))
+
+
+@contextmanager
+def batch_of_products(builder: Builder) -> Iterator[None]:
+    """Encloses calls of `multiply_lines`."""
+    builder.emit(ir.Instruction("open_products"))
+    yield
+    builder.emit(ir.Instruction("commit_products"))
+
+
+def await_products(builder: Builder, pending: int, totals: Sequence[Expr] = ()) -> None:
+    """Waits for all of the warpgroup's batches but the latest `pending`. Only then may `totals` be
+    read."""
+    builder.emit(ir.Instruction("await_products", tuple(totals), (E.const(pending),)))
+
+
+def release_local(builder: Builder) -> None:
+    """Lets `multiply_lines` see, after a barrier, what this work-item has put in local memory."""
+    builder.emit(ir.Instruction("release_local"))
 
 
 def load_matrices(builder: Builder, local: ir.Buffer, at: Expr, *, transposed: bool) -> Expr:

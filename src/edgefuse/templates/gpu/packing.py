@@ -7,7 +7,7 @@ neighbouring slots. The product's other tiles share that packing, and look each 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -19,26 +19,30 @@ from edgefuse.templates.gpu import instructions
 from edgefuse.templates.gpu.arithmetic import HALF_FMA, MMA_TF32, rounded_to_tf32
 from edgefuse.templates.gpu.coordinates import ItemCoordinates
 from edgefuse.templates.gpu.operands import Operands
-from edgefuse.templates.gpu.tiles import STAGE_CHUNKS, Tile
+from edgefuse.templates.gpu.tiles import LINE_CHUNKS, Tile
 
 _TEXELS = (F16, F32, I32)
 
 
 def _order(tile: Tile) -> tuple[int, int, int]:
     """All that the order of a tile's slots depends on."""
-    return tile.item_columns, tile.column_items, 4 if tile.is_matrix else tile.slices
+    near = LINE_CHUNKS if tile.by_warpgroups else 4 if tile.is_matrix else tile.slices
+    return tile.item_columns, tile.column_items, near
 
 
 class Packing:
-    """Constant weights, packed for `tile`."""
+    """Constant weights, packed for the first of `tiles`."""
 
-    def __init__(self, operands: Operands, tile: Tile) -> None:
+    def __init__(self, operands: Operands, tiles: Sequence[Tile]) -> None:
         assert operands.data is not None
-        self.operands, self.tile, self.context = operands, tile, operands.context
+        tile = self.tile = tiles[0]
+        self.operands, self.context = operands, operands.context
+        self.is_paired = tile.is_matrix and not any(x.by_warpgroups for x in tiles)
+        """Whether two columns share two slots, word about, as a warp's instruction takes them."""
         data = self._converted(operands.data)
         self._neighbours = _order(tile)[-1]
         self._tiles = -(-data.shape[1] // tile.columns)
-        grain = STAGE_CHUNKS if tile.stages else self._neighbours
+        grain = tile.round_chunks if tile.stages else self._neighbours
         self._slots = -(-int(operands.chunks) // grain) * grain * tile.columns
         """Of one tile."""
         self._buffer = self.context.constant("weights", self._packed(data), operands.w)
@@ -77,8 +81,7 @@ class Packing:
         if operands.arithmetic.is_packed:
             padded = padded.view(np.int32)
         outer = (groups * self._tiles, tile.column_items)
-        if tile.is_matrix:
-            # Two columns share two slots, word about, as the instruction takes them.
+        if self.is_paired:
             split = padded.reshape(*outer, tile.item_columns // 2, 2, chunks // 4, 4, 2, 2)
             return split.transpose(0, 4, 2, 6, 1, 5, 7, 3).copy()
         near = self._neighbours
@@ -150,7 +153,7 @@ class TileWeights:
         self._starts = [n // half * later + n % half * stride for n in range(tile.item_columns)]
 
     def _unpaired(self, slots: list[Expr]) -> list[Expr]:
-        if not (self.tile.is_matrix and self._packing):
+        if not (self._packing and self._packing.is_paired):
             return slots
         slots = [ir.splat(slot, 4) for slot in slots]
         pairs = zip(slots[::2], slots[1::2], strict=True)

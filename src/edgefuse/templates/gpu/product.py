@@ -28,6 +28,7 @@ from edgefuse.templates.gpu.packing import Packing, TileWeights
 from edgefuse.templates.gpu.staging import pipeline
 from edgefuse.templates.gpu.stepping import rounds
 from edgefuse.templates.gpu.tiles import Tile
+from edgefuse.templates.gpu.warpgroups import WarpgroupStages
 from edgefuse.templates.layer import Sink
 
 _ONES = 0x01010101
@@ -49,7 +50,6 @@ class Product:
         self._first_stored = E.ZERO
         """The rows before it are another tile's."""
         self._moments: Moments | None = None
-        self._top = E.ZERO
 
     def compute(
         self, group: Expr, row_tile: Expr, column_tile: Expr, store: Sink, *, first: bool = False
@@ -73,14 +73,12 @@ class Product:
                 for totals in self._totals
             ]
         top, left = row_tile * tile.rows, column_tile * tile.columns
-        if self.operands.norm:
-            self._moments, self._top = Moments(self.operands, tile, self.coordinates), top
         early = first and self.context.target.overlaps_launches
 
         def finish(row: Expr, column: Expr, total: Expr) -> None:
             rounded = tile.is_matrix and self.context.options.precision == "fp16"
             with quick_functions(builder) if rounded and total.dtype.is_float else nullcontext():
-                self._finish(group, top + row, left + column, total, store)
+                self._finish(group, top, row, left + column, total, store)
 
         end = self._join_slices if tile.slices > 1 else self._hand_over
         if tile.is_matrix:
@@ -110,13 +108,27 @@ class Product:
         end(finish)
 
     def _sum(self, group: Expr, top: Expr, column_tile: Expr, early: bool) -> None:
-        if self.tile.stages:
-            calls = self._multiply, self._end_round
-            pipeline(self.operands, self.weights, group, top, column_tile, *calls, early)
+        operands, tile, at, place = (
+            self.operands,
+            self.tile,
+            self.coordinates,
+            (group, top, column_tile),
+        )
+        if tile.by_warpgroups:
+            stages = WarpgroupStages(operands, self.weights, place)
+            self._moments = stages.moments() if operands.norm else None
+            stages.add_up(self._totals, self._moments, early)
         else:
-            self._stream(group, top, column_tile, early)
+            if operands.norm:
+                places = [(at.slice, at.row + n) for n in range(0, tile.rows, tile.row_items)]
+                self._moments = Moments(operands, tile, places)
+            if tile.stages:
+                pipeline(operands, self.weights, place, self._multiply, self._end_round, early)
+            else:
+                self._stream(*place, early)
         if self._moments:
-            self._moments.share()
+            is_first = at.column < (8 if tile.is_matrix else 1)
+            self._moments.share(E.TRUE if tile.by_warpgroups else is_first)
 
     def _rows(self, top: Expr) -> list[tuple[Expr, ...]]:
         tile, first = self.tile, top + self.coordinates.row
@@ -293,8 +305,15 @@ class Product:
                     builder.assign(total, total + part)
                 finish(row, column, total)
 
-    def _finish(self, group: Expr, row: Expr, column: Expr, total: Expr, store: Sink) -> None:
-        builder, operands, width = self.context.builder, self.operands, column.lanes
+    def _finish(
+        self, group: Expr, top: Expr, in_tile: Expr, column: Expr, total: Expr, store: Sink
+    ) -> None:
+        builder, operands, width, row = (
+            self.context.builder,
+            self.operands,
+            column.lanes,
+            top + in_tile,
+        )
         run, runs = (column - E.lane(width)) // width, operands.columns // width
         exists = self._is_stored(row) & (run < runs)
         if self.tile.is_matrix:  # For `storing_last`.
@@ -302,6 +321,8 @@ class Product:
         with builder.when(exists):
             row = builder.let("row", row, below=operands.rows)
             column = builder.let("run", run, below=runs) * width + E.lane(width)
+            if self._moments:
+                total = self._moments.normed(in_tile, column, total)
             self._store(group, row, column, total, store)
 
     def _is_stored(self, row: Expr) -> Expr:
@@ -309,8 +330,6 @@ class Product:
 
     def _store(self, group: Expr, row: Expr, column: Expr, total: Expr, store: Sink) -> None:
         total += self.weights.correction(group, column, total.dtype)
-        if self._moments:
-            total = self._moments.normed(row - self._top, column, total)
         store(
             (*self.operands.layer.position(row), group, column), total.cast(self.arithmetic.total)
         )

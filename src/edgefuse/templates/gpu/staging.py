@@ -19,6 +19,7 @@ Where the GPU has asynchronous copies, `next` needs no registers, and several st
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from edgefuse import expr as E
 from edgefuse.dtypes import I32
@@ -31,22 +32,22 @@ from edgefuse.templates.gpu.packing import TileWeights
 from edgefuse.templates.gpu.tiles import STAGE_CHUNKS
 
 Multiply = Callable[[Sequence[Expr], Sequence[Expr]], None]
-_Move = tuple[Expr, Expr, Expr]
+Place = tuple[Expr, Expr, Expr]
+"""A tile's group, its first row, and its number along the columns."""
+Move = tuple[Expr, Expr, Expr]
 """Whether this work-item takes part, a slot of a stage, and the chunk that goes there."""
 
 
 def pipeline(
     operands: Operands,
     weights: TileWeights,
-    group: Expr,
-    top: Expr,
-    column_tile: Expr,
+    place: Place,
     multiply: Multiply,
     end_round: Callable[[], None],
     early: bool,
 ) -> None:
     """Calls `multiply` with this work-item's chunks at each step, and `end_round` for a stage."""
-    stages = _Stages(operands, weights, group, top, column_tile, end_round)
+    stages = _RegisterStages(operands, weights, place, end_round)
     if early:
         instructions.await_inputs(operands.context.builder)
     if operands.problem().copies and operands.context.target.has_async_copies:
@@ -55,42 +56,64 @@ def pipeline(
         stages.by_registers(multiply)
 
 
-class _Stages:
-    """A stage holds the chunks of each row in turn, and then the weights' slots."""
+class Stages:
+    """A stage holds the inputs' slots, and then the weights'."""
 
-    def __init__(
-        self,
-        operands: Operands,
-        weights: TileWeights,
-        group: Expr,
-        top: Expr,
-        column_tile: Expr,
-        end_round: Callable[[], None],
-    ) -> None:
-        self.end_round = end_round
+    alignment = 16
+
+    def __init__(self, operands: Operands, weights: TileWeights, place: Place) -> None:
         self.operands, self.weights, self.tile = operands, weights, weights.tile
-        self.builder, self.group, self.column_tile = operands.context.builder, group, column_tile
-        tile, arithmetic = self.tile, operands.arithmetic
+        self.builder, (self.group, self.top, self.column_tile) = operands.context.builder, place
+        tile, arithmetic, chunks = self.tile, operands.arithmetic, self.tile.round_chunks
         self.item = ir.item_id(0, tile.items)
-        self.rounds = E.ceil_div(operands.chunks, STAGE_CHUNKS)
-        self.split, self.size = (n * STAGE_CHUNKS for n in (tile.rows, tile.rows + tile.columns))
+        self.rounds = E.ceil_div(operands.chunks, chunks)
+        self.split, self.size = (n * chunks for n in (tile.rows, tile.rows + tile.columns))
         dtype = I32 if arithmetic.is_packed else arithmetic.element
-        self.local = self.builder.array("stages", dtype, tile.stages * self.size * 4, "local")
-        self.rows = {
-            slot: operands.locate(top + slot // STAGE_CHUNKS) for slot in self._mine(self.split)
-        }
+        words = tile.stages * self.size * 4
+        self.local = self.builder.array("stages", dtype, words, "local", self.alignment)
 
-    def _mine(self, count: int) -> list[Expr]:
+    def mine(self, count: int) -> list[Expr]:
         return [self.item + first for first in range(0, count, self.tile.items)]
 
-    def _moves(self, round_: Expr) -> list[_Move]:
+    def position(self, round_: Expr, slot: Expr) -> Expr:
+        return (round_ % self.tile.stages * self.size + slot) * 4
+
+    def read(self, round_: Expr, slot: Expr) -> Expr:
+        return self.builder.let("v", ir.load(self.local, self.position(round_, slot) + E.lane(4)))
+
+    def start(self, round_: Expr, moves: Callable[[Expr], list[Move]]) -> None:
+        """Starts to copy them, if there is such a round."""
+        builder = self.builder
+        with builder.when(round_ < self.rounds):
+            for takes_part, slot, value in moves(builder.let("next", round_, below=self.rounds)):
+                source, to = as_copy(value), self.position(round_, slot)
+                with builder.when(takes_part):
+                    if source is None:
+                        builder.store(self.local, to + E.lane(4), value)
+                    else:
+                        instructions.copy_chunk(builder, self.local, to, *source)
+
+
+class _RegisterStages(Stages):
+    """Work-items read their operands from these, which have the chunks of each row in turn."""
+
+    def __init__(
+        self, operands: Operands, weights: TileWeights, place: Place, end_round: Callable[[], None]
+    ) -> None:
+        super().__init__(operands, weights, place)
+        self.end_round = end_round
+        self.rows = {
+            slot: operands.locate(self.top + slot // STAGE_CHUNKS) for slot in self.mine(self.split)
+        }
+
+    def _moves(self, round_: Expr) -> list[Move]:
         operands, weights, tile = self.operands, self.weights, self.tile
         chunk, count = round_ * STAGE_CHUNKS + self.item % STAGE_CHUNKS, self.size - self.split
         moves = [
             (slot < self.split, slot, operands.input_chunk(row, self.group, chunk))
             for slot, row in self.rows.items()
         ]
-        for slot in self._mine(count):
+        for slot in self.mine(count):
             if weights.in_order:
                 value = weights.in_order.slot(self.group, self.column_tile, round_ * count + slot)
                 moves.append((slot < count, self.split + slot, value))
@@ -107,15 +130,8 @@ class _Stages:
         run, column, outer, inner = E.unflatten(slot, E.exprs(shape))
         return (outer * tile.columns + column * tile.column_items + run) * near + inner
 
-    def _position(self, round_: Expr, slot: Expr) -> Expr:
-        return (round_ % self.tile.stages * self.size + slot) * 4
-
     def _consume(self, round_: Expr, multiply: Multiply) -> None:
-        builder, tile, coordinates = self.builder, self.tile, self.weights.coordinates
-
-        def read(slot: Expr) -> Expr:
-            return builder.let("v", ir.load(self.local, self._position(round_, slot) + E.lane(4)))
-
+        tile, coordinates, read = self.tile, self.weights.coordinates, partial(self.read, round_)
         with unrolled(self.operands.context, "step", STAGE_CHUNKS // tile.step_chunks) as step:
             ws = self.weights.columns(step, lambda slot: read(self.split + slot))
             rows = [n * tile.row_items + coordinates.row for n in range(tile.item_rows)]
@@ -132,22 +148,14 @@ class _Stages:
                 self._consume(round_ + (self.tile.stages - 1), multiply)
             for takes_part, slot, value in moves:
                 with builder.when(takes_part):
-                    builder.store(self.local, self._position(round_, slot) + E.lane(4), value)
+                    builder.store(self.local, self.position(round_, slot) + E.lane(4), value)
             builder.barrier()
 
     def by_copies(self, multiply: Multiply) -> None:
         builder, ahead = self.builder, self.tile.stages - 1
 
         def start(round_: Expr) -> None:
-            with builder.when(round_ < self.rounds):
-                coming = builder.let("next", round_, below=self.rounds)
-                for takes_part, slot, value in self._moves(coming):
-                    source, to = as_copy(value), self._position(round_, slot)
-                    with builder.when(takes_part):
-                        if source is None:
-                            builder.store(self.local, to + E.lane(4), value)
-                        else:
-                            instructions.copy_chunk(builder, self.local, to, *source)
+            self.start(round_, self._moves)
             instructions.commit_copies(builder)
 
         with builder.loop("round", ahead, unroll=ahead) as round_:

@@ -13,7 +13,8 @@ from edgefuse import expr as E
 from edgefuse.expr import Expr
 from edgefuse.templates.gpu.grid import chosen
 from edgefuse.templates.gpu.operands import Operands
-from edgefuse.templates.gpu.tiles import Problem, Tile, cycles, ranked
+from edgefuse.templates.gpu.ranking import cycles, ranked
+from edgefuse.templates.gpu.tiles import Problem, Tile
 
 _WORTH_A_KERNEL = 1.2
 """How many times faster another tile must be, with the launch counted."""

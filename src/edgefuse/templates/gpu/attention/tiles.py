@@ -12,7 +12,7 @@ from typing import Literal
 from edgefuse.dtypes import F32, DType
 from edgefuse.target import Target
 from edgefuse.templates.gpu.arithmetic import Arithmetic
-from edgefuse.templates.gpu.tiles import MOST_CANDIDATES
+from edgefuse.templates.gpu.ranking import MOST_CANDIDATES
 
 Form = Literal["matrix", "blocks", "dots"]
 
