@@ -20,6 +20,8 @@ from edgefuse.target import Target
 
 _LONGEST_EXPRESSION = 72
 """Characters. A longer one is given a name, which also bounds how deep brackets nest."""
+_AWAITED = E.var("awaited inputs")
+"""It is known wherever the printer need not add a wait for the kernel before."""
 
 
 def print_kernel(kernel: ir.Kernel, target: Target) -> Code:
@@ -51,11 +53,15 @@ class _Printer:
         self.known: ChainMap[Expr, Text] = ChainMap()
         """The text of each expression that is in scope and cannot change."""
         self.readers: Counter[Expr] = Counter()
+        names = {x.name for x in ir.statements(kernel.body) if isinstance(x, ir.Instruction)}
+        if "await_inputs" in names or not target.overlaps_launches:
+            self.known[_AWAITED] = Text("")
 
     def source(self) -> str:
         kernel, dialect = self.kernel, self.dialect
         self._count_readers()
         self._block(kernel.body)
+        self._await()  # Even with nothing to do: the next kernel waits for this one alone.
         table = (ir.Buffer("sizes", I64 if kernel.wide else I32),) if kernel.symbols else ()
         prefix, parameters, opening = dialect.opening(
             replace(kernel, parameters=kernel.parameters + table)
@@ -71,8 +77,6 @@ class _Printer:
             for axis in range(3)
             if f"{kind}{axis}" in used
         ]
-        if dialect.target.overlaps_launches and not any(AWAIT_INPUTS in x for x in self.lines):
-            opening.append(AWAIT_INPUTS)
         declarations = (*dialect.arrays(kernel.arrays), *opening, *coordinates)
         lines = [
             *(f"// {line}" for line in kernel.comment.splitlines()),
@@ -107,7 +111,14 @@ class _Printer:
         self._line(f"const {self.operations.type_of(node)} {name} = {text.code};")
         return Text(name)
 
+    def _await(self) -> None:
+        """It comes as late as it can, so that the first addresses are ready when the inputs are."""
+        if _AWAITED not in self.known:
+            self.known[_AWAITED] = Text("")
+            self._line(AWAIT_INPUTS)
+
     def _locate(self, buffer: ir.Buffer) -> None:
+        self._await()
         line, name = self.dialect.late_declaration(buffer), E.var(buffer.name)
         if line and buffer in self.kernel.parameters and name not in self.known:
             self.known[name] = Text(buffer.name)
@@ -136,7 +147,11 @@ class _Printer:
         return [self.operations.spell(lane, ()).code for lane in self.split(x)]
 
     def _block(self, block: ir.Block) -> None:
-        for statement in block:
+        last = max((n for n, x in enumerate(block) if not isinstance(x, ir.If)), default=-1)
+        for n, statement in enumerate(block):
+            # Only a branch that nothing but branches follow has a wait of its own.
+            if n <= last and isinstance(statement, ir.For | ir.While | ir.If | ir.Instruction):
+                self._await()
             match statement:
                 case ir.Let(name, value):
                     self._declare("const ", name, value)

@@ -1,6 +1,8 @@
 """One program serves every size: a typical size steers its tiles, and never its accuracy or the
 order of its time."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -166,3 +168,26 @@ def test_the_top_of_a_long_row_is_right_after_short_ones(gpu):
     for row in rows:
         expected = np.argsort(-row, kind="stable")[:, :50]
         np.testing.assert_array_equal(model.run([row])["y0"], expected)
+
+
+def unawaited_lines(source):
+    """Those that may reach a buffer before a wait for the kernel before, and the end if it may."""
+    parameters, _, body = source.partition("\nvoid ")[2].partition(") {\n")
+    names = "|".join(set(re.findall(r"(\w+)(?:,|$)", parameters, re.MULTILINE)) - {"sizes"})
+    waited, found = None, []
+    for line in body.splitlines():
+        depth = len(line) - len(line.lstrip())
+        if waited is not None and 0 < depth < waited:
+            waited = None
+        if waited is None and "griddepcontrol.wait" in line:
+            waited = depth
+        elif waited is None and (not depth or re.search(rf"\b({names})( \+|\[)", line)):
+            found.append(line)
+    return found
+
+
+@pytest.mark.parametrize("name", ["decoder attention", "sort", "softmax", "pool", "running sum"])
+def test_a_kernel_that_starts_early_waits_before_it_reads_and_before_it_ends(name):
+    for code in General(name).program.codes:
+        assert unawaited_lines(code.source) == []
+        assert len(unawaited_lines(code.source.replace("griddepcontrol", ""))) > 2

@@ -44,7 +44,8 @@ def multiply_lines(
     It reads eight words of each line. Each warp has 16 lines of `a`, and each of `totals` is for
     eight lines of `b`, laid out as in `multiply_matrices`.
     """
-    builder.emit(ir.Instruction(name, tuple(totals), tuple(map(E.as_expr, (*a, *b))), (local,)))
+    args = a.start, E.const(a.pitch), b.start, E.const(b.pitch)
+    builder.emit(ir.Instruction(name, tuple(totals), args, (local,)))
 
 
 @contextmanager

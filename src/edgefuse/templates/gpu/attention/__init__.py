@@ -54,7 +54,7 @@ _WALKS: dict[str, type[MatrixWalk | BlockWalk | DotWalk]] = {
 _FEW_QUERIES = 4
 _SHORT = 384
 """Keys that one work-group walks in less time than a second launch takes."""
-_MOST_PARTS = 32
+_MOST_PARTS, _MERGERS = 32, 8
 _LONG = 2048
 """Queries and keys that the second tile of a program for every size is chosen for."""
 
@@ -116,6 +116,7 @@ def _for_few_queries(heads: Heads) -> None:
     if (parts := min(wanted, _MOST_PARTS)) < 2:
         _whole(heads, sharing, E.TRUE)
         return
+    parts -= parts % _MERGERS * (parts > _MERGERS)
     short = E.as_expr(chain.keys) <= _SHORT
     # While there are compute units to spare, each head is quicker on its own.
     alone = typical(chain.heads) <= target.compute_units
@@ -170,12 +171,23 @@ def _in_parts(heads: Heads, tile: Tile, parts: int) -> None:
 
     _WALKS[tile.form](heads, tile, head, number * tile.rows).compute(start, stop, keep)
     _launch(heads, tile, grid, f", {parts} parts")
+    _merge(heads, records, parts, math.gcd(tile.items, 128))
 
-    items = math.gcd(tile.items, 64)
-    (head, row, run), grid = place_group(context, (heads.count, heads.rows, -(-columns // items)))
-    column, first = run * items + ir.item_id(0, items), (head * heads.rows + row) * parts
-    with context.builder.when(column < columns):
-        column = context.builder.let("column", column, below=columns)
-        whole = heads.softmax.merge(parts, lambda n: records.read(first + n, column))
-        heads.store(head, row, column, whole)
+
+def _merge(heads: Heads, records: Records, parts: int, items: int) -> None:
+    """Where there are shuffles, a few work-items share the parts of each run of columns."""
+    context, columns = heads.context, heads.sizes.columns
+    sharers = math.gcd(parts, _MERGERS) if context.target.has_shuffles else 1
+    width = math.gcd(columns, sharers, 4)
+    runs, item = columns // width, ir.item_id(0, items)
+    counts = heads.count, heads.rows, -(-runs * sharers // items)
+    (head, row, number), grid = place_group(context, counts)
+    run, first = (number * items + item) // sharers, (head * heads.rows + row) * parts
+    at = context.builder.let("run", E.minimum(run, runs - 1), below=runs) * width + E.lane(width)
+    own = heads.softmax.merge(
+        parts // sharers, lambda n: records.read(first + n * sharers + item % sharers, at)
+    )
+    whole = heads.softmax.merge_lanes(own, 1, sharers)
+    with context.builder.when((run < runs) & (item % sharers).eq(0)):
+        heads.store(head, row, at, whole)
     context.launch("attention_merge", f"{parts} parts of {columns} columns", grid, [items])

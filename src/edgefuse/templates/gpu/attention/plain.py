@@ -20,8 +20,14 @@ from edgefuse import expr as E
 from edgefuse.dtypes import F32
 from edgefuse.expr import Expr
 from edgefuse.kernel import ir
-from edgefuse.templates.gpu.attention.softmax import NOTHING, Partial, higher, lanes_of
-from edgefuse.templates.gpu.attention.walk import Combine, Walk
+from edgefuse.templates.gpu.attention.softmax import (
+    NOTHING,
+    Combine,
+    Partial,
+    across_lanes,
+    lanes_of,
+)
+from edgefuse.templates.gpu.attention.walk import Walk
 from edgefuse.templates.gpu.grid import unrolled
 from edgefuse.templates.gpu.operands import join
 
@@ -120,7 +126,7 @@ class DotWalk(_PlainWalk):
             keys = [self._read(self.heads.key, key, channels) for key in own]
             values = [self._read(self.heads.value, key, columns) for key in own]
             parts = lanes_of(join([_dots(NOTHING, query, keys) for query in queries]))
-            sums = self.across_lanes(Expr.__add__, parts, 1, tile.team)
+            sums = across_lanes(builder, Expr.__add__, parts, 1, tile.team)
             products = [join(sums[n : n + len(own)]) for n in range(0, len(sums), len(own))]
             spread = first + E.lane(len(own)) * tile.slices + self.slice
             weighed = self.weigh(products, first, spread, partial(self._shrink, totals))
@@ -129,19 +135,11 @@ class DotWalk(_PlainWalk):
                 for weight, value in zip(lanes_of(weights), values, strict=True):
                     result = E.fma(weight, value, result)
                 builder.assign(total, result)
-        return [self._within_subgroup(part) for part in self.partials(totals)]
+        span = tile.team, self.context.target.subgroup_size
+        return [self.heads.softmax.merge_lanes(part, *span) for part in self.partials(totals)]
 
     def across_team(self, combine: Combine, values: list[Expr]) -> list[Expr]:
         return [self.builder.let("own", x) for x in values]
-
-    def _within_subgroup(self, part: Partial) -> Partial:
-        """Merges the slices that shuffles can reach."""
-        span = self.tile.team, self.context.target.subgroup_size
-        (peak,) = self.across_lanes(higher, [part.peak], *span)
-        shrink = self.builder.let("shrink", self.heads.softmax.power(part.peak, peak))
-        terms = lanes_of(join([part.weight, part.total]) * shrink)
-        weight, *total = self.across_lanes(Expr.__add__, terms, *span)
-        return Partial(peak, weight, join(total))
 
     def hands_over(self) -> tuple[Expr, int, Expr]:
         size = self.context.target.subgroup_size

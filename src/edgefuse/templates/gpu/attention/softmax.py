@@ -24,11 +24,15 @@ from edgefuse import expr as E
 from edgefuse.dtypes import F32
 from edgefuse.expr import Expr
 from edgefuse.kernel import ir
+from edgefuse.kernel.builder import Builder
 from edgefuse.templates.attention import LOWEST_PEAK
 from edgefuse.templates.context import KernelContext
+from edgefuse.templates.gpu import instructions
 from edgefuse.templates.gpu.attention.tiles import record_words
 from edgefuse.templates.gpu.grid import unrolled
+from edgefuse.templates.gpu.operands import join
 
+Combine = Callable[[Expr, Expr], Expr]
 NOTHING = E.const(0, F32)
 _MOST_DOUBLINGS = 8
 
@@ -52,10 +56,22 @@ def lanes_of(x: Expr) -> list[Expr]:
     return [ir.shuffle(x, [n]) for n in range(x.lanes)]
 
 
-def fold(combine: Callable[[Expr, Expr], Expr], x: Expr) -> Expr:
+def fold(combine: Combine, x: Expr) -> Expr:
     """All the lanes, in two runs that do not wait for each other."""
     lanes = lanes_of(x)
     return reduce(combine, [reduce(combine, run) for run in (lanes[::2], lanes[1::2]) if run])
+
+
+def across_lanes(
+    builder: Builder, combine: Combine, values: list[Expr], near: int, far: int
+) -> list[Expr]:
+    """Over the work-items that lie `near` apart in each run of `far`, within a subgroup."""
+    values = [builder.let("own", x) for x in values]
+    while near < far:
+        others = [instructions.exchange(builder, x, near) for x in values]
+        pairs = zip(values, others, strict=True)
+        values, near = [builder.let("both", combine(*pair)) for pair in pairs], 2 * near
+    return values
 
 
 @dataclass(frozen=True)
@@ -86,6 +102,17 @@ class Softmax:
             builder.assign(weight, E.fma(other.weight, shrink, weight))
             builder.assign(total, E.fma(other.total, shrink, total))
         return Partial(peak, weight, total)
+
+    def merge_lanes(self, part: Partial, near: int, far: int) -> Partial:
+        """Those of the work-items that `across_lanes` reaches."""
+        builder = self.context.builder
+        if near == far:
+            return part
+        (peak,) = across_lanes(builder, higher, [part.peak], near, far)
+        shrink = builder.let("shrink", self.power(part.peak, peak))
+        terms = lanes_of(join([part.weight, part.total]) * shrink)
+        weight, *total = across_lanes(builder, Expr.__add__, terms, near, far)
+        return Partial(peak, weight, join(total))
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,13 @@ from edgefuse.dtypes import F32
 from edgefuse.expr import Expr
 from edgefuse.kernel import ir
 from edgefuse.templates.attention import LOWEST_PEAK
-from edgefuse.templates.gpu import instructions
 from edgefuse.templates.gpu.attention.heads import Heads
 from edgefuse.templates.gpu.attention.softmax import (
     NOTHING,
+    Combine,
     Partial,
     Records,
+    across_lanes,
     fold,
     higher,
 )
@@ -27,7 +28,6 @@ from edgefuse.templates.gpu.attention.tiles import Tile, record_words, stage_wor
 from edgefuse.templates.gpu.grid import unrolled
 from edgefuse.templates.gpu.operands import join
 
-Combine = Callable[[Expr, Expr], Expr]
 Deliver = Callable[[Expr, Expr, Partial], None]
 """Takes a row, a vector of its columns, and what the keys that were walked give there."""
 
@@ -149,7 +149,7 @@ class Walk(ABC):
         """Each of `values`, combined over the members that hold different keys."""
         builder, team, count = self.builder, self.tile.team, len(values)
         if self.context.target.has_shuffles:
-            return self.across_lanes(combine, values, 1, team)
+            return across_lanes(builder, combine, values, 1, team)
         shared = builder.array("members", F32, self.tile.items * count, "local")
         builder.store(shared, self.item * count + E.lane(count), join(values))
         builder.barrier()
@@ -158,16 +158,6 @@ class Walk(ABC):
         with unrolled(self.context, "member", team - 1) as n:
             builder.assign(result, combine(result, ir.load(shared, start + (n + 1) * count)))
         return [ir.shuffle(result, [n]) for n in range(count)]
-
-    def across_lanes(self, combine: Combine, values: list[Expr], near: int, far: int) -> list[Expr]:
-        """Over the work-items that lie `near` apart in each run of `far`, within a subgroup."""
-        builder = self.builder
-        values = [builder.let("own", x) for x in values]
-        while near < far:
-            others = [instructions.exchange(builder, x, near) for x in values]
-            pairs = zip(values, others, strict=True)
-            values, near = [builder.let("both", combine(*pair)) for pair in pairs], 2 * near
-        return values
 
     def partials(self, totals: list[Expr]) -> list[Partial]:
         weights = self.across_team(Expr.__add__, self.weights)
