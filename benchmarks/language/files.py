@@ -65,7 +65,7 @@ class Files:
             wanted = f"llama-cpp-python=={importlib.metadata.version('llama-cpp-python')}"
             source = ("--no-deps", "--no-binary", "llama-cpp-python", wanted)
             self._python("-m", "pip", "download", *source, "--dest", path)
-            shutil.unpack_archive(next(path.glob("*.tar.gz")), path, filter="data")
+            _run("tar", "-xzf", next(path.glob("*.tar.gz")), "-C", path)
         elif name == "kokoro":
             wanted = ["*.json", "onnx/model.onnx"]
             source = snapshot_download("onnx-community/Kokoro-82M-v1.0-ONNX", allow_patterns=wanted)
