@@ -8,6 +8,7 @@ import pytest
 import edgefuse as ef
 from edgefuse.api.inspection import profile, variables_of
 from edgefuse.runtime.region import Region
+from edgefuse.session.session import Session
 from tests.backends import assert_matches
 from tests.gpus import GPU_BACKENDS, driver_of
 from tests.importers.onnx.builder import Graph, normal, session
@@ -166,6 +167,18 @@ def test_a_reset_leaves_nothing_in_memory_that_is_used_again(gpu, monkeypatch):
         places.append([x.memory for x in model._state.values.values()])
         model.reset()
     assert places[0] == places[1]
+
+
+@pytest.mark.every_backend
+@pytest.mark.parametrize("gpu", GPU_BACKENDS)
+def test_a_step_is_sized_while_the_one_before_runs_on_a_gpu(gpu, decoder, monkeypatch):
+    driver_of(gpu)
+    model, oracle = decoder.load(gpu)
+    bind, late = Session._bind, []
+    monkeypatch.setattr(Session, "_bind", lambda *args: (late.append(step), bind(*args))[1])
+    for step, tokens in enumerate((3, 1, 1, 1, 1, 1, 9, 1, 1, 1, 1)):  # noqa: B007
+        run_both(model, oracle, decoder.feeds(tokens))
+    assert late == [0, 1, 2, 6, 7, 8]  # A guess is right after two steps of one length.
 
 
 def test_a_cached_model_keeps_its_state_in_place(decoder, tmp_path):

@@ -85,6 +85,8 @@ class Numbers:
 
 Step: TypeAlias = Call | Loop[Call, Number, Address | Slice]
 
+Idle: TypeAlias = Callable[[], None]
+"""Work that a later run would otherwise have to do."""
 Argument: TypeAlias = Array | Address
 """For a port: a dense, aligned host array, or dense memory of this device at `Driver.alignment`."""
 
@@ -102,6 +104,10 @@ class Replay(ABC):
     @abstractmethod
     def run(self, arguments: Sequence[Argument]) -> None:
         """Runs every call, and returns once the outputs are complete. Allocates nothing."""
+
+    def run_beside(self, arguments: Sequence[Argument], idle: Idle) -> None:
+        """Runs like `run`. If the host would only wait for the device, it first calls `idle`."""
+        self.run(arguments)
 
     @abstractmethod
     def profile(self, arguments: Sequence[Argument]) -> list[float]:

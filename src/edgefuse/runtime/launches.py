@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import compress, count
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ from edgefuse.runtime.queue import Queue
 Play = Callable[[], None]
 Uses = Sequence[Sequence[Use | None]]
 """`Call.uses` of each call, for a GPU that must be told which calls wait for which."""
+_MEMORY, _OFFSET = itemgetter(0), itemgetter(1)
 _ALIKE_BINDINGS = 2
 """A model's state, like a double-buffered input, goes back and forth between two places."""
 _BINDINGS = 5
@@ -159,8 +161,7 @@ class Bindings:
     def at(self, ports: Sequence[Address]) -> Binding:
         """The launches for the present sizes, and for ports at these addresses."""
         kept, sizing = self._kept, self.sizing
-        memories, offsets = zip(*ports, strict=True) if ports else ((), ())
-        places = list(map(weakref.ref, memories)), offsets
+        places = list(map(weakref.ref, map(_MEMORY, ports))), list(map(_OFFSET, ports))
         for binding in reversed(kept):
             if (binding.sizing is sizing or binding.sizing == sizing) and binding.ports == places:
                 binding.sizing = sizing

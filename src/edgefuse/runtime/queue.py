@@ -61,6 +61,10 @@ class Queue(Driver):
         """Queues a copy to the host."""
 
     @abstractmethod
+    def flush(self) -> None:
+        """Has the device start on all that this thread has queued."""
+
+    @abstractmethod
     def finish(self) -> None:
         """Waits for all that this thread has queued."""
 

@@ -18,6 +18,7 @@ from edgefuse.runtime.driver import (
     Argument,
     Buffers,
     Call,
+    Idle,
     Number,
     Port,
     Replay,
@@ -124,7 +125,7 @@ class QueuedReplay(Replay):
         self._bindings.resize(registers, arena)
         self._registers.values, self._registers.address = registers, self._bindings.sizing.address
 
-    def run(self, arguments: Sequence[Argument]) -> None:
+    def run(self, arguments: Sequence[Argument], idle: Idle | None = None) -> None:
         with self.driver.calling():
             binding = self._bindings.at(self._places(arguments))
             plays, skipped = binding.plays, self._bindings.sizing.skipped
@@ -132,7 +133,10 @@ class QueuedReplay(Replay):
                 if len(plays) == _PLAYS_KEPT:
                     del plays[next(iter(plays))]
                 plays[skipped] = self._player(self._steps, binding.launches.batch)
-            self._around(plays[skipped], arguments)
+            self._around(plays[skipped], arguments, idle)
+
+    def run_beside(self, arguments: Sequence[Argument], idle: Idle) -> None:
+        self.run(arguments, idle)
 
     def profile(self, arguments: Sequence[Argument]) -> list[float]:
         seconds = [0.0] * len(self._calls)
@@ -156,13 +160,16 @@ class QueuedReplay(Replay):
                 places[n] = own
         return places
 
-    def _around(self, play: Play, arguments: Sequence[Argument]) -> None:
+    def _around(self, play: Play, arguments: Sequence[Argument], idle: Idle | None = None) -> None:
         """Puts the inputs in place, plays, and brings the outputs back."""
         try:
             self._table.send()
             self._inputs.send(arguments)
             play()
             arriving = self._outputs.fetch(arguments)
+            if idle is not None:
+                self.driver.flush()
+                idle()
         finally:
             # Also after an interrupt: queued copies still use the caller's arrays.
             self.driver.finish()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import cycle
 from typing import Any
 
@@ -36,6 +36,8 @@ class _Recording:
     """The values that it is sized for; None if it is not sized for the present arena."""
     registers: Array | None = None
     """For the latest symbols."""
+    foreseen: dict[tuple[int, ...], Array] = field(default_factory=dict)
+    """The registers for the symbols that the next run is expected to have."""
 
 
 class Workspace:
@@ -86,7 +88,8 @@ class Workspace:
         recording = self._recordings.get(executable)
         if recording is None or recording.symbols != symbols:
             arena = executable.arena
-            registers = arena.registers_at(symbols, recording.registers if recording else None)
+            if recording is None or (registers := recording.foreseen.get(symbols)) is None:
+                registers = arena.registers_at(symbols, recording.registers if recording else None)
             growth = _GROWTH if symbols else 1
             self.reserve(arena.buffers(registers), executable.output_bytes(registers), growth)
             recording = self.record(executable)
@@ -94,6 +97,12 @@ class Workspace:
             recording.replay.resize(registers, Buffers(self.buffers, arena.cap))
             recording.symbols, recording.registers = symbols, registers
         return recording.replay
+
+    def foresee(self, executable: Executable, symbols: tuple[int, ...]) -> None:
+        """Does the part of a later `replay` that leaves the device and its memory alone."""
+        if recording := self._recordings.get(executable):
+            registers = executable.arena.registers_at(symbols, recording.registers)
+            recording.foreseen = {symbols: registers}
 
     def boundary(self, number: int, shape: Sequence[int], dtype: np.dtype[Any]) -> Region:
         """Memory outside the arena that is good until this run ends, and is used again after."""

@@ -16,7 +16,7 @@ from edgefuse.compiler.schedule import HostCall, Read
 from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError, InputError
 from edgefuse.runtime.dma_buf import DmaBuf
-from edgefuse.runtime.driver import Argument, Replay
+from edgefuse.runtime.driver import Argument, Idle, Replay
 from edgefuse.runtime.region import Data, Region
 from edgefuse.runtime.workspace import Workspace, Workspaces
 from edgefuse.session.loaded import LoadedModule, LoadedStage
@@ -69,7 +69,7 @@ class Run:
         """Those that the processor is about to read, or with True to write, in place."""
 
     def execute(
-        self, sized: Sized, workspaces: Workspaces, timings: Timings | None
+        self, sized: Sized, workspaces: Workspaces, timings: Timings | None, idle: Idle | None
     ) -> tuple[dict[Any, Data], Sized]:
         """The results, by `LoadedModule.results`' keys, and the last segment."""
         loaded, slots = self._loaded, self._slots
@@ -88,10 +88,12 @@ class Run:
                     for k, n, dtype, result in stage.outputs:
                         made = self._output(n, shapes[k], dtype, result, workspace, symbols)
                         arguments.append(made)
-                    if timings is None and not self._dma_bufs:
+                    if timings is not None or self._dma_bufs:
+                        self._launch(position, replay, arguments, timings)
+                    elif idle is None:
                         replay.run(arguments)
                     else:
-                        self._launch(position, replay, arguments, timings)
+                        replay.run_beside(arguments, idle)
                 if sized.end is None:
                     break
                 sized = self._host_step(sized, timings)

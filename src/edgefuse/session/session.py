@@ -12,6 +12,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -24,8 +25,9 @@ from edgefuse.importers import TensorSpec
 from edgefuse.locks import Lockable
 from edgefuse.quotas import usable_cpus
 from edgefuse.runtime.region import Data
-from edgefuse.runtime.workspace import Pool
+from edgefuse.runtime.workspace import Pool, Workspaces
 from edgefuse.session.devices import DeviceList
+from edgefuse.session.foresight import Bound
 from edgefuse.session.loaded import LoadedModule
 from edgefuse.session.loader import Loader, Need
 from edgefuse.session.run import GuardError, Run, Timings, on_host
@@ -41,10 +43,6 @@ _MOST_ARENAS = 8
 _SHAPE_OF = attrgetter("shape")
 _NEEDED_DATA = "A run compiled the model, because its graph depends on its inputs."
 _GUARD_FAILED = "A run compiled the model again, because its inputs gave it another graph."
-
-
-Bound = tuple[LoadedModule, Sized]
-"""A module, with the sizes of its first segment."""
 
 
 class Session:
@@ -113,9 +111,9 @@ class Session:
         key = tuple(map(_SHAPE_OF, feeds))
         if specs is not self.interface.inputs:
             key = (*[spec.name for spec in specs], *key)
-        bound = (not state.grows and self._bound.get(key)) or self._bind(
-            key, specs, feeds, state, {}
-        )
+        known = state.foresight.bound_for(key) if state.grows else self._bound.get(key)
+        bound = known or self._bind(key, specs, feeds, state, {})
+        foresees = state.grows and specs is self.interface.inputs
         failures = 0
         while True:
             loaded, sized = bound
@@ -127,9 +125,10 @@ class Session:
                 state.supply(loaded, slots)
             try:
                 workspaces = self.pool.pick()
+                idle = partial(self._foresee, key, state, workspaces) if foresees else None
                 with workspaces.lock:
                     results, sized = Run(loaded, slots, ends, state).execute(
-                        sized, workspaces, timings
+                        sized, workspaces, timings, idle
                     )
             except GuardError as failure:
                 failures += 1
@@ -144,6 +143,18 @@ class Session:
                     state.commit(loaded, results)
                 return results, loaded, sized
             bound = self._bind(key, specs, feeds, state, seen)
+
+    def _foresee(self, shapes: tuple[Shape, ...], state: State, workspaces: Workspaces) -> None:
+        """Sizes the run after this one, if a module that is loaded suits it."""
+        if (following := state.foresight.guess(shapes)) is None:
+            return
+        names, listed = self._names, list(following)
+        if bound := self._find(names, listed, {}, self._is_fixed(names, listed)):
+            loaded, sized = bound
+            for position, symbols, _ in sized.stages:
+                executable = loaded.stages[position].executable
+                workspaces.on(executable.driver).foresee(executable, symbols)
+            state.foresight.expect(following, bound)
 
     def _fed_back(self, specs: Sequence[TensorSpec], feeds: list[Data], state: State) -> list[Held]:
         """The values of the inputs that the model feeds itself."""
@@ -196,10 +207,7 @@ class Session:
         """A module for these inputs and these sizes from data, which is loaded if there is none."""
         is_usual, shapes = specs is self.interface.inputs, list(key[len(key) - len(feeds) :])
         names = self._names if is_usual else (*key[: len(specs)], *self._state_names)
-        fixed = self._interprets or (
-            self._fixed is not None
-            and dict(zip(names, shapes, strict=True)) == shapes_of(self._fixed)
-        )
+        fixed = self._is_fixed(names, shapes)
         bound = self._find(names, shapes, seen, fixed)
         if bound is None:
             for spec, shape in zip((*specs, *self.interface.state), shapes, strict=True):
@@ -222,6 +230,13 @@ class Session:
             with suppress(KeyError, RuntimeError, StopIteration):  # Another thread got there first.
                 del self._bound[next(iter(self._bound))]
         return bound
+
+    def _is_fixed(self, names: tuple[str, ...], shapes: list[Shape]) -> bool:
+        """Whether these shapes get a module that has them built in."""
+        return self._interprets or (
+            self._fixed is not None
+            and dict(zip(names, shapes, strict=True)) == shapes_of(self._fixed)
+        )
 
     def _add_for(
         self,

@@ -17,6 +17,7 @@ from edgefuse.locks import Lockable
 from edgefuse.runtime.memory import Address
 from edgefuse.runtime.region import Data, Region, dense_strides
 from edgefuse.runtime.sharing.base import Sharing
+from edgefuse.session.foresight import Foresight
 from edgefuse.session.loaded import LoadedModule, Updated
 
 Shape = tuple[int, ...]
@@ -108,6 +109,7 @@ class State(Lockable):
         """By the present run, with their next shapes."""
         self.grows = False
         """Whether the last run lengthened a variable."""
+        self.foresight = Foresight()
         self.replace(values or {})
 
     def supply(self, loaded: LoadedModule, slots: list[Any]) -> None:

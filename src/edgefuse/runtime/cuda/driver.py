@@ -138,6 +138,9 @@ class CudaDriver(QueuedDriver):
             places = (address_of(destination), pointer_of(source))
             call(api.cuMemcpyDtoHAsync, *places, destination.nbytes, STREAM)
 
+    def flush(self) -> None:
+        """CUDA starts each command as it is queued."""
+
     def finish(self) -> None:
         call(api.cuStreamSynchronize, STREAM)
 

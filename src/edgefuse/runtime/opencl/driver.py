@@ -95,6 +95,9 @@ class OpenCLDriver(QueuedDriver):
             where = (self.queue.int_ptr, handle_of(place), False, place.offset, array.nbytes)
             check(getattr(library, call)(*where, address_of(array), 0, None, None), call)
 
+    def flush(self) -> None:
+        self.queue.flush()
+
     def finish(self) -> None:
         self.queue.finish()
 

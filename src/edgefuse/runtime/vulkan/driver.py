@@ -95,6 +95,9 @@ class VulkanDriver(QueuedDriver):
     def fetch(self, source: Address, destination: Array) -> None:
         self.stream.fetch(source, destination)
 
+    def flush(self) -> None:
+        self.stream.flush()
+
     def finish(self) -> None:
         self.stream.finish()
 

@@ -87,6 +87,9 @@ class Stream:
         self._handles[self._submission.commandBufferCount] = commands.handle
         self._submission.commandBufferCount += 1
 
+    def flush(self) -> None:
+        self._submit()
+
     def finish(self) -> None:
         arriving, self._arriving, self._relayed = self._arriving, [], 0
         self._wait()
