@@ -28,3 +28,10 @@ def test_parts_that_lie_apart_are_not_compared(monkeypatch):
     rows = list(np.zeros((100, 4), np.float32))
     assert list(overlap.overlapping([*rows, rows[40][1:]], 100)) == [(40, 100)]
     assert len(compared) == 1
+
+
+def test_views_are_apart_only_if_their_owners_differ():
+    a, b = np.zeros(8), np.zeros(8)
+    assert overlap.overlapping([a[1:], b[1:]], 2) == []
+    assert overlap.overlapping([a[1:][2:], b, a], 1) == [(0, 2)]
+    assert overlap.overlapping([np.frombuffer(a.data)[1:], a], 1) == [(0, 1)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -32,9 +33,10 @@ def overlapping(parts: Sequence[Array | Region], written: int) -> list[tuple[int
     """The positions, in order, of each two that overlap, where one is among the first `written`."""
     owners = set()
     for x in parts:
-        if type(x) is Region or not x.flags.owndata:  # type: ignore[union-attr]
+        owner: Any = x if type(x) is Region or x.base is None else x.base  # type: ignore[union-attr]
+        if type(owner) is not np.ndarray or not owner.flags.owndata:
             break
-        owners.add(id(x))
+        owners.add(id(owner))
     if len(owners) == len(parts):  # Each has an allocation to itself.
         return []
     spans, n = [], 0
