@@ -150,7 +150,7 @@ class _Printer:
         last = max((n for n, x in enumerate(block) if not isinstance(x, ir.If)), default=-1)
         for n, statement in enumerate(block):
             # Only a branch that nothing but branches follow has a wait of its own.
-            if n <= last and isinstance(statement, ir.For | ir.While | ir.If | ir.Instruction):
+            if n <= last and isinstance(statement, ir.For | ir.While | ir.If):
                 self._await()
             match statement:
                 case ir.Let(name, value):
@@ -231,6 +231,8 @@ class _Printer:
         texts = self._texts([lane for arg in instruction.args for lane in self.split(arg)])
         results = [name for register in instruction.results for name in self._names(register)]
         args, buffers = [text.within(PREFIX) for text in texts], instruction.buffers
+        if instruction.name != "prefetch":
+            self._await()
         if instruction.name == "point":
             self._locate(buffers[1])
             self._line(self.operations.point(buffers[0], buffers[1], texts[0]))

@@ -83,6 +83,9 @@ def spell_instruction(
         read = f"read_image{'f' if kind == 'f' else 'i'}({buffers[0].name}, (int){args[0]})"
         lanes = " ".join(f"{x} = texel.s{n};" for n, x in enumerate(results))
         return f"{{ const {'float' if kind == 'f' else 'int'}4 texel = {read}; {lanes} }}"
+    if name == "prefetch":
+        place = f'"l"({buffers[0].name} + {args[0]})'
+        return f'if ({args[1]}) asm volatile("prefetch.global.L2 [%0];" :: {place});'
     if name == "await_inputs":
         return AWAIT_INPUTS
     address = dialect.local_address(f"{buffers[0].name} + {args[0]}")

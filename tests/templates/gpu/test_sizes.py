@@ -175,7 +175,7 @@ def unawaited_lines(source):
     parameters, _, body = source.partition("\nvoid ")[2].partition(") {\n")
     names = "|".join(set(re.findall(r"(\w+)(?:,|$)", parameters, re.MULTILINE)) - {"sizes"})
     waited, found = None, []
-    for line in body.splitlines():
+    for line in (line for line in body.splitlines() if "prefetch" not in line):
         depth = len(line) - len(line.lstrip())
         if waited is not None and 0 < depth < waited:
             waited = None
@@ -191,3 +191,11 @@ def test_a_kernel_that_starts_early_waits_before_it_reads_and_before_it_ends(nam
     for code in General(name).program.codes:
         assert unawaited_lines(code.source) == []
         assert len(unawaited_lines(code.source.replace("griddepcontrol", ""))) > 2
+
+
+def test_a_decoding_step_asks_for_its_cache_before_it_waits():
+    for keys in (30, 2000):
+        running = General("decoder attention").running((1, keys, 1))
+        code = next(code for code, _ in running if code.name.startswith("attention"))
+        before = code.source.partition("griddepcontrol")[0]
+        assert len(set(re.findall(r'if .*prefetch.*"l"\((\w+)', before))) == 2

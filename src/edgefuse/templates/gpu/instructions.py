@@ -93,6 +93,12 @@ def copy_chunk(
     builder.emit(ir.Instruction("copy_async", (), (to, start, valid), (local, source)))
 
 
+def prefetch(builder: Builder, source: ir.Buffer, index: Expr, valid: Expr) -> None:
+    """If `valid`, brings an element into the cache that all compute units share. That changes no
+    result, so it need not wait for the kernel before."""
+    builder.emit(ir.Instruction("prefetch", (), (index, valid), (source,)))
+
+
 def commit_copies(builder: Builder) -> None:
     """Makes one batch of the copies started since the last."""
     builder.emit(ir.Instruction("commit_copies"))

@@ -144,6 +144,8 @@ def _whole(heads: Heads, tile: Tile, when: Expr) -> None:
         heads.within(row, lambda row: heads.store(head, row, columns, whole))
 
     walk = _WALKS[tile.form](heads, tile, head, top)
+    if isinstance(walk, DotWalk) and heads.context.target.overlaps_launches:
+        walk.prefetch(E.ZERO, E.as_expr(heads.chain.keys))
     walk.compute(*heads.visible(head, top, tile.rows), deliver)
     with heads.context.only_when(when):
         _launch(heads, tile, grid)
@@ -158,10 +160,16 @@ def _in_parts(heads: Heads, tile: Tile, parts: int) -> None:
 
     shape = (heads.count, E.ceil_div(heads.rows, tile.rows), parts)
     (head, number, part), grid = place_group(context, shape)
-    start, stop = heads.visible(head, number * tile.rows, tile.rows)
-    share = (E.maximum(stop - start, 0) + (parts - 1)) // parts
-    start = context.builder.let("start", start + part * share)
-    stop = context.builder.let("stop", E.minimum(start + share, stop))
+
+    def share_of(start: Expr, stop: Expr) -> tuple[Expr, Expr]:
+        share = (E.maximum(stop - start, 0) + (parts - 1)) // parts
+        start = context.builder.let("start", start + part * share)
+        return start, context.builder.let("stop", E.minimum(start + share, stop))
+
+    walk = _WALKS[tile.form](heads, tile, head, number * tile.rows)
+    if isinstance(walk, DotWalk) and context.target.overlaps_launches:
+        walk.prefetch(*share_of(E.ZERO, E.as_expr(heads.chain.keys)))
+    start, stop = share_of(*heads.visible(head, number * tile.rows, tile.rows))
 
     def keep(row: Expr, at: Expr, partial: Partial) -> None:
         def write(row: Expr) -> None:
@@ -169,7 +177,7 @@ def _in_parts(heads: Heads, tile: Tile, parts: int) -> None:
 
         heads.within(row, write)
 
-    _WALKS[tile.form](heads, tile, head, number * tile.rows).compute(start, stop, keep)
+    walk.compute(start, stop, keep)
     _launch(heads, tile, grid, f", {parts} parts")
     _merge(heads, records, parts, math.gcd(tile.items, 128))
 

@@ -15,11 +15,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 from edgefuse import expr as E
 from edgefuse.dtypes import F32
 from edgefuse.expr import Expr
 from edgefuse.kernel import ir
+from edgefuse.templates.gpu import instructions
 from edgefuse.templates.gpu.attention.softmax import (
     NOTHING,
     Combine,
@@ -117,6 +119,18 @@ class BlockWalk(_PlainWalk):
 
 
 class DotWalk(_PlainWalk):
+    def prefetch(self, start: Expr, stop: Expr) -> None:
+        """Asks the cache for the first round of these keys and their values. A decoder's weights
+        have pushed them out, and they can come while the kernel before this one still runs."""
+        heads, tile = self.heads, self.tile
+        operands = (heads.key, self.key_chunks), (heads.value, self.value_chunks)
+        for n, (load, chunks) in product(range(tile.item_keys), operands):
+            key = start + n * tile.slices + self.slice
+            for chunk in self._own_chunks(chunks):
+                for x in ir.loads(load(self.head, key, chunk * 4, key < stop, F32)):
+                    if not any(map(ir.loads, x.args)):
+                        instructions.prefetch(self.builder, x.attr, *x.args)
+
     def walk(self, start: Expr, stop: Expr) -> list[Partial]:
         builder, tile, totals = self.builder, self.tile, self._totals()
         channels, columns = map(self._own_chunks, (self.key_chunks, self.value_chunks))
