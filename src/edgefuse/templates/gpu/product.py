@@ -108,12 +108,8 @@ class Product:
         end(finish)
 
     def _sum(self, group: Expr, top: Expr, column_tile: Expr, early: bool) -> None:
-        operands, tile, at, place = (
-            self.operands,
-            self.tile,
-            self.coordinates,
-            (group, top, column_tile),
-        )
+        operands, tile, at = self.operands, self.tile, self.coordinates
+        place = group, top, column_tile
         if tile.by_warpgroups:
             stages = WarpgroupStages(operands, self.weights, place)
             self._moments = stages.moments() if operands.norm else None
@@ -308,12 +304,8 @@ class Product:
     def _finish(
         self, group: Expr, top: Expr, in_tile: Expr, column: Expr, total: Expr, store: Sink
     ) -> None:
-        builder, operands, width, row = (
-            self.context.builder,
-            self.operands,
-            column.lanes,
-            top + in_tile,
-        )
+        builder, operands, width = self.context.builder, self.operands, column.lanes
+        row = top + in_tile
         run, runs = (column - E.lane(width)) // width, operands.columns // width
         exists = self._is_stored(row) & (run < runs)
         if self.tile.is_matrix:  # For `storing_last`.
