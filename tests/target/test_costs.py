@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from benchmarks import fit_costs
 from edgefuse.dtypes import F32
-from edgefuse.target import NAMED
+from edgefuse.target import NAMED, costs, gpus
 from edgefuse.templates.gpu import ranking, tiles
-from edgefuse.templates.gpu.arithmetic import Arithmetic
+from edgefuse.templates.gpu.arithmetic import MMA_F16, Arithmetic
 
 FMA = Arithmetic("fma", F32, F32)
 
@@ -20,6 +20,17 @@ def test_a_mali_tile_never_plans_for_more_registers_than_there_are():
     plain = tiles.Problem(FMA, 1, 3136, 128, 32)
     assert largest(plain) == 16
     assert largest(replace(plain, loads=4, windowed=True)) == 8
+
+
+def test_nvidias_opencl_gets_no_uneven_tile_without_stages():
+    problem = tiles.Problem(MMA_F16, 1, 32 * 14 * 14, 256, 288, windowed=True, copies=True)
+    plain = replace(gpus.with_ptx(gpus.DESKTOP, 90), compute_units=132, local_memory_bytes=48 << 10)
+    before, after = (
+        ranking.ranked(problem, replace(plain, costs=each))[0]
+        for each in (plain.costs, costs.for_nvidia_opencl(plain.costs))
+    )
+    assert before.is_uneven and not before.stages
+    assert after.stages or not after.is_uneven
 
 
 def test_the_fit_learns_a_device_that_the_present_costs_misjudge():

@@ -79,6 +79,8 @@ class TileCosts:
 
     lone_group: float = 0.08
     """The share by which over 256 work-items on tensor cores are slower than two smaller groups."""
+    uneven_stream: float = 0
+    """The share by which a tile is slower if it has no stages, and a side is no power of two."""
 
     # Where warpgroups multiply: cycles of one, and what its copies into local memory take
     warpgroup_product: float = 2.5
@@ -171,6 +173,12 @@ INTEL = replace(
 def launched_together(costs: Costs) -> Costs:
     """For a desktop GPU whose whole run is one CUDA graph or Vulkan command buffer."""
     return replace(costs, launch_seconds=4e-6, launch_cycles=3500)
+
+
+def for_nvidia_opencl(costs: Costs) -> Costs:
+    """On an H100, that compiler's code for some tiles takes twice as long as for an even one."""
+    assert costs.tiles is not None
+    return replace(costs, tiles=replace(costs.tiles, uneven_stream=0.5))
 
 
 def for_vulkan(costs: Costs) -> Costs:

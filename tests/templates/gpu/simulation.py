@@ -157,7 +157,7 @@ KINDS = {
     "staged": lambda tile: tile.stages and not tile.by_warpgroups,
     "warpgroups": lambda tile: tile.by_warpgroups,
     "image": lambda tile: tile.image,
-    "uneven": lambda tile: (tile.rows * tile.columns).bit_count() > 1 and not tile.by_warpgroups,
+    "uneven": lambda tile: tile.is_uneven and not tile.by_warpgroups,
 }
 _ATTENTION_KINDS = {
     "direct": lambda tile: tile.slices == 1 and (tile.form == "matrix" or not tile.stages),

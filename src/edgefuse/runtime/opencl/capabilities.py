@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pyopencl as cl
 
-from edgefuse.target import Target, gpus
+from edgefuse.target import Target, costs, gpus
 
 _DOT4 = {
     "cl_arm_integer_dot_product_int8": "arm",
@@ -46,7 +46,8 @@ def target_of(device: cl.Device) -> Target:
     if "cl_nv_device_attribute_query" not in extensions:
         return target
     major, minor = device.compute_capability_major_nv, device.compute_capability_minor_nv
-    return gpus.with_ptx(replace(target, has_half_arithmetic=False), 10 * major + minor)
+    target = replace(target, has_half_arithmetic=False, costs=costs.for_nvidia_opencl(target.costs))
+    return gpus.with_ptx(target, 10 * major + minor)
 
 
 def _family(device: cl.Device, extensions: list[str]) -> Target:

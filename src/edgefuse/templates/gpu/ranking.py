@@ -112,6 +112,7 @@ def cycles(problem: Problem, tile: Tile, target: Target) -> float:
     slower *= sliced and not tile.is_matrix
     # Of two groups on a compute unit, one can multiply while the other stores.
     slower += cost.lone_group * (tile.is_matrix and not sliced and tile.items > 256)
+    slower += cost.uneven_stream * (tile.is_uneven and not tile.stages)
     return math.hypot(busy, waiting) * (1 + slower)
 
 

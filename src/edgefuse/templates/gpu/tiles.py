@@ -78,6 +78,10 @@ class Tile:
         return self.item_columns * self.column_items
 
     @property
+    def is_uneven(self) -> bool:
+        return (self.rows * self.columns).bit_count() > 1
+
+    @property
     def items(self) -> int:
         return self.row_items * self.column_items * self.slices // (2 if self.is_matrix else 1)
 
@@ -194,7 +198,7 @@ def _uneven_shapes(problem: Problem, target: Target) -> Iterator[Tile]:
     for shape in product((3, 4, 5, 6), (4, 8), (8, 16, 32), (8, 16, 24, 32), (1, 2, 4)):
         tile = Tile(True, *shape)
         if (
-            (tile.rows * tile.columns).bit_count() > 1
+            tile.is_uneven
             and 128 <= tile.items <= target.max_group_size
             and 0.5 < count_groups(problem, tile) / target.compute_units <= 4
         ):
