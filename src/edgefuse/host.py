@@ -10,6 +10,7 @@ from edgefuse.dtypes import Array
 from edgefuse.errors import DeviceError
 
 CACHE_LINE, PAGE = 64, 4096
+_BYTE = np.dtype(np.uint8)
 _WORD = ctypes.sizeof(ctypes.c_size_t)
 _first_fields = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
 """Indexed by an object's address in words, it gives the field after the object's head."""
@@ -30,7 +31,7 @@ def address_of(array: Array) -> int:
 
 def as_bytes(array: Array) -> Array:
     """A C-contiguous array's own memory."""
-    return array.reshape(-1).view(np.uint8)
+    return array.ravel().view(_BYTE)
 
 
 def owner_of(array: Array) -> Array:

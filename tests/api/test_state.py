@@ -1,6 +1,8 @@
 """`state=`. The answers are ONNX Runtime's, with the outputs fed back by hand."""
 
 import pickle
+from copy import copy as shallow_copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -179,6 +181,41 @@ def test_a_step_is_sized_while_the_one_before_runs_on_a_gpu(gpu, decoder, monkey
     for step, tokens in enumerate((3, 1, 1, 1, 1, 1, 9, 1, 1, 1, 1)):  # noqa: B007
         run_both(model, oracle, decoder.feeds(tokens))
     assert late == [0, 1, 2, 6, 7, 8]  # A guess is right after two steps of one length.
+
+
+@pytest.mark.every_backend
+@pytest.mark.parametrize("gpu", GPU_BACKENDS)
+def test_two_conversations_take_turns_on_launches_that_were_sized_for_the_other(gpu):
+    driver_of(gpu)
+    second = shallow_copy(first := Decoder("grouped"))
+    model, oracle = first.load(gpu)
+    twin, twins_oracle = model.clone(), ByHand(second.source, second.pairs, second.first)
+    run_both(twin, twins_oracle, second.feeds(7))
+    for turns in (4, 1, 1, 3):
+        for _ in range(turns):
+            run_both(model, oracle, first.feeds(1))
+        for _ in range(turns):
+            run_both(twin, twins_oracle, second.feeds(1))
+
+
+@pytest.mark.every_backend
+@pytest.mark.parametrize("gpu", GPU_BACKENDS)
+def test_a_step_succeeds_though_the_one_guessed_after_it_would_not_fit(gpu, monkeypatch):
+    driver = driver_of(gpu)
+    monkeypatch.setattr(driver, "target", replace(driver.target, max_allocation=1 << 16))
+    for name in ("_LEAST_ROOM", "_LEAST_ROOM_APART"):
+        monkeypatch.setattr(f"edgefuse.session.state.{name}", 0)
+    builder = ef.Builder()
+    x, past = builder.input("x", ("new", 1), np.float32), builder.input("past", ("old", 1), "f")
+    builder.output("present", ef.ops.concat([past, x], axis=0))
+    wide = ef.ops.softmax(x * np.linspace(0, 1, 100, dtype="f"), axis=0)
+    builder.output("y", ef.ops.matmul(wide, np.ones((100, 1), "f")))
+    model = ef.load(builder.graph(), gpu, state={"past": "present"}, cache=False)
+    for rows in (1, 2, 150):
+        (y,) = model.run({"x": np.ones((rows, 1), "f")}).values()
+        np.testing.assert_allclose(y, np.full((rows, 1), 100 / rows), rtol=1e-5)
+    with pytest.raises(ef.DeviceError, match="at most"):
+        model.run({"x": np.ones((298, 1), "f")})
 
 
 def test_a_cached_model_keeps_its_state_in_place(decoder, tmp_path):

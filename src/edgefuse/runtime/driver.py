@@ -74,11 +74,6 @@ class Numbers:
         varying = [(n, x.number) for n, x in enumerate(numbers) if isinstance(x, Register)]
         self._places, self._sources = np.array(varying, np.intp).reshape(-1, 2).T.copy()
 
-    def move_to(self, memory: Array) -> None:
-        """Keeps them in these bytes from now on."""
-        before, self.values = self.values, memory.view(np.int64)
-        self.values[:] = before
-
     def update(self, registers: Array) -> None:
         self.values[self._places] = registers[self._sources]
 
@@ -104,6 +99,10 @@ class Replay(ABC):
     @abstractmethod
     def run(self, arguments: Sequence[Argument]) -> None:
         """Runs every call, and returns once the outputs are complete. Allocates nothing."""
+
+    def may_resize_early(self, registers: Array) -> bool:
+        """Whether `resize` to these is safe from within `idle`, while the device still runs."""
+        return False
 
     def run_beside(self, arguments: Sequence[Argument], idle: Idle) -> None:
         """Runs like `run`. If the host would only wait for the device, it first calls `idle`."""

@@ -12,8 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import compress, count
-from operator import itemgetter
+from itertools import compress, count, cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +26,6 @@ from edgefuse.runtime.queue import Queue
 Play = Callable[[], None]
 Uses = Sequence[Sequence[Use | None]]
 """`Call.uses` of each call, for a GPU that must be told which calls wait for which."""
-_MEMORY, _OFFSET = itemgetter(0), itemgetter(1)
 _ALIKE_BINDINGS = 2
 """A model's state, like a double-buffered input, goes back and forth between two places."""
 _BINDINGS = 5
@@ -65,10 +63,13 @@ class SizeTable:
             numbers += symbols
         self._numbers = Numbers(numbers)
         self._memory = queue.upload(self._numbers.values) if numbers else None
-        if numbers and (staged := queue.staging(self._numbers.values.nbytes)) is not None:
-            self._numbers.move_to(staged)
-        self.is_stale = False
-        """Whether the device may have other values than the host."""
+        nbytes = self._numbers.values.nbytes
+        staged = queue.staging(2 * nbytes) if numbers else None
+        both = np.empty(2 * nbytes, np.uint8) if staged is None else staged
+        self._outgoing = cycle(both[: 2 * nbytes].view(np.int64).reshape(2, -1) if numbers else ())
+        """The next run's values may be sent while the present one's are still on their way."""
+        self._is_stale = False
+        """Whether the device may have other values than the host, once its queue is done."""
 
     def entry(self, call: Call) -> tuple[Address, ...]:
         """The argument that a call takes after its buffers, if it has symbols."""
@@ -77,12 +78,19 @@ class SizeTable:
         return (Address(self._memory, self._starts[call.symbols] * self._numbers.values.itemsize),)
 
     def resize(self, registers: Array) -> None:
-        self.is_stale = True
+        self._is_stale = True
         self._numbers.update(registers)
 
     def send(self) -> None:
-        if self.is_stale and self._memory is not None:
-            self._queue.send(self._numbers.values, Address(self._memory))
+        if self._is_stale and self._memory is not None:
+            outgoing = next(self._outgoing)
+            outgoing[:] = self._numbers.values
+            self._queue.send(outgoing, Address(self._memory))
+        self._is_stale = False
+
+    def doubt(self) -> None:
+        """After a failure, what was sent may never arrive."""
+        self._is_stale = True
 
 
 @lru_cache(maxsize=64)
@@ -114,10 +122,24 @@ class Binding:
     """For each call, all that its arguments were last made from."""
     grids: dict[int, list[int]] = field(default_factory=dict)
     sizing: Sizing | None = None
-    ports: tuple[list[weakref.ref[Memory]], Sequence[int]] | None = None
-    """Their memories, and their offsets."""
+    ports: list[Address] = field(default_factory=list)
+    """With a proxy for each memory, which equals it, and does not keep it alive."""
     plays: dict[frozenset[int], Play] = field(default_factory=dict)
     """By the calls that they skip."""
+
+    def is_at(self, ports: list[Address]) -> bool:
+        try:
+            return self.ports == ports
+        except ReferenceError:
+            return False
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether some port's memory has gone."""
+        try:
+            return not all(port.memory for port in self.ports)
+        except ReferenceError:
+            return True
 
 
 class Bindings:
@@ -158,20 +180,20 @@ class Bindings:
         are_idle = (numbers[self._grids] == 0).any(1)
         return Sizing(numbers.tobytes(), memories, arena.cap, _positions(are_idle.tobytes()))
 
-    def at(self, ports: Sequence[Address]) -> Binding:
+    def at(self, ports: list[Address]) -> Binding:
         """The launches for the present sizes, and for ports at these addresses."""
         kept, sizing = self._kept, self.sizing
-        places = list(map(weakref.ref, map(_MEMORY, ports))), list(map(_OFFSET, ports))
         for binding in reversed(kept):
-            if (binding.sizing is sizing or binding.sizing == sizing) and binding.ports == places:
+            if (binding.sizing is sizing or binding.sizing == sizing) and binding.is_at(ports):
                 binding.sizing = sizing
                 if binding is not kept[-1]:
                     kept.append(kept.pop(kept.index(binding)))
                 return binding
         # It is out of the list while it changes, so that an interrupt leaves none half bound.
         binding = self._spare()
-        self._update(binding, ports, list(zip(*places, strict=True)))
-        binding.sizing, binding.ports = sizing, places
+        self._update(binding, ports)
+        proxies = [Address(weakref.proxy(memory), offset) for memory, offset in ports]
+        binding.sizing, binding.ports = sizing, proxies
         kept.append(binding)
         return binding
 
@@ -179,13 +201,14 @@ class Bindings:
         """One that runs the same calls needs the fewest changes."""
         kept, skipped = self._kept, self.sizing.skipped
         alike = [n for n, x in enumerate(kept) if x.sizing and x.sizing.skipped == skipped]
-        is_stale = [n for n in alike if (at := kept[n].ports) and not all(x() for x in at[0])]
+        is_stale = [n for n in alike if kept[n].is_stale]
         if is_stale or len(alike) == _ALIKE_BINDINGS:
             return kept.pop((is_stale or alike)[0])
         return kept.pop(0) if len(kept) == _BINDINGS else Binding(self._make())
 
-    def _update(self, binding: Binding, ports: Sequence[Address], places: list[Any]) -> None:
+    def _update(self, binding: Binding, ports: Sequence[Address]) -> None:
         sizing = self.sizing
+        places = [(weakref.ref(memory), offset) for memory, offset in ports]
         every = np.frombuffer(sizing.numbers, np.int64).tolist()
         for n in self._with_ports if binding.sizing == sizing else range(len(self._calls)):
             if n in sizing.skipped:

@@ -125,6 +125,9 @@ class QueuedReplay(Replay):
         self._bindings.resize(registers, arena)
         self._registers.values, self._registers.address = registers, self._bindings.sizing.address
 
+    def may_resize_early(self, registers: Array) -> bool:
+        return not (self._inputs.growth(registers) or self._outputs.growth(registers))
+
     def run(self, arguments: Sequence[Argument], idle: Idle | None = None) -> None:
         with self.driver.calling():
             binding = self._bindings.at(self._places(arguments))
@@ -170,10 +173,12 @@ class QueuedReplay(Replay):
             if idle is not None:
                 self.driver.flush()
                 idle()
-        finally:
-            # Also after an interrupt: queued copies still use the caller's arrays.
+                self._table.send()
             self.driver.finish()
-        self._table.is_stale = False
+        except BaseException:
+            self._table.doubt()
+            self.driver.finish()  # Queued copies still use the caller's arrays.
+            raise
         for data, staged in arriving:
             data[:] = staged
 

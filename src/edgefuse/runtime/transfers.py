@@ -55,14 +55,18 @@ class Transfers:
         if not self._varying:
             self._allocate(self._fixed)
 
-    def resize(self, registers: Array) -> None:
+    def growth(self, registers: Array) -> dict[int, int]:
+        """New room for the ports that have too little."""
         room, most, grown = self._room, self._queue.target.max_allocation, {}
         for n, length in self._varying:
             if (nbytes := registers.item(length.number)) > room.get(n, -1):
                 grown[n] = max(nbytes, min(max(int(room.get(n, 0) * _GROWTH), _LEAST_ROOM), most))
-        if grown:
+        return grown
+
+    def resize(self, registers: Array) -> None:
+        if grown := self.growth(registers):
             with self._queue.calling():
-                self._allocate(self._fixed | room | grown)
+                self._allocate(self._fixed | self._room | grown)
 
     def _allocate(self, room: dict[int, int]) -> None:
         # The old memory goes before the new comes.

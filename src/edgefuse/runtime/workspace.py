@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import cycle
+from dataclasses import dataclass
+from itertools import cycle, zip_longest
 from typing import Any
 
 import numpy as np
 
 from edgefuse.dtypes import Array
-from edgefuse.errors import InputError
+from edgefuse.errors import DeviceError, InputError
 from edgefuse.host import address_of, as_bytes, owner_of
 from edgefuse.locks import Lockable
 from edgefuse.runtime.driver import Argument, Buffers, Driver, Replay
@@ -36,8 +36,6 @@ class _Recording:
     """The values that it is sized for; None if it is not sized for the present arena."""
     registers: Array | None = None
     """For the latest symbols."""
-    foreseen: dict[tuple[int, ...], Array] = field(default_factory=dict)
-    """The registers for the symbols that the next run is expected to have."""
 
 
 class Workspace:
@@ -88,21 +86,33 @@ class Workspace:
         recording = self._recordings.get(executable)
         if recording is None or recording.symbols != symbols:
             arena = executable.arena
-            if recording is None or (registers := recording.foreseen.get(symbols)) is None:
-                registers = arena.registers_at(symbols, recording.registers if recording else None)
+            registers = arena.registers_at(symbols, recording.registers if recording else None)
             growth = _GROWTH if symbols else 1
             self.reserve(arena.buffers(registers), executable.output_bytes(registers), growth)
             recording = self.record(executable)
-            recording.symbols = None  # An interrupt may leave it half sized.
-            recording.replay.resize(registers, Buffers(self.buffers, arena.cap))
-            recording.symbols, recording.registers = symbols, registers
+            self._resize(recording, arena.cap, symbols, registers)
         return recording.replay
 
     def foresee(self, executable: Executable, symbols: tuple[int, ...]) -> None:
-        """Does the part of a later `replay` that leaves the device and its memory alone."""
-        if recording := self._recordings.get(executable):
-            registers = executable.arena.registers_at(symbols, recording.registers)
-            recording.foreseen = {symbols: registers}
+        """Does a later `replay` while the device is still busy, if that needs no more memory."""
+        recording, arena = self._recordings.get(executable), executable.arena
+        if recording is None or recording.symbols in (None, symbols):
+            return
+        registers = arena.registers_at(symbols, recording.registers)
+        try:
+            lengths = zip_longest(arena.buffers(registers), self._lengths, fillvalue=0)
+        except DeviceError:  # A tensor would be too long, which is for that run to report.
+            return
+        fits = all(needed <= held for needed, held in lengths)
+        if fits and recording.replay.may_resize_early(registers):
+            self._resize(recording, arena.cap, symbols, registers)
+
+    def _resize(
+        self, recording: _Recording, cap: int, symbols: tuple[int, ...], registers: Array
+    ) -> None:
+        recording.symbols = None  # An interrupt may leave it half sized.
+        recording.replay.resize(registers, Buffers(self.buffers, cap))
+        recording.symbols, recording.registers = symbols, registers
 
     def boundary(self, number: int, shape: Sequence[int], dtype: np.dtype[Any]) -> Region:
         """Memory outside the arena that is good until this run ends, and is used again after."""

@@ -42,6 +42,9 @@ class LoadedStage:
     assigned: tuple[tuple[int, str, np.dtype[Any], int], ...]
     """On a GPU, the outputs that are next values of variables: each one's number, the variable's
     name, its type and its result."""
+    checked: tuple[tuple[int, int, int | None], ...]
+    """If it updates variables, all the run's results: each one's number, its slot, and which of the
+    stage's outputs it is."""
 
 
 class LoadedModule:
@@ -94,6 +97,9 @@ class LoadedModule:
             position: self._stage(stage, executables[position], firsts)
             for position, stage, _ in module.programs()
         }
+        queued = (at for at, x in self.stages.items() if not x.executable.driver.is_host)
+        self.last_queued = max(queued, default=None)
+        """The position of the last stage that the host only waits for."""
 
     def _stage(
         self, stage: Compute, executable: Executable, firsts: Mapping[int, int]
@@ -117,4 +123,6 @@ class LoadedModule:
             if n in stage.outputs and not executable.driver.is_host
         )
         inputs = stage.inputs[: len(stage.inputs) - len(variables)]
-        return LoadedStage(executable, inputs, outputs, tuple(updated), assigned)
+        made = {n: k for k, n in enumerate(stage.outputs)}
+        checked = tuple((k, n, made.get(n)) for k, _, n, _ in self.results if updated)
+        return LoadedStage(executable, inputs, outputs, tuple(updated), assigned, checked)

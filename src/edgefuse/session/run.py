@@ -90,7 +90,7 @@ class Run:
                         arguments.append(made)
                     if timings is not None or self._dma_bufs:
                         self._launch(position, replay, arguments, timings)
-                    elif idle is None:
+                    elif idle is None or position != loaded.last_queued:
                         replay.run(arguments)
                     else:
                         replay.run_beside(arguments, idle)
@@ -122,11 +122,9 @@ class Run:
             self._places[result] = self._state.spare(name, shapes[k], dtype, sharing)
         for alike in stage.updated:
             arguments += self._state.in_place(alike, slots, shapes[alike.shape], sharing)
-        if stage.updated and any(place is not None for place in self._places):
-            made = {n: shapes[k] for k, n, _, _ in stage.outputs}
-            for k, _, n, _ in self._loaded.results:  # Afterwards it would be too late to fail.
-                if self._places[k] is not None and (n in made or slots[n] is not None):
-                    self._check_place(k, made[n] if n in made else slots[n].shape)
+        for k, n, own in stage.checked:  # Afterwards it would be too late to fail.
+            if self._places[k] is not None and (own is not None or slots[n] is not None):
+                self._check_place(k, slots[n].shape if own is None else shapes[own])
 
     def _launch(
         self, position: int, replay: Replay, arguments: list[Argument], timings: Timings | None

@@ -32,7 +32,7 @@ from edgefuse.session.loaded import LoadedModule
 from edgefuse.session.loader import Loader, Need
 from edgefuse.session.run import GuardError, Run, Timings, on_host
 from edgefuse.session.sizes import Shape, Sized
-from edgefuse.session.state import Held, State
+from edgefuse.session.state import Fed, Held, State
 from edgefuse.source.interface import check_shape
 from edgefuse.target import REFERENCE
 
@@ -98,17 +98,20 @@ class Session:
         places: list[Any] | None,
         state: State,
         timings: Timings | None = None,
-        is_locked: bool = False,
+        fed: Fed | None = None,
     ) -> tuple[dict[str, Data], LoadedModule, Sized]:
         """The outputs, and what they were computed with.
 
         `places` has for each output the memory that it goes to, or None, and then one more None.
+        `fed` is only for a call that holds the state's lock.
         """
-        if self._has_variables and not is_locked:
+        if self._has_variables and fed is None:
             with state.lock:
-                feeds = feeds + self._fed_back(specs, feeds, state)
-                return self.run(specs, feeds, places, state, timings, is_locked=True)
+                fed = state.fed(self._state_names) or self._fed_first(specs, feeds, state)
+                return self.run(specs, feeds, places, state, timings, fed)
         key = tuple(map(_SHAPE_OF, feeds))
+        if fed is not None:
+            feeds, key = feeds + fed[0], key + fed[1]
         if specs is not self.interface.inputs:
             key = (*[spec.name for spec in specs], *key)
         known = state.foresight.bound_for(key) if state.grows else self._bound.get(key)
@@ -119,7 +122,7 @@ class Session:
             loaded, sized = bound
             slots, ends = feeds + loaded.initial, places or loaded.no_places
             if loaded.has_variables:
-                if not is_locked:  # This module is the first to show that the model has any.
+                if fed is None:  # This module is the first to show that the model has any.
                     return self.run(specs, feeds, places, state, timings)
                 ends = ends[: len(loaded.names)] + loaded.no_places[len(loaded.names) :]
                 state.supply(loaded, slots)
@@ -139,7 +142,7 @@ class Session:
                     ) from None
                 seen = failure.seen
             else:
-                if is_locked:
+                if fed is not None:
                     state.commit(loaded, results)
                 return results, loaded, sized
             bound = self._bind(key, specs, feeds, state, seen)
@@ -156,13 +159,13 @@ class Session:
                 workspaces.on(executable.driver).foresee(executable, symbols)
             state.foresight.expect(following, bound)
 
-    def _fed_back(self, specs: Sequence[TensorSpec], feeds: list[Data], state: State) -> list[Held]:
-        """The values of the inputs that the model feeds itself."""
-        values: list[Any] = list(map(state.values.get, self._state_names))
-        if all(values):
-            return values
-        pairs = zip(values, self.interface.state, strict=True)
-        return [value or self._first_value(spec, specs, feeds) for value, spec in pairs]
+    def _fed_first(self, specs: Sequence[TensorSpec], feeds: list[Data], state: State) -> Fed:
+        """`State.fed`, where some have their first values."""
+        values = [
+            state.values.get(spec.name) or self._first_value(spec, specs, feeds)
+            for spec in self.interface.state
+        ]
+        return values, tuple(map(_SHAPE_OF, values))
 
     def _first_value(
         self, spec: TensorSpec, specs: Sequence[TensorSpec], feeds: list[Data]

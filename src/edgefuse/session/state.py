@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import repeat, zip_longest
+from itertools import groupby, zip_longest
 from typing import Any
 
 import numpy as np
@@ -37,12 +36,24 @@ def _has_room(memory: Region, shape: Shape, order: Sequence[int], sharing: Shari
     return (memory.space, memory.strides) == layout and memory.shape[order[0]] >= shape[order[0]]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
+class _Extent:
+    """The layers of a cache share one, so a run lengthens them all in a single assignment."""
+
+    shape: Shape
+
+
 class Held:
     """A variable's value: the elements of `memory` up to `shape`. Any others are spare room."""
 
-    memory: Data
-    shape: Shape
+    __slots__ = ("extent", "memory")
+
+    def __init__(self, memory: Data, shape: Shape) -> None:
+        self.memory, self.extent = memory, _Extent(shape)
+
+    @property
+    def shape(self) -> Shape:
+        return self.extent.shape
 
     @property
     def data(self) -> Data:
@@ -77,11 +88,16 @@ class Held:
         return moved
 
 
+Fed = tuple[list[Held], tuple[Shape, ...]]
+"""The values of the inputs that a model feeds itself, and their shapes."""
+
+
 @dataclass(slots=True, eq=False)
 class _Room:
     """Where alike variables are updated in place. A run checks them all at once."""
 
     values: list[Held]
+    extent: _Extent
     memories: list[Region]
     addresses: list[Address]
     length: int
@@ -109,8 +125,23 @@ class State(Lockable):
         """By the present run, with their next shapes."""
         self.grows = False
         """Whether the last run lengthened a variable."""
+        self._fed: tuple[dict[str, Held], list[Held], list[tuple[_Extent, int]]] | None = None
+        """`values` as `fed` last saw it, what that gave, and their runs of one extent."""
         self.foresight = Foresight()
         self.replace(values or {})
+
+    def fed(self, names: Sequence[str]) -> Fed | None:
+        """None if any still has its first value. The names are always the same."""
+        if self._fed is None or self._fed[0] is not self.values:
+            if not all(name in self.values for name in names):
+                return None
+            values = [self.values[name] for name in names]
+            runs = [(x, len(list(run))) for x, run in groupby(x.extent for x in values)]
+            self._fed = self.values, values, runs
+        shapes: tuple[Shape, ...] = ()
+        for extent, count in self._fed[2]:
+            shapes += (extent.shape,) * count
+        return self._fed[1], shapes
 
     def supply(self, loaded: LoadedModule, slots: list[Any]) -> None:
         """Puts the values in a run's slots, which have those of the feeds already."""
@@ -154,7 +185,10 @@ class State(Lockable):
             pairs = zip_longest(values, self._cleared(alike, shape, sharing))
             memories = [x.with_room(shape, alike.order, sharing, zeros) for x, zeros in pairs]
             length = min(memory.shape[outer] for memory in memories)
-            room = _Room(values, memories, [memory.address for memory in memories], length)
+            extent, self._fed = _Extent(values[0].shape), None
+            for value in values:
+                value.extent = extent
+            room = _Room(values, extent, memories, [memory.address for memory in memories], length)
         self._updated.append((alike, room, shape))
         return room.addresses
 
@@ -169,7 +203,7 @@ class State(Lockable):
     def commit(self, loaded: LoadedModule, results: dict[Any, Data]) -> None:
         """Takes the next values from a run that has succeeded."""
         rooms = {alike: room for alike, room, _ in self._updated}
-        self.grows = any(room.values[0].shape != shape for _, room, shape in self._updated)
+        self.grows = any(room.extent.shape != shape for _, room, shape in self._updated)
         are_known = rooms == self._rooms
         before = self.values
         values = before if are_known and not loaded.assigned else dict(before)
@@ -179,11 +213,10 @@ class State(Lockable):
         for alike, room, shape in self._updated:
             if not are_known:
                 values.update(zip(alike.names, room.values, strict=True))
-            # In one call, so that Ctrl-C cannot leave some layers of a cache longer than others.
-            deque(map(setattr, room.values, repeat("shape"), repeat(shape)), 0)
+            room.extent.shape = shape
         # In this order, an interrupt never leaves a value that is also a spare.
         self._spares, self.values = {}, values
-        self._rooms = rooms
+        self._rooms, self._fed = rooms, self._fed if values is before else None
         for name, _ in loaded.assigned:
             if (old := before.get(name)) and isinstance(old.memory, Region):
                 self._spares[name] = old.memory
@@ -192,6 +225,7 @@ class State(Lockable):
         with self.lock:
             rooms, self._rooms, self._updated, self.grows = self._rooms, {}, [], False
             self.values = {name: Held(data, data.shape) for name, data in values.items()}
+            self._fed = None
             for alike, room in rooms.items():
                 if room.memories[0].array is None and room.memories[0].nbytes:
                     self._retired[alike] = room.memories
