@@ -53,8 +53,8 @@ class _Printer:
         self.known: ChainMap[Expr, Text] = ChainMap()
         """The text of each expression that is in scope and cannot change."""
         self.readers: Counter[Expr] = Counter()
-        names = {x.name for x in ir.statements(kernel.body) if isinstance(x, ir.Instruction)}
-        if "await_inputs" in names or not target.overlaps_launches:
+        names = (x.name for x in ir.statements(kernel.body) if isinstance(x, ir.Instruction))
+        if not target.overlaps_launches or "await_inputs" in names:
             self.known[_AWAITED] = Text("")
 
     def source(self) -> str:

@@ -157,6 +157,12 @@ def registers(problem: Problem, tile: Tile, limits: Occupancy) -> int:
     return ceil(used, limits.register_step) * limits.register_step
 
 
+def _local_bytes(problem: Problem, tile: Tile) -> int:
+    """The tile's own, and those of a folded norm."""
+    itemsize = max(problem.arithmetic.element.itemsize, 4)
+    return tile.local_bytes(itemsize) + 4 * math.prod(tile.moments_shape) * problem.normed
+
+
 def _shapes(problem: Problem, target: Target) -> Iterator[Tile]:
     """Every tile, before the choice of how its operands arrive."""
     matrix, desktop = problem.arithmetic.is_matrix, target.fast_local_memory
@@ -220,7 +226,7 @@ def _warpgroup_tiles(problem: Problem, target: Target) -> Iterator[Tile]:
     """With the stages that fit if a compute unit holds one work-group, and if it holds two."""
     for tile in _warpgroup_shapes(problem):
         rounds, rest = ceil(problem.chunks, tile.round_chunks), replace(tile, stages=0)
-        others = rest.local_bytes(4) + 4 * math.prod(tile.moments_shape) * problem.normed
+        others = _local_bytes(problem, rest)
         each, room = tile.local_bytes(4) - rest.local_bytes(4), target.unit_local_bytes
         alone, shared = (min((room // n - others) // each, rounds, _MOST_STAGES) for n in (1, 2))
         if count_groups(problem, tile) <= target.compute_units:
@@ -250,11 +256,10 @@ def _tiles(problem: Problem, target: Target) -> Iterator[Tile]:
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Tile]:
-    itemsize, limits = problem.arithmetic.element.itemsize, target.costs.occupancy
+    limits = target.costs.occupancy
     assert limits is not None
     for tile in _tiles(problem, target):
-        moments = 4 * math.prod(tile.moments_shape) * problem.normed
-        fits = tile.local_bytes(max(itemsize, 4)) + moments <= target.local_memory_bytes
+        fits = _local_bytes(problem, tile) <= target.local_memory_bytes
         most = limits.unrolled_registers if tile.unroll > 1 else limits.item_registers
         most = min(most, limits.unit_registers // tile.items)
         if fits and registers(problem, tile, limits) <= most:

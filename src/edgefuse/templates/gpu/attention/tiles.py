@@ -13,6 +13,7 @@ from edgefuse.dtypes import F32, DType
 from edgefuse.target import Target
 from edgefuse.templates.gpu.arithmetic import Arithmetic
 from edgefuse.templates.gpu.ranking import MOST_CANDIDATES
+from edgefuse.templates.gpu.tiles import ceil
 
 Form = Literal["matrix", "blocks", "dots"]
 
@@ -64,10 +65,6 @@ class Tile:
         return ", ".join(parts + [f"{self.stages} stages"] * bool(self.stages))
 
 
-def _ceil(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def stage_words(keys: int, chunks: int) -> int:
     """An odd number of chunks to a key spreads neighbouring keys over the memory's banks."""
     return keys * (chunks | 1) * 4
@@ -75,7 +72,7 @@ def stage_words(keys: int, chunks: int) -> int:
 
 def record_words(columns: int) -> int:
     """For a row's columns, its peak and its weight. Padding spreads rows over the banks."""
-    return _ceil(columns, 8) * 8 + 8
+    return ceil(columns, 8) * 8 + 8
 
 
 @dataclass(frozen=True)
@@ -95,7 +92,7 @@ class Sizes:
         lanes = 16 // self.element(tile).itemsize
         steps = {"matrix": (2, 2), "blocks": (1, tile.team), "dots": (tile.team, tile.team)}
         keys, values = steps[tile.form]
-        return _ceil(self.depth, lanes * keys) * keys, _ceil(self.columns, lanes * values) * values
+        return ceil(self.depth, lanes * keys) * keys, ceil(self.columns, lanes * values) * values
 
     def merged(self, tile: Tile) -> int:
         """How many results for each row meet in local memory."""
@@ -161,7 +158,7 @@ def _matrix_tiles() -> Iterator[Tile]:
 
 
 def _block_tiles(sizes: Sizes) -> Iterator[Tile]:
-    target, widest = sizes.target, _power_above(_ceil(sizes.columns, 4))
+    target, widest = sizes.target, _power_above(ceil(sizes.columns, 4))
     desktop = target.fast_local_memory
     most = min(target.subgroup_size if target.has_shuffles else 64, max(widest, 4))
     teams = [n for n in (4, 8, 16, 32, 64) if min(most, max(widest // 4, 8)) <= n <= most]
@@ -178,8 +175,8 @@ def cycles(problem: Problem, tile: Tile) -> float:
     sizes, target = problem.sizes, problem.sizes.target
     cost, limits = target.costs.tiles, target.costs.occupancy
     assert cost is not None and limits is not None
-    (keys, values), subgroups = sizes.chunks(tile), _ceil(tile.items, target.subgroup_size)
-    share = _ceil(problem.heads * _ceil(problem.rows, tile.rows), target.compute_units)
+    (keys, values), subgroups = sizes.chunks(tile), ceil(tile.items, target.subgroup_size)
+    share = ceil(problem.heads * ceil(problem.rows, tile.rows), target.compute_units)
     resident = min(
         limits.unit_registers // (tile.items * sizes.registers(tile)),
         target.unit_local_bytes // max(sizes.local_bytes(tile), 1),
@@ -193,24 +190,22 @@ def cycles(problem: Problem, tile: Tile) -> float:
         accesses, waits = tile.slice_keys * (keys + values) / 8, 1.5 if tile.stages == 1 else 0.8
     else:
         chunks = tile.item_keys * (keys + values)
-        others = tile.item_rows * keys + tile.slice_keys * _ceil(tile.item_rows, 4)
+        others = tile.item_rows * keys + tile.slice_keys * ceil(tile.item_rows, 4)
         instructions += 4 * tile.item_rows * chunks + cost.load * (chunks + others)
         apart = tile.item_keys * keys * tile.team * (not tile.stages)
         accesses = cost.local_access * (chunks + others) + apart * target.fast_local_memory
-        waits = (
-            1.0 if tile.stages else _ceil(tile.item_keys * keys, 16) + _ceil(tile.slice_keys, 16)
-        )
+        waits = 1.0 if tile.stages else ceil(tile.item_keys * keys, 16) + ceil(tile.slice_keys, 16)
     traffic = 16 * tile.keys * (keys + values) / cost.bandwidth
     issued = math.ceil(share * subgroups / cost.issued) * instructions
     busy = math.hypot(issued, share * subgroups * accesses, share * traffic)
-    waves = _ceil(share, resident)
+    waves = ceil(share, resident)
     each = math.hypot(busy, waves * (instructions + waits * cost.staged_latency))
     each *= 1.2 if tile.form == "matrix" and tile.item_keys < 16 else 1
     each_slice = 30 if tile.form == "matrix" else 10
     joining = (tile.slices > 1) * tile.item_rows * (cost.join_latency + each_slice * tile.slices)
     # The busiest unit has the longest walk, and others that are ever shorter.
     keys = problem.keys * (share + 1) // (2 * share) if problem.causal else problem.keys
-    return _ceil(keys, tile.keys) * each + waves * (cost.start_latency + joining)
+    return ceil(keys, tile.keys) * each + waves * (cost.start_latency + joining)
 
 
 def candidates(sizes: Sizes) -> list[Tile]:
@@ -232,7 +227,7 @@ def ranked(problem: Problem) -> tuple[Tile, ...]:
 @lru_cache(maxsize=256)
 def for_few_rows(sizes: Sizes, most: int, items: int = 256) -> Tile:
     """A tile whose slices share out the keys, for some divisor of `most` rows."""
-    target, widest = sizes.target, _power_above(_ceil(max(sizes.depth, sizes.columns), 4))
+    target, widest = sizes.target, _power_above(ceil(max(sizes.depth, sizes.columns), 4))
     counts = [n for n in range(min(most, 8), 0, -1) if most % n == 0]
     if target.has_shuffles:
         team = min(max(widest // 2, 1), target.subgroup_size)
