@@ -49,7 +49,7 @@ def _measure(name, source, feeds, threads, rounds, files):
     runs = {"edgefuse": peers.edgefuse(source, feeds, threads)}
     runs["ONNX Runtime"] = peers.onnxruntime(source, feeds, threads)
     # On several threads, its ScatterND loses some of the updates that share an index.
-    expected = peers.onnxruntime(source, feeds, 1)()
+    expected = (runs["ONNX Runtime"] if threads == 1 else peers.onnxruntime(source, feeds, 1))()
     error, allowed = peers.error(runs["edgefuse"](), expected), _allowed(name, expected, files)
     if find_spec("openvino"):
         try:
